@@ -1,0 +1,80 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "manyrank/fakecomm/call.h"
+#include "manyrank/sim/context.h"
+
+namespace manyrank::fakecomm {
+
+// What one rank says to form a communicator with others.
+struct Invitation {
+  std::string id;  // the same on all members, like ncclUniqueId
+  int rank = 0;
+  int size = 1;
+  int device = 0;
+
+  // These make findings precise, and may be left out.
+  std::string name;          // such as "group 'tp'"; empty for a job's main communicator
+  std::string purpose;       // the call that needs the communicator
+  std::string world;         // as given to sim::Identify
+  std::vector<int> members;  // each member's rank in that world
+
+  static auto fields(auto& self) {
+    return std::tie(self.id, self.rank, self.size, self.device, self.name, self.purpose, self.world,
+                    self.members);
+  }
+};
+
+// One rank's handle on a communicator. Its calls run in order, whatever their streams.
+// Misuse that NCCL would refuse throws std::invalid_argument.
+class Communicator {
+ public:
+  static constexpr int kNoColor = -1;
+
+  // Holds the thread until all members have come.
+  Communicator(sim::Context& context, const Invitation& invitation, sim::SiteId site = {});
+
+  // A collective that holds the thread. Ranks of one color form a communicator, ordered by key
+  // and then by their rank here. kNoColor gets none.
+  [[nodiscard]] std::optional<Communicator> split(int color, int key, std::string name = {},
+                                                  sim::SiteId site = {}) const;
+  // Queues the call on the stream, and returns the point after it.
+  sim::Event run(sim::Stream stream, Call call) const;  // NOLINT(modernize-use-nodiscard)
+  // Holds the thread until this rank's calls have finished, then leaves.
+  void destroy(sim::SiteId site = {}) const;
+  // Leaves at once. Unfinished calls end without moving data.
+  void abort() const;
+
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int size() const { return size_; }
+  [[nodiscard]] int device() const { return device_; }
+
+ private:
+  friend class Group;
+
+  sim::Context* context_;
+  sim::LaneId lane_;
+  int rank_;
+  int size_;
+  int device_;
+};
+
+// Calls that start together and progress as a whole, as between ncclGroupStart and ncclGroupEnd.
+// Their streams wait for each other.
+class Group {
+ public:
+  void add(const Communicator& communicator, sim::Stream stream, Call call);
+  // Queues the calls, empties the group, and returns the point after them.
+  sim::Event launch();
+
+ private:
+  sim::Context* context_ = nullptr;
+  sim::Transfer transfer_;
+  std::vector<Call> calls_;
+};
+
+}  // namespace manyrank::fakecomm

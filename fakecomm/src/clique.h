@@ -1,0 +1,45 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "manyrank/fakecomm/call.h"
+#include "manyrank/sim/ids.h"
+#include "payload.h"
+
+namespace manyrank::fakecomm {
+
+// A call that has started and waits for its partners.
+struct Posted {
+  sim::TransferId transfer;
+  Call call;
+  Split split;  // if the call is one
+};
+
+struct Member {
+  sim::ContextId context{};
+  sim::LaneId lane{};
+  int job_rank = 0;  // its name in findings
+  int node = 0;
+  int device = 0;
+  std::deque<Posted> collectives;
+  std::map<int, std::deque<Posted>> sends;     // by peer
+  std::map<int, std::deque<Posted>> receives;  // by peer
+};
+
+// A communicator as the network sees it: all of its members at once.
+struct Clique {
+  std::string name;
+  std::vector<Member> members;
+  int arrived = 0;  // members with a collective posted
+  std::uint64_t collectives_done = 0;
+
+  [[nodiscard]] int size() const { return static_cast<int>(members.size()); }
+  // " in group 'tp'", or nothing for the job's main communicator.
+  [[nodiscard]] std::string where() const { return name.empty() ? "" : " in " + name; }
+};
+
+}  // namespace manyrank::fakecomm

@@ -1,0 +1,136 @@
+#include "manyrank/fakecomm/communicator.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "manyrank/sim/wire.h"
+#include "payload.h"
+
+namespace manyrank::fakecomm {
+namespace {
+
+template <typename... Args>
+void require(bool holds, fmt::format_string<Args...> text, Args&&... args) {
+  if (!holds) throw std::invalid_argument(fmt::format(text, std::forward<Args>(args)...));
+}
+
+void check_side(const Call& call, std::vector<Buffer>& side, int blocks, std::string_view which) {
+  if (blocks == 0) return side.clear();
+  const std::uint64_t each = side.size() == 1 ? call.count * blocks : call.count;
+  const bool uneven = call.op == Op::all_to_all && side.size() > 1;
+  require(side.size() == 1 || std::ssize(side) == blocks, "{}: the {} has {} buffers, not 1 or {}",
+          name_of(call.op), which, side.size(), blocks);
+  for (const Buffer& buffer : side) {
+    require(uneven || buffer.count == each, "{}: the {} has {} elements, not {}", name_of(call.op),
+            which, buffer.count, each);
+  }
+}
+
+void check(Call& call, int rank, int size) {
+  require(call.op != Op::split, "use Communicator::split");
+  if (has_root(call.op) || is_p2p(call.op)) {
+    require(call.peer >= 0 && call.peer < size, "{}: rank {} is not in this communicator of {}",
+            name_of(call.op), call.peer, size);
+  }
+  const bool scales = reduces(call.op) && call.reduce_op >= ReduceOp::avg;
+  require(!(scales && size == 1 && call.type >= DataType::float8_e4m3),
+          "{}: NCCL cannot scale {} on a single rank", name_of(call.op), name_of(call.type));
+  const Shape shape = shape_of(call, rank, size);
+  check_side(call, call.in, shape.in, "input");
+  check_side(call, call.out, shape.out, "output");
+}
+
+// NCCL drops these before any other rank hears of them.
+bool is_void(const Call& call) {
+  return call.count == 0 && !is_p2p(call.op) && call.op != Op::barrier && call.op != Op::all_to_all;
+}
+
+template <typename T>
+void add_once(std::vector<T>& items, const T& item) {
+  if (std::ranges::find(items, item) == items.end()) items.push_back(item);
+}
+
+}  // namespace
+
+Communicator::Communicator(sim::Context& context, const Invitation& invitation, sim::SiteId site)
+    : context_(&context),
+      lane_(context.new_lane()),
+      rank_(invitation.rank),
+      size_(invitation.size),
+      device_(invitation.device) {
+  require(rank_ >= 0 && rank_ < size_, "rank {} is not in a communicator of {}", rank_, size_);
+  require(device_ >= 0 && device_ < context.topology().devices_per_node,
+          "invalid device {}: this node has {}", device_, context.topology().devices_per_node);
+  require(invitation.members.empty() || std::ssize(invitation.members) == size_,
+          "{} members are listed for a communicator of {}", invitation.members.size(), size_);
+  context.exchange({lane_}, site, sim::wire::encode(Payload(Open{invitation, context.node()})));
+}
+
+std::optional<Communicator> Communicator::split(int color, int key, std::string name,
+                                                sim::SiteId site) const {
+  require(color >= kNoColor, "invalid color {}", color);
+  Communicator child = *this;
+  child.lane_ = context_->new_lane();
+  const sim::Bytes answer = context_->exchange(
+      {lane_}, site, sim::wire::encode(Payload(Split{color, key, child.lane_, std::move(name)})));
+  if (answer.empty()) return std::nullopt;
+  const auto place = sim::wire::decode<Place>(answer);
+  child.rank_ = place.rank;
+  child.size_ = place.size;
+  return child;
+}
+
+sim::Event Communicator::run(sim::Stream stream, Call call) const {
+  Group group;
+  group.add(*this, stream, std::move(call));
+  return group.launch();
+}
+
+void Communicator::destroy(sim::SiteId site) const {
+  context_->exchange({lane_}, site, sim::wire::encode(Payload(Close{})));
+}
+
+void Communicator::abort() const {
+  context_->post(sim::Cancel{lane_});
+  destroy();
+}
+
+void Group::add(const Communicator& communicator, sim::Stream stream, Call call) {
+  require(context_ == nullptr || context_ == communicator.context_,
+          "a group holds the calls of one rank");
+  require(stream.device == communicator.device_,
+          "the stream is on device {}, but the communicator on device {}", stream.device,
+          communicator.device_);
+  check(call, communicator.rank_, communicator.size_);
+  context_ = communicator.context_;
+  add_once(transfer_.streams, stream);
+  if (is_void(call)) return;
+
+  add_once(transfer_.lanes, communicator.lane_);
+  const std::size_t width = size_of(call.type);
+  for (const Buffer& in : call.in)
+    transfer_.accesses.push_back({in.address, in.count * width, false});
+  for (const Buffer& out : call.out) {
+    transfer_.accesses.push_back({out.address, out.count * width, true});
+  }
+  if (call.scale_at != sim::Address{}) transfer_.accesses.push_back({call.scale_at, width, false});
+  transfer_.site = call.site;
+  call.communicator = communicator.lane_;
+  calls_.push_back(std::move(call));
+}
+
+sim::Event Group::launch() {
+  Group group = std::exchange(*this, {});
+  if (group.calls_.empty()) {
+    sim::Event point;
+    for (const sim::Stream stream : group.transfer_.streams) {
+      point.include(group.context_->record(stream));
+    }
+    return point;
+  }
+  group.transfer_.payload = sim::wire::encode(Payload(std::move(group.calls_)));
+  return group.context_->submit(std::move(group.transfer_));
+}
+
+}  // namespace manyrank::fakecomm

@@ -1,0 +1,140 @@
+#include "move_data.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "manyrank/fakecomm/plan.h"
+#include "manyrank/kernels/reduce.h"
+
+namespace manyrank::fakecomm {
+namespace {
+
+// A piece of an all-reduce is handed to every rank while it is still in the cache.
+constexpr std::size_t kPieceBytes = std::size_t{64} << 10U;
+
+class Mover {
+ public:
+  Mover(const sim::Engine& engine, std::span<const Party> parties)
+      : engine_(engine),
+        parties_(parties),
+        first_(*parties.front().call),
+        size_(static_cast<int>(parties.size())),
+        width_(size_of(first_.type)) {}
+
+  // From block `in_block` of one rank's input to block `out_block` of another's output.
+  void copy(int from, int in_block, int to, int out_block) const {
+    const std::span<std::byte> source = input(from, in_block);
+    const std::span<std::byte> target = output(to, out_block);
+    if (!source.empty() && source.data() != target.data()) {
+      std::memmove(target.data(), source.data(), source.size());
+    }
+  }
+
+  // Block `in_block` of all inputs, round the ring and into the output of rank `last`.
+  void reduce_to(int last, int in_block) const {
+    fold(operands(in_block), {0, first_.count, last}, output(last, 0).data());
+  }
+
+  void all_reduce() const {
+    const std::vector<kernels::Operand> inputs = operands(0);
+    std::vector<std::byte*> outputs;
+    outputs.reserve(size_);
+    for (int rank = 0; rank < size_; ++rank) outputs.push_back(output(rank, 0).data());
+    const std::uint64_t piece = kPieceBytes / width_;
+    for (const Segment& segment : ring_all_reduce(first_.type, first_.count, size_)) {
+      for (std::uint64_t begin = segment.begin; begin < segment.end; begin += piece) {
+        const std::uint64_t end = std::min(begin + piece, segment.end);
+        fold(inputs, {begin, end, segment.last}, outputs[0]);
+        for (int rank = 1; rank < size_; ++rank) {
+          std::memcpy(outputs[rank] + begin * width_, outputs[0] + begin * width_,
+                      (end - begin) * width_);
+        }
+      }
+    }
+  }
+
+ private:
+  [[nodiscard]] std::span<std::byte> bytes(int rank, const Buffer& buffer) const {
+    if (buffer.count == 0) return {};
+    const std::size_t size = buffer.count * width_;
+    return {engine_.resolve(parties_[rank].context, buffer.address, size), size};
+  }
+  [[nodiscard]] std::span<std::byte> input(int rank, int block) const {
+    const Call& call = *parties_[rank].call;
+    return bytes(rank, call.block(call.in, block));
+  }
+  [[nodiscard]] std::span<std::byte> output(int rank, int block) const {
+    const Call& call = *parties_[rank].call;
+    return bytes(rank, call.block(call.out, block));
+  }
+
+  [[nodiscard]] std::vector<kernels::Operand> operands(int block) const {
+    std::vector<kernels::Operand> all;
+    for (int rank = 0; rank < size_; ++rank) {
+      const Party& party = parties_[rank];
+      kernels::ElementBits scale = party.call->scale;
+      if (party.call->scale_at != sim::Address{}) {
+        scale = 0;
+        std::memcpy(&scale, engine_.resolve(party.context, party.call->scale_at, width_), width_);
+      }
+      all.push_back({input(rank, block).data(), scale});
+    }
+    return all;
+  }
+
+  void fold(std::vector<kernels::Operand> ring, const Segment& segment, std::byte* out) const {
+    std::ranges::rotate(ring, ring.begin() + segment.last + 1);
+    for (kernels::Operand& operand : ring) operand.data += segment.begin * width_;
+    kernels::reduce(first_.type, first_.reduce_op, ring, out + segment.begin * width_,
+                    segment.end - segment.begin);
+  }
+
+  const sim::Engine& engine_;
+  std::span<const Party> parties_;
+  const Call& first_;
+  int size_;
+  std::size_t width_;
+};
+
+}  // namespace
+
+void move_collective(const sim::Engine& engine, std::span<const Party> parties) {
+  const Mover mover(engine, parties);
+  const Op op = parties.front().call->op;
+  const int root = parties.front().call->peer;
+  const auto size = static_cast<int>(parties.size());
+  if (op == Op::all_reduce) return mover.all_reduce();
+  if (op == Op::reduce) return mover.reduce_to(root, 0);
+  for (int rank = 0; rank < size; ++rank) {
+    switch (op) {
+      case Op::reduce_scatter:
+        mover.reduce_to(rank, rank);
+        break;
+      case Op::broadcast:
+        mover.copy(root, 0, rank, 0);
+        break;
+      case Op::gather:
+        mover.copy(rank, 0, root, rank);
+        break;
+      case Op::scatter:
+        mover.copy(root, rank, rank, 0);
+        break;
+      case Op::all_gather:
+      case Op::all_to_all:
+        for (int from = 0; from < size; ++from) {
+          mover.copy(from, op == Op::all_to_all ? rank : 0, rank, from);
+        }
+        break;
+      default:
+        return;
+    }
+  }
+}
+
+void move_pair(const sim::Engine& engine, Party sender, Party receiver) {
+  const std::array<Party, 2> parties{sender, receiver};
+  Mover(engine, parties).copy(0, 0, 1, 0);
+}
+
+}  // namespace manyrank::fakecomm

@@ -1,0 +1,245 @@
+// Matching. Collectives match by their order in a communicator; sends and receives by their order
+// between two of its members. A transfer finishes when all of its calls have.
+
+#include "manyrank/fakecomm/network.h"
+
+#include <algorithm>
+
+#include "clique.h"
+#include "manyrank/sim/wire.h"
+#include "mismatch.h"
+#include "move_data.h"
+#include "rendezvous.h"
+
+namespace manyrank::fakecomm {
+namespace {
+
+using sim::Engine;
+using sim::TransferId;
+
+class Network final : public sim::Fabric {
+ public:
+  void start(Engine& engine, TransferId transfer, const sim::Submit& request) override {
+    auto payload = sim::wire::decode<Payload>(request.payload);
+    std::visit([&](auto& what) { start(engine, transfer, request, std::move(what)); }, payload);
+  }
+
+  void cancel(TransferId transfer) override {
+    const auto active = active_.extract(transfer);
+    if (active.empty()) return;
+    // A lane has one started transfer at a time, so all that these members posted is its.
+    for (const Seat& seat : active.mapped().seats) {
+      Member& member = seat.member();
+      if (!member.collectives.empty()) --seat.clique->arrived;
+      member.collectives.clear();
+      member.sends.clear();
+      member.receives.clear();
+    }
+  }
+
+  [[nodiscard]] std::vector<sim::StuckCall> explain(const Engine& engine,
+                                                    TransferId transfer) const override {
+    if (auto opening = rendezvous_.explain(engine, transfer)) return {*opening};
+    std::vector<sim::StuckCall> calls;
+    const auto active = active_.find(transfer);
+    if (active == active_.end()) return calls;
+    for (const Seat& seat : active->second.seats) explain(seat, calls);
+    return calls;
+  }
+
+  [[nodiscard]] std::optional<sim::Finding> diagnose(const Engine& engine) const override {
+    for (const auto& [key, seat] : seats_) {
+      if (seat.rank != 0) continue;
+      if (auto finding = check_collective(engine, *seat.clique)) return finding;
+    }
+    return std::nullopt;
+  }
+
+ private:
+  struct Seat {
+    std::shared_ptr<Clique> clique;
+    int rank = 0;
+    [[nodiscard]] Member& member() const { return clique->members[rank]; }
+  };
+  struct Active {
+    std::vector<Seat> seats;
+    std::size_t calls_left = 0;
+  };
+
+  void start(Engine& engine, TransferId transfer, const sim::Submit& request, Open open) {
+    auto formed = rendezvous_.arrive(engine, transfer, request, std::move(open));
+    if (!formed) return;
+    found(std::move(formed->clique));
+    for (const TransferId member : formed->transfers) engine.finish(member);
+  }
+
+  void start(Engine& engine, TransferId transfer, const sim::Submit& request, Close /*close*/) {
+    seats_.erase({transfer.context, request.lanes.at(0)});
+    engine.finish(transfer);
+  }
+
+  void start(Engine& engine, TransferId transfer, const sim::Submit& request, Split split) {
+    if (!activate(engine, transfer, request, 1)) return;
+    post(engine, seats_.at({transfer.context, request.lanes.at(0)}),
+         {transfer, {.op = Op::split, .site = request.site}, std::move(split)});
+  }
+
+  void start(Engine& engine, TransferId transfer, const sim::Submit& request,
+             std::vector<Call> calls) {
+    if (!activate(engine, transfer, request, calls.size())) return;
+    for (Call& call : calls) {
+      const Seat& seat = seats_.at({transfer.context, call.communicator});
+      if (auto finding = check_buffers(engine, *seat.clique, seat.rank, call)) {
+        engine.report(*finding);
+      }
+      if (engine.aborted()) return;
+      post(engine, seat, {transfer, std::move(call)});
+    }
+  }
+
+  bool activate(Engine& engine, TransferId transfer, const sim::Submit& request,
+                std::size_t calls) {
+    Active active{.calls_left = calls};
+    for (const sim::LaneId lane : request.lanes) {
+      const auto seat = seats_.find({transfer.context, lane});
+      if (seat == seats_.end()) {
+        engine.report(use_after_destroy(engine, transfer.context, request.site));
+        return false;
+      }
+      active.seats.push_back(seat->second);
+    }
+    active_[transfer] = std::move(active);
+    return true;
+  }
+
+  void found(Clique clique) {
+    const auto shared = std::make_shared<Clique>(std::move(clique));
+    for (int rank = 0; rank < shared->size(); ++rank) {
+      seats_[{shared->members[rank].context, shared->members[rank].lane}] = {shared, rank};
+    }
+  }
+
+  void post(Engine& engine, const Seat& seat, Posted posted) {
+    Member& member = seat.member();
+    const int peer = posted.call.peer;
+    if (posted.call.op == Op::send) {
+      member.sends[peer].push_back(std::move(posted));
+      match_pair(engine, *seat.clique, seat.rank, peer);
+    } else if (posted.call.op == Op::recv) {
+      member.receives[peer].push_back(std::move(posted));
+      match_pair(engine, *seat.clique, peer, seat.rank);
+    } else {
+      if (member.collectives.empty()) ++seat.clique->arrived;
+      member.collectives.push_back(std::move(posted));
+      if (seat.clique->arrived == seat.clique->size()) match_collective(engine, *seat.clique);
+    }
+  }
+
+  void match_pair(Engine& engine, Clique& clique, int from, int to) {
+    Member& sender = clique.members[from];
+    Member& receiver = clique.members[to];
+    if (!sender.sends.contains(to) || !receiver.receives.contains(from)) return;
+    const Posted send = take(sender.sends, to);
+    const Posted receive = take(receiver.receives, from);
+    if (auto finding = check_pair(engine, clique, from, send.call, to, receive.call)) {
+      return engine.report(*finding);
+    }
+    move_pair(engine, {sender.context, &send.call}, {receiver.context, &receive.call});
+    complete(engine, send.transfer);
+    complete(engine, receive.transfer);
+  }
+
+  static Posted take(std::map<int, std::deque<Posted>>& queues, int peer) {
+    std::deque<Posted>& queue = queues.at(peer);
+    Posted oldest = std::move(queue.front());
+    queue.pop_front();
+    if (queue.empty()) queues.erase(peer);
+    return oldest;
+  }
+
+  void match_collective(Engine& engine, Clique& clique) {
+    if (auto finding = check_collective(engine, clique)) return engine.report(*finding);
+    std::vector<Party> parties;
+    parties.reserve(clique.members.size());
+    for (const Member& member : clique.members) {
+      parties.push_back({member.context, &member.collectives.front().call});
+    }
+    std::vector<sim::Bytes> results(clique.size());
+    if (parties.front().call->op == Op::split) {
+      results = split(clique);
+    } else {
+      move_collective(engine, parties);
+    }
+    ++clique.collectives_done;
+    for (int rank = 0; rank < clique.size(); ++rank) {
+      std::deque<Posted>& queue = clique.members[rank].collectives;
+      complete(engine, queue.front().transfer, std::move(results[rank]));
+      queue.pop_front();
+      if (queue.empty()) --clique.arrived;
+    }
+  }
+
+  // Founds the children, and returns each member's Place.
+  std::vector<sim::Bytes> split(const Clique& parent) {
+    const auto wish = [&](int rank) -> const Split& {
+      return parent.members[rank].collectives.front().split;
+    };
+    std::map<int, std::vector<int>> by_color;
+    for (int rank = 0; rank < parent.size(); ++rank) by_color[wish(rank).color].push_back(rank);
+    by_color.erase(Communicator::kNoColor);
+
+    std::vector<sim::Bytes> places(parent.size());
+    for (auto& [color, ranks] : by_color) {
+      std::ranges::stable_sort(ranks, {}, [&](int rank) { return wish(rank).key; });
+      Clique child{.name = wish(ranks.front()).name};
+      for (const int rank : ranks) {
+        const Member& member = parent.members[rank];
+        places[rank] = sim::wire::encode(Place{child.size(), static_cast<int>(ranks.size())});
+        child.members.push_back(
+            {member.context, wish(rank).child, member.job_rank, member.node, member.device});
+      }
+      found(std::move(child));
+    }
+    return places;
+  }
+
+  void complete(Engine& engine, TransferId transfer, sim::Bytes result = {}) {
+    engine.count_checked_call(transfer.context);
+    if (--active_.at(transfer).calls_left != 0) return;
+    active_.erase(transfer);
+    engine.finish(transfer, std::move(result));
+  }
+
+  static void explain(const Seat& seat, std::vector<sim::StuckCall>& calls) {
+    const Clique& clique = *seat.clique;
+    const auto add = [&](const Posted& posted) -> std::vector<sim::Need>& {
+      calls.push_back({describe(clique, posted.call) + clique.where(), posted.call.site});
+      return calls.back().needs;
+    };
+    const auto need = [](const Member& other) {
+      return sim::Need{other.job_rank, other.context, other.lane};
+    };
+    const Member& member = seat.member();
+    if (!member.collectives.empty()) {
+      std::vector<sim::Need>& needs = add(member.collectives.front());
+      for (const Member& other : clique.members) {
+        if (other.collectives.empty()) needs.push_back(need(other));
+      }
+    }
+    for (const auto* queues : {&member.sends, &member.receives}) {
+      for (const auto& [peer, queue] : *queues) {
+        add(queue.front()).push_back(need(clique.members[peer]));
+      }
+    }
+  }
+
+  Rendezvous rendezvous_;
+  std::map<std::pair<sim::ContextId, sim::LaneId>, Seat> seats_;
+  std::map<TransferId, Active> active_;
+};
+
+}  // namespace
+
+std::unique_ptr<sim::Fabric> make_network() { return std::make_unique<Network>(); }
+
+}  // namespace manyrank::fakecomm

@@ -1,0 +1,36 @@
+#pragma once
+
+// What a Communicator puts into a transfer for the network to read.
+
+#include <variant>
+
+#include "manyrank/fakecomm/communicator.h"
+
+namespace manyrank::fakecomm {
+
+// The new communicator is the transfer's lane.
+struct Open {
+  Invitation invitation;
+  int node = 0;
+  static auto fields(auto& self) { return std::tie(self.invitation, self.node); }
+};
+
+// The parent is the transfer's lane. Answered with a Place.
+struct Split {
+  int color = 0;
+  int key = 0;
+  sim::LaneId child{};
+  std::string name;
+  static auto fields(auto& self) { return std::tie(self.color, self.key, self.child, self.name); }
+};
+
+struct Place {
+  int rank = 0;
+  int size = 0;
+};
+
+struct Close {};
+
+using Payload = std::variant<Open, Split, std::vector<Call>, Close>;
+
+}  // namespace manyrank::fakecomm

@@ -1,0 +1,103 @@
+#include "rendezvous.h"
+
+#include <fmt/format.h>
+
+#include "manyrank/sim/explanation.h"
+
+namespace manyrank::fakecomm {
+
+std::optional<Rendezvous::Formed> Rendezvous::arrive(sim::Engine& engine, sim::TransferId transfer,
+                                                     const sim::Submit& request, Open open) {
+  const Invitation invitation = open.invitation;
+  const int known_rank = engine.context(transfer.context).rank;
+  Arrival arrival{transfer, request.lanes.at(0), request.site,
+                  known_rank >= 0 ? known_rank : invitation.rank, std::move(open)};
+  Arrivals& arrivals = forming_[invitation.id];
+  std::optional<sim::Finding> finding = check_claim(engine, arrivals, arrival);
+  if (!finding) {
+    arrivals.emplace(invitation.rank, std::move(arrival));
+    claims_[transfer] = {invitation.id, invitation.rank};
+    if (std::ssize(arrivals) < invitation.size) return std::nullopt;
+    finding = check_devices(engine, arrivals);
+  }
+  if (finding) {
+    engine.report(*finding);
+    return std::nullopt;
+  }
+
+  Formed formed{.clique = {.name = arrivals.begin()->second.open.invitation.name}};
+  for (const auto& [rank, member] : arrivals) {
+    formed.clique.members.push_back({member.transfer.context, member.lane, member.job_rank,
+                                     member.open.node, member.open.invitation.device});
+    formed.transfers.push_back(member.transfer);
+    claims_.erase(member.transfer);
+  }
+  forming_.erase(invitation.id);
+  return formed;
+}
+
+std::optional<sim::StuckCall> Rendezvous::explain(const sim::Engine& engine,
+                                                  sim::TransferId transfer) const {
+  const auto claim = claims_.find(transfer);
+  if (claim == claims_.end()) return std::nullopt;
+  const Arrivals& arrivals = forming_.at(claim->second.first);
+  const Arrival& own = arrivals.at(claim->second.second);
+  const Invitation& invitation = own.open.invitation;
+
+  sim::StuckCall call{invitation.purpose.empty() ? "creating a communicator" : invitation.purpose,
+                      own.site};
+  if (!invitation.name.empty()) call.what += " in " + invitation.name;
+  for (int rank = 0; rank < invitation.size; ++rank) {
+    if (arrivals.contains(rank)) continue;
+    if (invitation.members.empty()) {
+      call.needs.push_back({rank});
+    } else {
+      const int member = invitation.members[rank];
+      call.needs.push_back({member, engine.find_rank(invitation.world, member)});
+    }
+  }
+  return call;
+}
+
+std::optional<sim::Finding> Rendezvous::check_claim(const sim::Engine& engine,
+                                                    const Arrivals& present,
+                                                    const Arrival& newcomer) {
+  if (present.empty()) return std::nullopt;
+  const auto same_rank = present.find(newcomer.open.invitation.rank);
+  const Arrival& other = (same_rank != present.end() ? same_rank : present.begin())->second;
+  if (same_rank == present.end() && other.open.invitation.size == newcomer.open.invitation.size) {
+    return std::nullopt;
+  }
+  sim::Explanation explanation;
+  for (const Arrival* arrival : {&other, &newcomer}) {
+    const Invitation& invitation = arrival->open.invitation;
+    explanation.add(arrival->job_rank, engine.site(arrival->transfer.context, arrival->site),
+                    fmt::format("joins as member {} of {}", invitation.rank, invitation.size));
+  }
+  return explanation.finish(sim::FindingKind::group_mismatch,
+                            "the ranks disagree on who is in a communicator",
+                            "Give all members the same size, and each a rank of its own.");
+}
+
+std::optional<sim::Finding> Rendezvous::check_devices(const sim::Engine& engine,
+                                                      const Arrivals& all) {
+  const auto device_of = [](const Arrival& arrival) {
+    return std::pair(arrival.open.node, arrival.open.invitation.device);
+  };
+  std::map<std::pair<int, int>, int> users;
+  for (const auto& [rank, arrival] : all) ++users[device_of(arrival)];
+  if (users.size() == all.size()) return std::nullopt;
+
+  sim::Explanation explanation;
+  for (const auto& [rank, arrival] : all) {
+    const auto [node, device] = device_of(arrival);
+    if (users[{node, device}] == 1) continue;
+    explanation.add(arrival.job_rank, engine.site(arrival.transfer.context, arrival.site),
+                    fmt::format("on device {} of node {}", device, node));
+  }
+  return explanation.finish(sim::FindingKind::duplicate_device,
+                            "ranks of one communicator share a device, which NCCL refuses",
+                            "Give each rank its own device: the one with its local rank.");
+}
+
+}  // namespace manyrank::fakecomm

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "manyrank/kernels/types.h"
+
+namespace manyrank::kernels {
+
+// One rank's contribution to a reduction.
+struct Operand {
+  const std::byte* data = nullptr;
+  ElementBits scale = 0;  // read for premul_sum only
+};
+
+// Folds `count` elements of the operands into `out`, first operand first, the way they would
+// travel from GPU to GPU:
+//  - every hop rounds to the type; integers wrap and float8 saturates;
+//  - min and max ignore a NaN and put -0 below +0;
+//  - premul_sum scales the first operand, then adds each next one with one fused multiply-add
+//    (float8 rounds the product too);
+//  - avg is premul_sum by 1/n for floats, and a sum and one truncating division for integers;
+//  - a lone operand is copied, or only scaled.
+// A computed NaN has one fixed bit pattern per type. `out` may be one of the operands.
+//
+// This is the definition, one element at a time.
+void reduce_scalar(DataType type, ReduceOp op, std::span<const Operand> operands, std::byte* out,
+                   std::size_t count);
+
+// The same bits as reduce_scalar, with the best vector instructions of this CPU.
+void reduce(DataType type, ReduceOp op, std::span<const Operand> operands, std::byte* out,
+            std::size_t count);
+
+}  // namespace manyrank::kernels

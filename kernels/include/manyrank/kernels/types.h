@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+namespace manyrank::kernels {
+
+// Numbered as ncclDataType_t.
+enum class DataType : std::uint8_t {
+  int8,
+  uint8,
+  int32,
+  uint32,
+  int64,
+  uint64,
+  float16,
+  float32,
+  float64,
+  bfloat16,
+  float8_e4m3,
+  float8_e5m2,
+};
+
+// Numbered as ncclRedOp_t, up to `avg`.
+enum class ReduceOp : std::uint8_t { sum, prod, max, min, avg, premul_sum };
+
+// One element of some DataType: its bytes, zero-extended.
+using ElementBits = std::uint64_t;
+
+std::size_t size_of(DataType type);
+bool is_floating(DataType type);
+std::string_view name_of(DataType type);
+std::string_view name_of(ReduceOp op);
+
+// `value` as NCCL's host code converts a scale factor: types narrower than float32 go through
+// float32, and integers truncate.
+ElementBits to_element(DataType type, double value);
+
+}  // namespace manyrank::kernels

@@ -1,0 +1,61 @@
+#include "manyrank/kernels/types.h"
+
+#include <array>
+#include <bit>
+
+#include "minifloat.h"
+
+namespace manyrank::kernels {
+namespace {
+
+struct TypeInfo {
+  std::string_view name;
+  std::size_t size;
+};
+
+constexpr std::array<TypeInfo, 12> kTypes{{
+    {"int8", 1},
+    {"uint8", 1},
+    {"int32", 4},
+    {"uint32", 4},
+    {"int64", 8},
+    {"uint64", 8},
+    {"float16", 2},
+    {"float32", 4},
+    {"float64", 8},
+    {"bfloat16", 2},
+    {"float8_e4m3", 1},
+    {"float8_e5m2", 1},
+}};
+
+constexpr std::array<std::string_view, 6> kOps{"sum", "prod", "max", "min", "avg", "premul_sum"};
+
+}  // namespace
+
+std::size_t size_of(DataType type) { return kTypes.at(static_cast<std::size_t>(type)).size; }
+bool is_floating(DataType type) { return type >= DataType::float16; }
+std::string_view name_of(DataType type) { return kTypes.at(static_cast<std::size_t>(type)).name; }
+std::string_view name_of(ReduceOp op) { return kOps.at(static_cast<std::size_t>(op)); }
+
+ElementBits to_element(DataType type, double value) {
+  const auto single = static_cast<float>(value);
+  switch (type) {
+    case DataType::float64:
+      return std::bit_cast<std::uint64_t>(value);
+    case DataType::float32:
+      return std::bit_cast<std::uint32_t>(single);
+    case DataType::float16:
+      return kFloat16.encode(single);
+    case DataType::bfloat16:
+      return kBfloat16.encode(single);
+    case DataType::float8_e4m3:
+      return kFloat8E4m3.encode(single);
+    case DataType::float8_e5m2:
+      return kFloat8E5m2.encode(single);
+    default:
+      return static_cast<ElementBits>(static_cast<std::int64_t>(value)) &
+             (~ElementBits{0} >> (64 - 8 * size_of(type)));
+  }
+}
+
+}  // namespace manyrank::kernels

@@ -1,0 +1,17 @@
+manyrank_component(sim
+  src/context.cpp
+  src/deadlock.cpp
+  src/device_memory.cpp
+  src/engine.cpp
+  src/explanation.cpp
+  src/heap.cpp
+  src/job_client.cpp
+  src/job_server.cpp
+  src/os_linux.cpp
+  src/report.cpp
+  src/thread_job.cpp
+  src/topology.cpp
+  src/wait_graph.cpp)
+target_link_libraries(manyrank_sim
+  PUBLIC Threads::Threads
+  PRIVATE fmt::fmt-header-only nlohmann_json::nlohmann_json)

@@ -1,0 +1,111 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "manyrank/sim/fabric.h"
+#include "manyrank/sim/report.h"
+#include "manyrank/sim/request.h"
+
+namespace manyrank::sim {
+
+// A context's device memory, as the engine reaches it.
+class AddressSpace {
+ public:
+  virtual ~AddressSpace() = default;
+  // Null if the bytes are not device memory. Valid until the engine gets its next request.
+  virtual std::byte* resolve(Address address, std::size_t size) = 0;
+};
+
+// What the engine knows of one context.
+struct ContextState {
+  struct Transfer {
+    Submit request;  // `after` keeps only what has not finished
+    std::vector<Ticket> dependents;
+    bool started = false;
+  };
+
+  int rank = -1;  // -1 for a process that is no rank, such as a launcher
+  bool seated = false;
+  bool finished = false;
+  bool running = false;  // a rank that has neither finished nor all of its threads held
+  int threads = 1;
+  std::shared_ptr<AddressSpace> memory;
+  std::vector<Site> sites{Site{}};
+  std::map<Ticket, Transfer> transfers;  // the unfinished ones
+  std::map<LaneId, Ticket> lane_tails;   // the last unfinished transfer of each lane
+  std::vector<Await> waits;
+  std::vector<Completion> news;
+  std::uint64_t checked_calls = 0;
+  SiteId last_site{};
+};
+
+// The state of one job. It has no threads, clock or I/O: a host feeds it requests, one at a
+// time, and carries its replies back.
+class Engine {
+ public:
+  // `seats` is the number of ranks that the host starts itself; they are contexts 0 to seats - 1.
+  // With none, ranks may appear at any time, so the engine never concludes that one will not.
+  Engine(std::unique_ptr<Fabric> fabric, int seats);
+
+  // For hosts.
+  ContextId add_context();
+  void attach(ContextId id, std::shared_ptr<AddressSpace> memory);
+  void handle(ContextId id, Request request);
+  std::vector<std::pair<ContextId, Reply>> take_replies();
+  // Nothing has happened for a while. Ranks that can never go on are now reported even if others
+  // still run, and threads that have not used a device are taken to be idle.
+  void settle();
+  // Nothing has happened for `seconds`, too long for a job in which someone waits.
+  void declare_stall(double seconds);
+  [[nodiscard]] bool aborted() const { return !report_.findings.empty(); }
+  [[nodiscard]] const Report& report() const { return report_; }
+
+  // For the fabric.
+  void finish(TransferId transfer, Bytes result = {});
+  void report(Finding finding);
+  void count_checked_call(ContextId id);
+  [[nodiscard]] std::byte* resolve(ContextId id, Address address, std::size_t size) const;
+  [[nodiscard]] const Site& site(ContextId id, SiteId site) const;
+  [[nodiscard]] std::optional<ContextId> find_rank(const std::string& world, int rank) const;
+
+  // For analyses.
+  [[nodiscard]] const ContextState& context(ContextId id) const;
+  [[nodiscard]] std::size_t context_count() const { return contexts_.size(); }
+  [[nodiscard]] bool admits_newcomers() const { return seats_ == 0; }
+  [[nodiscard]] const Fabric& fabric() const { return *fabric_; }
+
+ private:
+  void apply(ContextId id, DefineSite request);
+  void apply(ContextId id, Identify request);
+  void apply(ContextId id, Submit request);
+  void apply(ContextId id, Await request);
+  void apply(ContextId id, Withdraw request);
+  void apply(ContextId id, Cancel request);
+  void apply(ContextId id, CountThread request);
+  void apply(ContextId id, NoteUnchecked request);
+  void apply(ContextId id, Fail request);
+  void apply(ContextId id, Exit request);
+
+  ContextState& state(ContextId id);
+  void start_ready_transfers();
+  // Answers the waits that are over and brings the context's bookkeeping up to date.
+  void refresh(ContextId id);
+
+  std::unique_ptr<Fabric> fabric_;
+  int seats_;
+  std::deque<ContextState> contexts_;
+  std::map<std::pair<std::string, int>, ContextId> ranks_;
+  int running_ranks_ = 0;
+  std::deque<TransferId> ready_;
+  std::vector<std::pair<ContextId, Reply>> replies_;
+  Report report_;
+  bool ended_by_exception_ = false;
+};
+
+}  // namespace manyrank::sim

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <mutex>
+#include <set>
+#include <utility>
+
+#include "manyrank/sim/os.h"
+
+namespace manyrank::sim {
+
+// The address range that a process sets aside for device memory.
+inline constexpr std::size_t kHeapReservation = std::size_t{1} << 40U;
+
+// A best-fit allocator over one mapping. Thread-safe.
+class Heap {
+ public:
+  // PyTorch's CUDA allocator rounds and aligns to this too.
+  static constexpr std::size_t kGranule = 512;
+  static std::size_t rounded(std::size_t size) {
+    return (size + kGranule - 1) / kGranule * kGranule;
+  }
+
+  // Leaves the first `reserved` bytes of the mapping to the caller.
+  Heap(os::Mapping mapping, std::size_t reserved);
+
+  // `size` is a positive multiple of the granule. Null if there is no room.
+  std::byte* allocate(std::size_t size);
+  void free(std::byte* block, std::size_t size);
+  // Gives all free pages back to the system.
+  void trim();
+
+  [[nodiscard]] std::byte* base() const { return mapping_.data(); }
+  [[nodiscard]] bool contains(const void* pointer, std::size_t size = 1) const;
+
+ private:
+  void add_gap(std::size_t offset, std::size_t size);
+  void remove_gap(std::size_t offset, std::size_t size);
+
+  os::Mapping mapping_;
+  std::mutex mutex_;
+  std::map<std::size_t, std::size_t> gaps_;                     // offset to size
+  std::set<std::pair<std::size_t, std::size_t>> gaps_by_size_;  // size, offset
+};
+
+}  // namespace manyrank::sim

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "manyrank/sim/fabric.h"
+#include "manyrank/sim/link.h"
+#include "manyrank/sim/report.h"
+#include "manyrank/sim/topology.h"
+
+namespace manyrank::sim {
+
+struct ServerOptions {
+  Topology topology;
+  int seats = 0;  // see Engine
+  // Whether a finding wakes the held ranks with JobAborted. If not, the owner must end them.
+  bool release_ranks = true;
+  double settle_seconds = 5;   // see Engine::settle
+  double stall_seconds = 600;  // PyTorch's own timeout for NCCL; 0 turns the watchdog off
+};
+
+// Hosts the engine for ranks that are processes. They reach it over a local socket, and it
+// reaches their device memory, which is shared memory. Thread-safe.
+class JobServer {
+ public:
+  // Listens at once but has no thread until start(), so ranks can be forked in between.
+  JobServer(const ServerOptions& options, std::unique_ptr<Fabric> fabric);
+  ~JobServer();
+
+  void start();
+  // Reads what has arrived, stops serving and returns the final report.
+  Report stop();
+
+  [[nodiscard]] const std::string& address() const;
+  // A descriptor that becomes readable when a finding has ended the job.
+  [[nodiscard]] int verdict_fd() const;
+  [[nodiscard]] Report report() const;
+  // The owner, as their parent, says how the seated ranks end.
+  void rank_exited(int seat, Exit exit);
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+// Joins the job at `address` from this process, as a rank that the host started or as a guest.
+Membership join_job(const std::string& address, int node, std::optional<int> seat);
+
+}  // namespace manyrank::sim

@@ -1,0 +1,85 @@
+#pragma once
+
+// Every call that is particular to one operating system. Failures throw std::system_error.
+// Nothing here has a name in the file system, so nothing is left behind when a process dies.
+
+#include <cstddef>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace manyrank::sim::os {
+
+// Owns a file descriptor. Children do not inherit it, not even through fork() alone: the end of
+// a socket must mean the end of the process that opened it.
+class Fd {
+ public:
+  Fd() = default;
+  explicit Fd(int fd);
+  Fd(Fd&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  Fd& operator=(Fd other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~Fd();
+
+  [[nodiscard]] int get() const { return fd_; }
+  explicit operator bool() const { return fd_ >= 0; }
+
+ private:
+  int fd_ = -1;
+};
+
+// Owns a range of zeroed pages, which take memory only once touched.
+class Mapping {
+ public:
+  Mapping() = default;
+  // Shares the first `size` bytes of `file`. With no file, the pages are private.
+  Mapping(const Fd& file, std::size_t size);
+  Mapping(Mapping&& other) noexcept
+      : bytes_(std::exchange(other.bytes_, {})), shared_(other.shared_) {}
+  Mapping& operator=(Mapping other) noexcept {
+    std::swap(bytes_, other.bytes_);
+    std::swap(shared_, other.shared_);
+    return *this;
+  }
+  ~Mapping();
+
+  // As many bytes as the system allows, up to `size`.
+  static Mapping up_to(const Fd& file, std::size_t size);
+
+  [[nodiscard]] std::byte* data() const { return bytes_.data(); }
+  [[nodiscard]] std::size_t size() const { return bytes_.size(); }
+  // Gives the whole pages within a range back to the system.
+  void discard(std::size_t offset, std::size_t size) const;
+
+ private:
+  std::span<std::byte> bytes_;
+  bool shared_ = false;
+};
+
+Fd shared_memory(std::size_t size);
+
+// Local stream sockets, open to the same user only.
+std::pair<Fd, std::string> listen_local();
+Fd accept_local(const Fd& listener);           // empty if there is nobody, or another user
+Fd connect_local(const std::string& address);  // likewise
+std::pair<Fd, Fd> socket_pair();
+
+// Sends all of `bytes`, and `attachment` with them. False if the peer is gone.
+bool send(const Fd& socket, std::span<const std::byte> bytes, const Fd& attachment = {});
+// Appends what has arrived, without blocking. False once the peer is gone and all is read.
+bool receive(const Fd& socket, std::vector<std::byte>& bytes, Fd& attachment);
+// The positions of the descriptors that can be read, waiting at most `milliseconds` for one.
+std::vector<std::size_t> wait_readable(std::span<const int> fds, int milliseconds);
+
+std::string signal_name(int signal);
+// Makes this process the parent of its orphaned descendants.
+void adopt_orphans();
+// Has this process killed when its parent dies.
+void die_with_parent();
+// Calls `handler` with the status when the process ends through exit().
+void at_exit(void (*handler)(int status));
+
+}  // namespace manyrank::sim::os

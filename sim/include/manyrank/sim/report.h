@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "manyrank/sim/ids.h"
+
+namespace manyrank::sim {
+
+enum class FindingKind : std::uint8_t {
+  collective_mismatch,
+  p2p_mismatch,
+  group_mismatch,
+  deadlock,
+  unsupported_overlap,
+  invalid_buffer,
+  duplicate_device,
+  out_of_memory,
+  rank_failed,
+  stall,
+};
+
+// The kind as users see it, such as "collective-mismatch".
+std::string_view name_of(FindingKind kind);
+
+struct RankSite {
+  int rank = 0;
+  Site site;
+
+  auto operator<=>(const RankSite&) const = default;
+};
+
+// A mistake in the user's program. Every kind is an error and ends the job.
+struct Finding {
+  FindingKind kind{};
+  std::vector<int> ranks;
+  std::string message;  // a headline, what each rank did, and what to do about it
+  std::vector<RankSite> sites;
+  std::string traceback;
+};
+
+struct Report {
+  int ranks = 0;
+  std::vector<Finding> findings;  // root cause first
+  std::uint64_t checked_calls = 0;
+  std::set<std::string> unchecked_groups;
+  bool interrupted = false;
+
+  // 0 clean, 1 the program failed, 3 any other finding.
+  [[nodiscard]] int exit_status() const;
+  [[nodiscard]] std::string to_json() const;
+  // The findings and a summary, for a terminal.
+  [[nodiscard]] std::string to_text() const;
+};
+
+// Begins with the kind.
+std::string to_text(const Finding& finding);
+
+}  // namespace manyrank::sim

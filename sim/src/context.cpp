@@ -1,0 +1,211 @@
+#include "manyrank/sim/context.h"
+
+#include <algorithm>
+
+namespace manyrank::sim {
+namespace {
+
+// A rank that never waits asks for news after this many transfers or bytes, so that it can forget
+// finished transfers and reuse their memory.
+constexpr std::size_t kTransfersPerNews = 64;
+constexpr std::size_t kBytesPerNews = std::size_t{32} << 20U;
+
+bool conflict(std::span<const Access> some, std::span<const Access> others) {
+  return std::ranges::any_of(some, [&](const Access& one) {
+    return std::ranges::any_of(others,
+                               [&](const Access& other) { return one.conflicts_with(other); });
+  });
+}
+
+}  // namespace
+
+Context::Context(Membership membership, std::shared_ptr<Embedding> embedding)
+    : link_(std::move(membership.link)),
+      embedding_(std::move(embedding)),
+      topology_(membership.topology),
+      node_(membership.node),
+      memory_(std::move(membership.memory)) {}
+
+std::byte* Context::allocate(int device, std::size_t size) {
+  if (size == 0) return nullptr;
+  Lock lock(mutex_);
+  std::byte* const block = memory_.reserve(device, size);
+  try {
+    memory_.charge(block, device);
+  } catch (const OutOfMemory&) {
+    memory_.release(memory_.retire(block));
+    throw;
+  }
+  lock.unlock();
+  if (topology_.poison) poison({block, size});
+  return block;
+}
+
+void Context::free(std::byte* block) {
+  if (block == nullptr) return;
+  const Lock lock(mutex_);
+  const std::span<std::byte> bytes = memory_.retire(block);
+  const Access whole{address_of(block), bytes.size(), true};
+  Orphan orphan;
+  for (auto& [ticket, transfer] : pending_) {
+    if (!conflict({&whole, 1}, transfer.accesses)) continue;
+    if (!orphan) orphan = std::make_shared<std::span<std::byte>>(bytes);
+    transfer.orphans.push_back(orphan);
+  }
+  if (!orphan) memory_.release(bytes);
+}
+
+Event Context::record(Stream stream) {
+  const Lock lock(mutex_);
+  return streams_[stream].tail;
+}
+
+void Context::wait(Stream stream, const Event& event) {
+  const Lock lock(mutex_);
+  streams_[stream].tail.include(event);
+  asked_about_.include(event);
+}
+
+void Context::synchronize(const Event& event) {
+  Lock lock(mutex_);
+  asked_about_.include(event);
+  if (auto tickets = unfinished(event); !tickets.empty()) {
+    hold(lock, std::move(tickets), Hold::host_sync);
+  }
+}
+
+void Context::synchronize_device(int device) {
+  Event all;
+  {
+    const Lock lock(mutex_);
+    for (const auto& [stream, state] : streams_) {
+      if (stream.device == device) all.include(state.tail);
+    }
+  }
+  synchronize(all);
+}
+
+bool Context::query(const Event& event) {
+  Lock lock(mutex_);
+  if (!asked_about_.covers(event)) {
+    asked_about_.include(event);
+    return false;
+  }
+  if (!unfinished(event).empty()) hold(lock, {}, Hold::host_sync);
+  return unfinished(event).empty();
+}
+
+void Context::access(Stream stream, std::string_view what, std::span<const Access> accesses) {
+  Lock lock(mutex_);
+  if (observer_) observer_(stream, what, accesses);
+  std::vector<Ticket> tickets;
+  for (const auto& [ticket, transfer] : pending_) {
+    if (conflict(accesses, transfer.accesses)) tickets.push_back(ticket);
+  }
+  if (!tickets.empty()) hold(lock, std::move(tickets), Hold::tensor_op);
+}
+
+void Context::observe(AccessObserver observer) {
+  const Lock lock(mutex_);
+  observer_ = std::move(observer);
+}
+
+Event Context::submit(Transfer transfer) {
+  Lock lock(mutex_);
+  for (const Stream stream : transfer.streams) {
+    const std::set<Ticket>& queue = streams_[stream].pending;
+    if (queue.size() >= kQueueDepth) hold(lock, {*queue.begin()}, Hold::queue_full);
+  }
+  if (last_ticket_ % kTransfersPerNews == 0 || bytes_since_news_ >= kBytesPerNews) {
+    hold(lock, {}, Hold::host_sync);
+  }
+  if (observer_) observer_(transfer.streams.front(), "transfer", transfer.accesses);
+  for (const Access& access : transfer.accesses) bytes_since_news_ += access.size;
+
+  Event point;
+  for (const Stream stream : transfer.streams) point.include(streams_[stream].tail);
+  const Ticket ticket{++last_ticket_};
+  link_->post(Submit{ticket, unfinished(point), std::move(transfer.lanes), transfer.site,
+                     std::move(transfer.payload)});
+  for (const Stream stream : transfer.streams) point.include(stream, ticket);
+  for (const Stream stream : transfer.streams) {
+    streams_[stream].tail = point;
+    streams_[stream].pending.insert(ticket);
+  }
+  pending_[ticket] = {std::move(transfer.streams), std::move(transfer.accesses), {}};
+  return point;
+}
+
+Bytes Context::exchange(std::vector<LaneId> lanes, SiteId site, Bytes payload) {
+  Lock lock(mutex_);
+  const Ticket ticket{++last_ticket_};
+  link_->post(Submit{ticket, {}, std::move(lanes), site, std::move(payload)});
+  pending_[ticket] = {};
+  // Another thread's reply may carry the result, and that thread may not have absorbed it yet.
+  while (pending_.contains(ticket)) hold(lock, {ticket}, Hold::host_sync, site);
+  auto result = results_.extract(ticket);
+  return result.empty() ? Bytes() : std::move(result.mapped());
+}
+
+LaneId Context::new_lane() {
+  const Lock lock(mutex_);
+  return LaneId{++last_lane_};
+}
+
+SiteId Context::intern(const Site& site) {
+  if (!site.known()) return {};
+  const Lock lock(mutex_);
+  const auto [entry, is_new] = sites_.try_emplace(site, static_cast<SiteId>(sites_.size() + 1));
+  if (is_new) link_->post(DefineSite{site});
+  return entry->second;
+}
+
+std::vector<Ticket> Context::unfinished(const Event& event) const {
+  std::vector<Ticket> tickets;
+  for (const Event::Entry& entry : event.entries()) {
+    if (pending_.contains(entry.ticket)) tickets.push_back(entry.ticket);
+  }
+  return tickets;
+}
+
+void Context::hold(Lock& lock, std::vector<Ticket> tickets, Hold reason, SiteId site) {
+  const WaitId id{++last_wait_};
+  lock.unlock();
+  const Embedding::Caller caller = tickets.empty() ? Embedding::Caller() : embedding_->caller();
+  if (site == SiteId{}) site = intern(caller.site);
+  link_->post(Await{id, std::move(tickets), reason, site, caller.bystanders});
+
+  std::optional<Reply> reply;
+  try {
+    embedding_->block([&] { return (reply = link_->collect(id)).has_value(); });
+  } catch (const JobAborted&) {
+    throw;
+  } catch (...) {
+    // Even a withdrawn wait is answered, and its news must not be lost.
+    link_->post(Withdraw{id});
+    if (!reply) reply = link_->collect(id);
+    lock.lock();
+    if (reply) absorb(*reply);
+    throw;
+  }
+  lock.lock();
+  if (!reply) return;
+  absorb(*reply);
+  if (!reply->abort_reason.empty()) throw JobAborted(reply->abort_reason);
+}
+
+void Context::absorb(Reply& reply) {
+  bytes_since_news_ = 0;
+  for (Completion& completion : reply.finished) {
+    auto transfer = pending_.extract(completion.ticket);
+    for (const Stream stream : transfer.mapped().streams) {
+      streams_[stream].pending.erase(completion.ticket);
+    }
+    for (const Orphan& orphan : transfer.mapped().orphans) {
+      if (orphan.use_count() == 1) memory_.release(*orphan);
+    }
+    if (!completion.result.empty()) results_[completion.ticket] = std::move(completion.result);
+  }
+}
+
+}  // namespace manyrank::sim

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <optional>
+
+#include "manyrank/sim/engine.h"
+
+namespace manyrank::sim {
+
+// The finding for a job in which some rank provably waits forever, if this is one.
+std::optional<Finding> find_deadlock(const Engine& engine, bool trust_bystanders);
+
+// The watchdog's finding. Nothing if no transfer is unfinished: then the ranks merely compute.
+std::optional<Finding> describe_stall(const Engine& engine, double seconds);
+
+}  // namespace manyrank::sim

@@ -1,0 +1,68 @@
+#include "manyrank/sim/heap.h"
+
+#include <cstdint>
+
+namespace manyrank::sim {
+namespace {
+
+// Smaller blocks keep their pages, since faulting them in again costs more than they are worth.
+constexpr std::size_t kDiscardFrom = std::size_t{64} << 20U;
+
+}  // namespace
+
+Heap::Heap(os::Mapping mapping, std::size_t reserved) : mapping_(std::move(mapping)) {
+  add_gap(reserved, mapping_.size() - reserved);
+}
+
+std::byte* Heap::allocate(std::size_t size) {
+  const std::lock_guard lock(mutex_);
+  const auto fit = gaps_by_size_.lower_bound({size, 0});
+  if (fit == gaps_by_size_.end()) return nullptr;
+  const auto [gap_size, offset] = *fit;
+  remove_gap(offset, gap_size);
+  if (gap_size > size) add_gap(offset + size, gap_size - size);
+  return base() + offset;
+}
+
+void Heap::free(std::byte* block, std::size_t size) {
+  auto offset = static_cast<std::size_t>(block - base());
+  if (size >= kDiscardFrom) mapping_.discard(offset, size);
+
+  const std::lock_guard lock(mutex_);
+  if (const auto next = gaps_.find(offset + size); next != gaps_.end()) {
+    size += next->second;
+    remove_gap(next->first, next->second);
+  }
+  if (const auto after = gaps_.lower_bound(offset); after != gaps_.begin()) {
+    const auto [previous, previous_size] = *std::prev(after);
+    if (previous + previous_size == offset) {
+      remove_gap(previous, previous_size);
+      offset = previous;
+      size += previous_size;
+    }
+  }
+  add_gap(offset, size);
+}
+
+void Heap::trim() {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [offset, size] : gaps_) mapping_.discard(offset, size);
+}
+
+bool Heap::contains(const void* pointer, std::size_t size) const {
+  const std::uintptr_t offset =
+      reinterpret_cast<std::uintptr_t>(pointer) - reinterpret_cast<std::uintptr_t>(base());
+  return offset < mapping_.size() && size <= mapping_.size() - offset;
+}
+
+void Heap::add_gap(std::size_t offset, std::size_t size) {
+  gaps_.emplace(offset, size);
+  gaps_by_size_.emplace(size, offset);
+}
+
+void Heap::remove_gap(std::size_t offset, std::size_t size) {
+  gaps_.erase(offset);
+  gaps_by_size_.erase({size, offset});
+}
+
+}  // namespace manyrank::sim

@@ -1,0 +1,106 @@
+#include <condition_variable>
+#include <map>
+#include <mutex>
+
+#include "channel.h"
+#include "manyrank/sim/job_server.h"
+
+namespace manyrank::sim {
+namespace {
+
+constexpr int kMomentMilliseconds = 100;
+constexpr const char* kJobGone = "the manyrank job that this process belongs to has ended";
+
+// Waits a moment for data. Throws if the server is gone.
+void fill(Channel& channel) {
+  const int fd = channel.fd();
+  if (!os::wait_readable({&fd, 1}, kMomentMilliseconds).empty() && !channel.fill()) {
+    throw JobAborted(kJobGone);
+  }
+}
+
+class SocketLink final : public Link {
+ public:
+  SocketLink(Channel channel, os::Mapping ledger)
+      : channel_(std::move(channel)), ledger_(std::move(ledger)) {}
+
+  // If the server is gone, the next collect() says so.
+  void post(Request request) override {
+    const std::lock_guard lock(send_mutex_);
+    channel_.send(request);
+  }
+
+  // One waiting thread at a time reads the socket, for all of them.
+  std::optional<Reply> collect(WaitId id) override {
+    std::unique_lock lock(mutex_);
+    if (!replies_.contains(id)) {
+      if (reading_) {
+        arrived_.wait_for(lock, std::chrono::milliseconds(kMomentMilliseconds));
+      } else {
+        read(lock);
+      }
+    }
+    auto found = replies_.extract(id);
+    if (found.empty()) return std::nullopt;
+    return std::move(found.mapped());
+  }
+
+ private:
+  void read(std::unique_lock<std::mutex>& lock) {
+    reading_ = true;
+    lock.unlock();
+    std::exception_ptr failure;
+    try {
+      fill(channel_);
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    lock.lock();
+    reading_ = false;
+    arrived_.notify_all();
+    bool got_any = false;
+    while (auto reply = channel_.next<Reply>()) {
+      const WaitId id = reply->id;
+      replies_.emplace(id, std::move(*reply));
+      got_any = true;
+    }
+    if (failure && !got_any) std::rethrow_exception(failure);
+  }
+
+  Channel channel_;
+  os::Mapping ledger_;  // the DeviceMemory counts in it
+  std::mutex send_mutex_;
+  std::mutex mutex_;
+  std::condition_variable arrived_;
+  bool reading_ = false;
+  std::map<WaitId, Reply> replies_;
+};
+
+Ledger ledger_at(std::byte* memory, std::size_t first, std::size_t count) {
+  return {reinterpret_cast<std::atomic<std::int64_t>*>(memory) + first, count};
+}
+
+}  // namespace
+
+Membership join_job(const std::string& address, int node, std::optional<int> seat) {
+  os::Fd socket = os::connect_local(address);
+  if (!socket) throw JobAborted(kJobGone);
+  Channel channel(std::move(socket));
+
+  const os::Fd heap_file = os::shared_memory(kHeapReservation);
+  os::Mapping pages = os::Mapping::up_to(heap_file, kHeapReservation);
+  channel.send(Hello{node, seat.value_or(-1), address_of(pages.data()), pages.size()}, heap_file);
+  std::optional<Welcome> welcome;
+  while (!(welcome = channel.next<Welcome>())) fill(channel);
+
+  const Topology topology = welcome->topology;
+  const std::size_t devices = topology.devices_per_node;
+  os::Mapping ledger(channel.take_attachment(), topology.devices() * sizeof(std::int64_t));
+  const Ledger node_row = ledger_at(ledger.data(), node * devices, devices);
+  const Ledger own_row = ledger_at(pages.data(), 0, devices);
+  return {std::make_unique<SocketLink>(std::move(channel), std::move(ledger)), topology, node,
+          DeviceMemory(std::make_shared<Heap>(std::move(pages), kHeapHeader), topology, node_row,
+                       own_row)};
+}
+
+}  // namespace manyrank::sim

@@ -1,0 +1,211 @@
+#include "manyrank/sim/job_server.h"
+
+#include <chrono>
+#include <mutex>
+#include <thread>
+
+#include "channel.h"
+#include "manyrank/sim/engine.h"
+#include "remote_space.h"
+
+namespace manyrank::sim {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+constexpr int kTickMilliseconds = 250;
+
+// Asking for news is no progress: a rank that polls forever must still meet the watchdog.
+bool is_progress(const Request& request) {
+  const auto* wait = std::get_if<Await>(&request);
+  return wait == nullptr || !wait->tickets.empty();
+}
+
+}  // namespace
+
+class JobServer::Impl {
+ public:
+  Impl(const ServerOptions& options, std::unique_ptr<Fabric> fabric)
+      : options_(options),
+        engine_(std::move(fabric), options.seats),
+        ledger_file_(os::shared_memory(ledger_bytes())),
+        ledger_(ledger_file_, ledger_bytes()) {
+    std::tie(listener_, address_) = os::listen_local();
+    std::tie(verdict_in_, verdict_out_) = os::socket_pair();
+    std::tie(stop_in_, stop_out_) = os::socket_pair();
+  }
+
+  void start() {
+    last_progress_ = Clock::now();
+    thread_ = std::thread([this] { serve(); });
+  }
+
+  void stop() {
+    if (!thread_.joinable()) return;
+    ring(stop_in_);
+    thread_.join();
+    const std::lock_guard lock(mutex_);
+    for (Peer& peer : peers_) read(peer);
+    engine_.settle();
+    peers_.clear();
+    listener_ = {};
+  }
+
+  void rank_exited(int seat, Exit exit) {
+    const std::lock_guard lock(mutex_);
+    const auto id = static_cast<ContextId>(seat);
+    for (Peer& peer : peers_) {
+      if (peer.context == id) read(peer);
+    }
+    handle(id, exit);
+    deliver();
+  }
+
+  [[nodiscard]] Report report() {
+    const std::lock_guard lock(mutex_);
+    Report report = engine_.report();
+    if (report.ranks == 0) report.ranks = options_.topology.devices();
+    return report;
+  }
+
+  [[nodiscard]] const std::string& address() const { return address_; }
+  [[nodiscard]] int verdict_fd() const { return verdict_out_.get(); }
+
+ private:
+  struct Peer {
+    Channel channel;
+    std::optional<ContextId> context;  // once it has said hello
+    std::shared_ptr<RemoteSpace> space;
+    int node = 0;
+    bool gone = false;
+  };
+
+  static void ring(const os::Fd& bell) { os::send(bell, Bytes(1)); }
+
+  [[nodiscard]] std::size_t ledger_bytes() const {
+    return options_.topology.devices() * sizeof(std::int64_t);
+  }
+
+  void serve() {
+    for (std::vector<int> fds{stop_out_.get(), listener_.get()};;) {
+      const std::vector<std::size_t> readable = os::wait_readable(fds, kTickMilliseconds);
+      if (!readable.empty() && readable.front() == 0) return;
+      const std::lock_guard lock(mutex_);
+      try {
+        for (const std::size_t index : readable) {
+          if (index == 1) {
+            if (os::Fd socket = os::accept_local(listener_)) {
+              peers_.push_back({Channel(std::move(socket))});
+            }
+          } else {
+            read(peers_[index - 2]);
+          }
+        }
+        watch_clock();
+      } catch (const std::exception& error) {
+        engine_.report({.kind = FindingKind::rank_failed,
+                        .message = std::string("manyrank's engine failed: ") + error.what()});
+      }
+      deliver();
+      std::erase_if(peers_, [](const Peer& peer) { return peer.gone; });
+      fds.resize(2);
+      for (const Peer& peer : peers_) fds.push_back(peer.channel.fd());
+    }
+  }
+
+  void read(Peer& peer) {
+    if (peer.gone) return;
+    const bool open = peer.channel.fill();
+    if (!peer.context) {
+      if (const auto hello = peer.channel.next<Hello>()) greet(peer, *hello);
+    }
+    peer.gone |= !open;
+    if (!peer.context) return;
+    const ContextId id = *peer.context;
+    while (auto request = peer.channel.next<Request>()) handle(id, std::move(*request));
+    if (!peer.gone) return;
+
+    const std::size_t devices = options_.topology.devices_per_node;
+    auto* const row = reinterpret_cast<std::atomic<std::int64_t>*>(ledger_.data());
+    for (std::size_t device = 0; device < devices; ++device) {
+      row[peer.node * devices + device] -= peer.space->usage(devices)[device];
+    }
+    if (!engine_.context(id).seated) handle(id, Exit{.cause = Exit::Cause::vanished});
+  }
+
+  void greet(Peer& peer, const Hello& hello) {
+    if (hello.node < 0 || hello.node >= options_.topology.nodes || hello.seat >= options_.seats) {
+      peer.gone = true;
+      return;
+    }
+    peer.space = std::make_shared<RemoteSpace>(peer.channel.take_attachment(), hello);
+    peer.node = hello.node;
+    peer.context = hello.seat >= 0 ? static_cast<ContextId>(hello.seat) : engine_.add_context();
+    engine_.attach(*peer.context, peer.space);
+    peer.channel.send(Welcome{options_.topology}, ledger_file_);
+  }
+
+  void handle(ContextId id, Request request) {
+    if (is_progress(request)) {
+      last_progress_ = Clock::now();
+      settled_ = false;
+    }
+    engine_.handle(id, std::move(request));
+  }
+
+  void watch_clock() {
+    const double quiet = std::chrono::duration<double>(Clock::now() - last_progress_).count();
+    const bool stalled = options_.stall_seconds > 0 && quiet >= options_.stall_seconds;
+    if ((stalled || quiet >= options_.settle_seconds) && !std::exchange(settled_, true)) {
+      engine_.settle();
+    }
+    if (stalled) engine_.declare_stall(options_.stall_seconds);
+  }
+
+  void deliver() {
+    for (const auto& [context, reply] : engine_.take_replies()) {
+      if (!reply.abort_reason.empty() && !options_.release_ranks) continue;
+      for (Peer& peer : peers_) {
+        if (peer.context == context) peer.channel.send(reply);
+      }
+    }
+    if (engine_.aborted() && !std::exchange(announced_, true)) ring(verdict_in_);
+  }
+
+  ServerOptions options_;
+  std::mutex mutex_;
+  Engine engine_;
+  os::Fd ledger_file_;
+  os::Mapping ledger_;
+  os::Fd listener_;
+  std::string address_;
+  os::Fd verdict_in_, verdict_out_, stop_in_, stop_out_;
+  std::vector<Peer> peers_;  // only the serving thread adds and removes
+  Clock::time_point last_progress_;
+  bool settled_ = false;
+  bool announced_ = false;
+  std::thread thread_;
+};
+
+JobServer::JobServer(const ServerOptions& options, std::unique_ptr<Fabric> fabric)
+    : impl_(std::make_unique<Impl>(options, std::move(fabric))) {}
+
+JobServer::~JobServer() {
+  try {
+    impl_->stop();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): nobody wants the report
+  }
+}
+
+void JobServer::start() { impl_->start(); }
+
+Report JobServer::stop() {
+  impl_->stop();
+  return impl_->report();
+}
+
+const std::string& JobServer::address() const { return impl_->address(); }
+int JobServer::verdict_fd() const { return impl_->verdict_fd(); }
+Report JobServer::report() const { return impl_->report(); }
+void JobServer::rank_exited(int seat, Exit exit) { impl_->rank_exited(seat, exit); }
+
+}  // namespace manyrank::sim
