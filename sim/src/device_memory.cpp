@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "manyrank/sim/ids.h"
+
 namespace manyrank::sim {
 
 void Gauge::change(std::int64_t by) {
@@ -70,6 +72,13 @@ std::span<std::byte> DeviceMemory::retire(std::byte* block) {
 bool DeviceMemory::is_uncharged(const void* block) const {
   const auto found = blocks_.find(block);
   return found != blocks_.end() && found->second.device < 0;
+}
+
+int DeviceMemory::device_of(const void* pointer) const {
+  const auto after = blocks_.upper_bound(pointer);
+  if (after == blocks_.begin()) return -1;
+  const auto& [start, block] = *std::prev(after);
+  return address_of(pointer) < address_of(start) + block.requested ? block.device : -1;
 }
 
 std::uint64_t DeviceMemory::available(int device) const {

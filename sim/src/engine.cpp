@@ -129,6 +129,10 @@ void Engine::apply(ContextId /*id*/, NoteUnchecked request) {
   report_.unchecked_groups.insert(std::move(request.group));
 }
 
+void Engine::apply(ContextId /*id*/, Notice request) {
+  report_.notices.insert(std::move(request.text));
+}
+
 void Engine::apply(ContextId id, Fail request) {
   if (aborted() || state(id).rank < 0) return;
   ended_by_exception_ = true;

@@ -238,7 +238,7 @@ std::string signal_name(int signal) {
 
 void adopt_orphans() { checked(prctl(PR_SET_CHILD_SUBREAPER, 1), "prctl"); }
 
-void die_with_parent() { checked(prctl(PR_SET_PDEATHSIG, SIGKILL), "prctl"); }
+void signal_when_orphaned(int signal) { checked(prctl(PR_SET_PDEATHSIG, signal), "prctl"); }
 
 void at_exit(void (*handler)(int)) {
   on_exit([](int status, void* call) { reinterpret_cast<void (*)(int)>(call)(status); },

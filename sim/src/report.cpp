@@ -54,12 +54,14 @@ std::string Report::to_json() const {
                                     {"findings", list},
                                     {"checked_calls", checked_calls},
                                     {"unchecked_groups", unchecked_groups},
+                                    {"notices", notices},
                                     {"interrupted", interrupted}};
   return json.dump(2, ' ', false, nlohmann::ordered_json::error_handler_t::replace) + "\n";
 }
 
 std::string Report::to_text() const {
   std::string text;
+  for (const std::string& notice : notices) text += fmt::format("manyrank: {}\n", notice);
   for (const std::string& group : unchecked_groups) {
     text += fmt::format("manyrank: not checked: {}\n", group);
   }

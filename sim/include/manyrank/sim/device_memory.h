@@ -2,10 +2,10 @@
 
 #include <atomic>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <span>
 #include <stdexcept>
-#include <unordered_map>
 #include <vector>
 
 #include "manyrank/sim/heap.h"
@@ -57,6 +57,8 @@ class DeviceMemory {
   void release(std::span<std::byte> bytes) { heap_->free(bytes.data(), bytes.size()); }
 
   [[nodiscard]] bool is_uncharged(const void* block) const;
+  // The device of the block that holds this byte, or -1.
+  [[nodiscard]] int device_of(const void* pointer) const;
   [[nodiscard]] Heap& heap() const { return *heap_; }
   [[nodiscard]] std::uint64_t available(int device) const;
   MemoryStats& stats(int device) { return stats_.at(device); }
@@ -78,7 +80,7 @@ class DeviceMemory {
   Ledger own_;
   std::vector<std::uint64_t> limits_;
   std::vector<MemoryStats> stats_;
-  std::unordered_map<const void*, Block> blocks_;
+  std::map<const void*, Block> blocks_;
 };
 
 // Fills fresh memory with 0xFF, a NaN in every float type. Of a block above 32 MiB only the ends

@@ -89,6 +89,7 @@ class Engine {
   void apply(ContextId id, Cancel request);
   void apply(ContextId id, CountThread request);
   void apply(ContextId id, NoteUnchecked request);
+  void apply(ContextId id, Notice request);
   void apply(ContextId id, Fail request);
   void apply(ContextId id, Exit request);
 

@@ -77,8 +77,8 @@ std::vector<std::size_t> wait_readable(std::span<const int> fds, int millisecond
 std::string signal_name(int signal);
 // Makes this process the parent of its orphaned descendants.
 void adopt_orphans();
-// Has this process killed when its parent dies.
-void die_with_parent();
+// Has the signal sent to this process when its parent dies.
+void signal_when_orphaned(int signal);
 // Calls `handler` with the status when the process ends through exit().
 void at_exit(void (*handler)(int status));
 

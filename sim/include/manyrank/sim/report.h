@@ -47,6 +47,7 @@ struct Report {
   std::vector<Finding> findings;  // root cause first
   std::uint64_t checked_calls = 0;
   std::set<std::string> unchecked_groups;
+  std::set<std::string> notices;
   bool interrupted = false;
 
   // 0 clean, 1 the program failed, 3 any other finding.

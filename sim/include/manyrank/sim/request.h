@@ -78,6 +78,12 @@ struct NoteUnchecked {
   static auto fields(auto& self) { return std::tie(self.group); }
 };
 
+// Something that the user should read once, however many ranks say it.
+struct Notice {
+  std::string text;
+  static auto fields(auto& self) { return std::tie(self.text); }
+};
+
 // The context's program has raised an error that nothing caught.
 struct Fail {
   FindingKind kind = FindingKind::rank_failed;
@@ -97,7 +103,7 @@ struct Exit {
 };
 
 using Request = std::variant<DefineSite, Identify, Submit, Await, Withdraw, Cancel, CountThread,
-                             NoteUnchecked, Fail, Exit>;
+                             NoteUnchecked, Notice, Fail, Exit>;
 
 struct Completion {
   Ticket ticket{};

@@ -1,0 +1,1 @@
+"""Run distributed PyTorch on N virtual GPUs. Importing this package changes nothing."""

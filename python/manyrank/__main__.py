@@ -1,0 +1,3 @@
+from manyrank.cli import main
+
+main()

@@ -1,0 +1,34 @@
+"""Decides, at the end of every `import torch`, whether this process gets virtual devices."""
+
+import os
+import sys
+
+# These two are all that an ordinary `import torch` looks at.
+DEVICES_VARIABLE = "MANYRANK_DEVICES"
+JOB_VARIABLE = "MANYRANK_JOB"
+
+
+def on_torch_import() -> None:
+    """The entry point in the `torch.backends` group."""
+    if os.environ.get(JOB_VARIABLE) or os.environ.get(DEVICES_VARIABLE):
+        _activate()
+
+
+def _activate() -> None:
+    from manyrank import _core, device, extension, settings
+
+    if device.is_installed():
+        return
+    try:
+        hosts = not os.environ.get(JOB_VARIABLE)
+        asked = settings.from_environment() if hosts else None
+        native = extension.load()
+    except (settings.UsageError, extension.BuildError) as error:
+        # torch would bury an exception under its advice to turn plugins off.
+        print(f"manyrank: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
+    if asked:
+        report = os.fsencode(asked.report or "")
+        address = _core.host_until_exit(asked.topology, asked.timeout, report)
+        settings.publish_job(address, asked.topology)
+    device.install(native, settings.published_job())

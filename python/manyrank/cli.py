@@ -1,0 +1,95 @@
+"""The `manyrank` command."""
+
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from manyrank import _core
+from manyrank.launch import command, script, supervisor
+from manyrank.settings import MAX_RANKS, Settings, UsageError, make_settings
+
+Command = Callable[..., None]
+
+# Everything after the script or the command is its own.
+PASS_THROUGH = {"allow_interspersed_args": False}
+
+
+def job_options(function: Command) -> Command:
+    options = [
+        click.option(
+            "--memory",
+            metavar="SIZE",
+            help="Memory of each device, like 2GiB, 2GB or 512m.  [default: 80GiB]",
+        ),
+        click.option("--report", metavar="FILE", help="Write the findings there, as JSON."),
+        click.option(
+            "--timeout",
+            metavar="SECONDS",
+            help="Report a stall when a call is unfinished and no rank has made one for this long;"
+            " 0 never does.  [default: 600]",
+        ),
+        click.option(
+            "--poison/--no-poison",
+            default=None,
+            help="Fill fresh device memory with NaN, so that reading it shows.  [default: poison]",
+        ),
+    ]
+    for option in reversed(options):
+        function = option(function)
+    return function
+
+
+def checked_settings(ranks: int, **options: Any) -> Settings:
+    try:
+        return make_settings(ranks, **options)
+    except UsageError as error:
+        raise click.UsageError(str(error)) from None
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="manyrank", prog_name="manyrank")
+def main() -> None:
+    """Run distributed PyTorch on virtual GPUs, and get mistakes named instead of hangs.
+
+    Exit status: 0 clean, 1 the program failed, 2 wrong usage, 3 a finding.
+    """
+
+
+@main.command(context_settings=PASS_THROUGH)
+@click.option(
+    "-n",
+    "--ranks",
+    type=int,
+    required=True,
+    help=f"Ranks in all, each with a device: at most {MAX_RANKS},"
+    f" and {_core.MAX_DEVICES_PER_NODE} on a node.",
+)
+@click.option("--nodes", type=int, default=1, help="Nodes to spread the ranks over.  [default: 1]")
+@job_options
+@click.option("-m", "--module", is_flag=True, help="SCRIPT is a module, as with python -m.")
+@click.argument("target", metavar="SCRIPT")
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[ARGS]...")
+def run(ranks: int, module: bool, target: str, arguments: tuple[str, ...], **options: Any) -> None:
+    """Run a Python script on N ranks, in place of torchrun."""
+    settings = checked_settings(ranks, **options)
+    program = script.Program(target, module, arguments)
+    if module and not program.module_exists():
+        raise click.UsageError(f"there is no module named {target!r}")
+    if not module and not Path(target).is_file():
+        raise click.UsageError(f"there is no script {target!r}")
+    supervisor.supervise(script.ScriptJob(settings, program))
+
+
+@main.command("exec", context_settings=PASS_THROUGH)
+@click.option("--devices", type=int, required=True, help=f"At most {_core.MAX_DEVICES_PER_NODE}.")
+@job_options
+@click.argument("words", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- COMMAND...")
+def execute(devices: int, words: tuple[str, ...], **options: Any) -> None:
+    """Run any launcher or program on a machine that seems to have N GPUs."""
+    settings = checked_settings(devices, **options)
+    if shutil.which(words[0]) is None:
+        raise click.UsageError(f"there is no command {words[0]!r}, or it is not executable")
+    supervisor.supervise(command.CommandJob(settings, words))

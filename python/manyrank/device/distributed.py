@@ -1,0 +1,154 @@
+"""Gives the name "nccl" to our backend, and lets Gloo take device tensors."""
+
+import functools
+import uuid
+from collections.abc import Sequence
+from datetime import timedelta
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from manyrank.device import native
+
+NCCL_VERSION = (2, 27, 5)
+NCCL_TIMEOUT = timedelta(minutes=10)
+NCCL_NAMES = ("nccl", "nccl2", "nccl-lazy", "nccl-legacy")
+BackendType = dist.ProcessGroup.BackendType
+NativeOptions = torch._C._distributed_c10d.Backend.Options
+
+
+class _World:
+    """The default process group that this process is in, as the engine knows it."""
+
+    server = ""
+    name = ""
+
+    @classmethod
+    def agree_on_id(cls, store: Any) -> str:
+        """Whoever asks first names the group. Nobody waits, so the engine sees every wait."""
+        proposal = f"{cls.server} {uuid.uuid4().hex}"
+        agreed: str = store.compare_set("manyrank/id", "", proposal).decode()
+        if agreed.split()[0] != cls.server:
+            raise dist.DistBackendError(
+                "these ranks belong to different manyrank jobs. Start their launcher with"
+                " `manyrank exec --devices N -- LAUNCHER...`, so that they share one."
+            )
+        return agreed
+
+    @classmethod
+    def join(cls, name: str, rank: int, size: int) -> None:
+        cls.name = name
+        native().identify(name, rank, size)
+
+
+class Options:
+    """ProcessGroupNCCL.Options. What tunes NCCL's speed is accepted and has no effect."""
+
+    def __init__(self, is_high_priority_stream: bool = False) -> None:
+        self.is_high_priority_stream = is_high_priority_stream
+        self.backend = "nccl"
+        self.config = SimpleNamespace()
+        self.global_ranks_in_group: Sequence[int] = []
+        self.group_name = ""
+        self.split_from: Any = None
+        self._timeout = NCCL_TIMEOUT
+
+
+def _create(
+    store: Any, rank: int, size: int, name: str, members: Sequence[int], timeout: timedelta
+) -> Any:
+    group_id = _World.agree_on_id(store)
+    members = list(members)
+    title = native().group_title(members) if members else ""
+    if name and not members:
+        members = list(range(size))
+        _World.join(group_id, rank, size)
+    # Disjoint groups may have one name, and so one store.
+    backend_id = f"{group_id}/{members}"
+    return native().NcclBackend(backend_id, title, _World.name, members, rank, size, timeout)
+
+
+class _IsOurBackend(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, native().NcclBackend)
+
+
+class ProcessGroupNCCL(metaclass=_IsOurBackend):
+    """Older releases of torch, and some libraries, name this class themselves."""
+
+    Options = Options
+    NCCLConfig = SimpleNamespace
+
+    def __new__(cls, store: Any, rank: int, size: int, options: Any = None) -> Any:
+        if not isinstance(options, Options):
+            timeout, options = options, Options()
+            options._timeout = timeout or NCCL_TIMEOUT
+        members = options.global_ranks_in_group
+        return _create(store, rank, size, options.group_name, members, options._timeout)
+
+
+def install(server: str) -> None:
+    _World.server = server
+    c10d.ProcessGroupNCCL = dist.ProcessGroupNCCL = ProcessGroupNCCL
+    c10d._NCCL_AVAILABLE = True
+    c10d.default_pg_nccl_timeout = dist.constants.default_pg_nccl_timeout = NCCL_TIMEOUT
+    major, minor, patch = NCCL_VERSION
+    torch._C._nccl_version = lambda: (major << 32) | (minor << 16) | patch
+    torch._C._nccl_version_suffix = lambda: b""
+
+    backend = native().NcclBackend
+    # new_group forms its communicator among the members alone, so others have nothing to do.
+    backend.perform_nocolor_split = lambda self, device: None
+    if not hasattr(NativeOptions, "__deepcopy__"):
+        NativeOptions.__deepcopy__ = lambda self, memo: native().new_options(self._timeout)
+    if hasattr(dist.Backend, "_ensure_backend_registered"):
+        _register_plugins()
+    _accept_options_in_split_group()
+    _watch_other_backends()
+
+
+def _register_plugins() -> None:
+    """For releases in which the built-in backends are plugins too."""
+
+    def create(given: Any, options: Any) -> Any:
+        rank, size, members = given.group_rank, given.group_size, given.global_ranks_in_group
+        return _create(given.store, rank, size, given.group_id, members, given.timeout)
+
+    for name in NCCL_NAMES:
+        kind = BackendType.NCCL if name == "nccl" else BackendType.CUSTOM
+        dist.Backend.register_backend(
+            name, create, extended_api=True, devices=["cuda"], _backend_type=kind
+        )
+        getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(name)
+
+
+def _accept_options_in_split_group() -> None:
+    split_group = dist.ProcessGroup.split_group
+
+    @functools.wraps(split_group)
+    def split(self: Any, ranks: Sequence[int], **given: Any) -> Any:
+        if isinstance(given.get("opts"), Options):
+            given["opts"] = native().new_options(given["opts"]._timeout)
+        return split_group(self, ranks, **given)
+
+    dist.ProcessGroup.split_group = split
+
+
+def _watch_other_backends() -> None:
+    register = dist.ProcessGroup._register_backend
+
+    def register_backend(group: Any, device: torch.device, kind: Any, backend: Any = None) -> None:
+        if isinstance(backend, dist.ProcessGroupGloo):
+            if not dist.is_initialized() and device.type == "cuda":
+                _World.join(uuid.uuid4().hex, group.rank(), group.size())
+            ranks = list(backend.options.global_ranks_in_group or range(group.size()))
+            native().note_unchecked(native().group_title(ranks).replace("the", "the gloo", 1))
+            if device.type == "cuda":
+                # A group keeps one backend for each type, so the bridge needs a type of its own.
+                kind, backend = BackendType.CUSTOM, native().bridge_gloo(backend)
+        register(group, device, kind, backend)
+
+    dist.ProcessGroup._register_backend = register_backend

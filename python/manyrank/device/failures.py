@@ -1,0 +1,130 @@
+"""Tells the engine how a process ends, and at which of the user's lines."""
+
+import contextlib
+import functools
+import io
+import os
+import site
+import sys
+import sysconfig
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import TracebackType
+from typing import Any, NoReturn
+
+import torch
+
+import manyrank
+from manyrank import _core
+from manyrank.device import native
+
+# Holds the value of RANK once a process has taken it as its own; its children inherit both.
+CLAIM_VARIABLE = "MANYRANK_CLAIMED_RANK"
+
+_grade: Callable[[bytes], int]
+_claimant = 0
+
+
+def file_prefixes() -> list[tuple[bytes, Any]]:
+    """See PythonEmbedding in pytorch/."""
+    grades = native().FileGrade
+    frameworks = [Path(torch.__file__).parent, Path(manyrank.__file__).parent]
+    libraries = [*site.getsitepackages(), site.getusersitepackages()]
+    return [
+        *((os.fsencode(f"{folder}/"), grades.framework) for folder in frameworks),
+        (os.fsencode(sysconfig.get_path("scripts") + "/manyrank"), grades.framework),
+        *((os.fsencode(f"{folder}/"), grades.library) for folder in libraries),
+        (os.fsencode(sysconfig.get_path("stdlib") + "/"), grades.framework),
+        (b"<string>", grades.library),
+        (b"<stdin>", grades.user),
+        (b"<", grades.framework),
+    ]
+
+
+def install(grade: Callable[[bytes], int]) -> None:
+    global _grade
+    _grade = grade
+    if "RANK" in os.environ and os.environ.get(CLAIM_VARIABLE) != os.environ["RANK"]:
+        claim_rank()
+    # An unbuffered print() writes its line in pieces, between which other ranks write theirs.
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.write_through:
+        sys.stdout.reconfigure(write_through=False, line_buffering=True)
+    _hook_exceptions()
+    _hook_abrupt_exit()
+
+
+def claim_rank() -> None:
+    global _claimant
+    _claimant = os.getpid()
+    os.environ[CLAIM_VARIABLE] = os.environ["RANK"]
+
+
+def report(error: BaseException, with_traceback: bool = False) -> None:
+    """Does nothing in a process that is no rank, or whose job is gone."""
+    file, line = _site_of(error)
+    summary = f"{type(error).__name__}: {error}".strip().splitlines()[0]
+    details = "".join(traceback.format_exception(error)) if with_traceback else ""
+    with contextlib.suppress(RuntimeError, ValueError):
+        if not native().has_joined():
+            if _claimant != os.getpid():
+                return
+            native().identify("", int(os.environ.get("RANK", "")), 0)
+        native().report_failure(
+            isinstance(error, torch.OutOfMemoryError),
+            summary.encode(errors="replace"),
+            file,
+            line,
+            details.encode(errors="replace"),
+        )
+
+
+def _site_of(error: BaseException) -> tuple[bytes, int]:
+    places = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        places.append((error.filename, error.lineno))
+    graded = [(_grade(os.fsencode(file)), os.fsencode(file), line) for file, line in places]
+    grade, file, line = max(reversed(graded), key=lambda place: place[0], default=(0, b"", 0))
+    return (file, line) if grade else (b"", 0)
+
+
+def _hook_exceptions() -> None:
+    show = sys.excepthook
+
+    def excepthook(
+        kind: type[BaseException], error: BaseException, frames: TracebackType | None
+    ) -> None:
+        show(kind, error, frames)
+        interactive = hasattr(sys, "ps1") or sys.flags.inspect
+        if not interactive and not isinstance(error, KeyboardInterrupt):
+            report(error)
+
+    sys.excepthook = excepthook
+
+    # mp.spawn catches its children's exceptions.
+    spawn = sys.modules["torch.multiprocessing.spawn"]
+    wrap = spawn._wrap
+
+    @functools.wraps(wrap)
+    def wrap_and_report(*args: Any) -> None:
+        try:
+            wrap(*args)
+        except SystemExit as request:
+            if isinstance(request.__context__, Exception) and request.code:
+                report(request.__context__)
+            raise
+
+    spawn._wrap = wrap_and_report  # type: ignore[attr-defined]
+
+
+def _hook_abrupt_exit() -> None:
+    """Forked multiprocessing children end with os._exit, which must not look like a crash."""
+    leave = os._exit
+
+    @functools.wraps(leave)
+    def report_and_leave(status: int) -> NoReturn:
+        native().report_exit(status)
+        _core.finish_hosting(status)
+        leave(status)
+
+    os._exit = report_and_leave

@@ -1,0 +1,53 @@
+"""Passes a rank's output on in whole lines, so that ranks never write into each other's."""
+
+import contextlib
+import os
+import select
+
+LONGEST_LINE = 16 << 20
+
+
+class Relay:
+    def __init__(self, target: int, line_ends: bytes) -> None:
+        self.source, self.sink = os.pipe()
+        os.set_blocking(self.source, False)
+        self._target = target
+        self._line_ends = line_ends
+        self._partial = bytearray()
+
+    def pump(self) -> bool:
+        """Moves one batch. False if there was none: the pipe is empty or closed."""
+        try:
+            data = os.read(self.source, 1 << 16)
+        except BlockingIOError:
+            return False
+        whole = max(data.rfind(end) for end in self._line_ends) + 1
+        if len(self._partial) > LONGEST_LINE:
+            whole = len(data)
+        if whole:
+            self._write(bytes(self._partial) + data[:whole])
+            self._partial.clear()
+        self._partial += data[whole:]
+        return bool(data)
+
+    def drain(self) -> None:
+        """Moves all whole lines that are left. Call once the rank is gone."""
+        while self.pump():
+            pass
+
+    def flush(self, end: bytes) -> None:
+        """Writes the last line, if it was never ended."""
+        if self._partial:
+            self._write(bytes(self._partial) + end)
+
+    @property
+    def has_partial_line(self) -> bool:
+        return bool(self._partial)
+
+    def _write(self, data: bytes) -> None:
+        # A reader that has left, like `head`, does not end the job.
+        with contextlib.suppress(BrokenPipeError):
+            while data:
+                select.select([], [self._target], [])
+                with contextlib.suppress(BlockingIOError):
+                    data = data[os.write(self._target, data) :]

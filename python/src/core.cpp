@@ -1,0 +1,66 @@
+// manyrank._core: the job's host and its report. It does not link LibTorch.
+
+#include <pybind11/pybind11.h>
+
+#include "hosting.h"
+#include "manyrank/fakecomm/network.h"
+#include "manyrank/sim/job_server.h"
+#include "manyrank/sim/os.h"
+
+namespace py = pybind11;
+namespace sim = manyrank::sim;
+
+PYBIND11_MODULE(_core, module) {
+  using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+  module.attr("MAX_DEVICES_PER_NODE") = sim::kMaxDevicesPerNode;
+  module.def("parse_size", &sim::parse_size);
+  module.def("adopt_orphans", &sim::os::adopt_orphans);
+  module.def("signal_when_orphaned", &sim::os::signal_when_orphaned);
+  module.def("host_until_exit", &manyrank::host_until_exit);
+  module.def("finish_hosting", &manyrank::finish_hosting);
+
+  py::class_<sim::Topology>(module, "Topology")
+      .def(py::init(&sim::Topology::for_ranks), py::arg("ranks"), py::arg("nodes") = 1)
+      .def_readonly("nodes", &sim::Topology::nodes)
+      .def_readonly("devices_per_node", &sim::Topology::devices_per_node)
+      .def_property_readonly("devices", &sim::Topology::devices)
+      .def_readwrite("device_memory", &sim::Topology::device_memory)
+      .def_readwrite("poison", &sim::Topology::poison);
+
+  // Text is bytes, because it quotes paths and errors that need not be UTF-8.
+  py::class_<sim::Report>(module, "Report")
+      .def_readwrite("interrupted", &sim::Report::interrupted)
+      .def_readonly("checked_calls", &sim::Report::checked_calls)
+      .def_property_readonly("exit_status", &sim::Report::exit_status)
+      .def("to_json", [](const sim::Report& report) { return py::bytes(report.to_json()); })
+      .def("to_text", [](const sim::Report& report) { return py::bytes(report.to_text()); })
+      .def("add_failure", [](sim::Report& report, std::string message) {
+        report.findings.push_back(
+            {.kind = sim::FindingKind::rank_failed, .message = std::move(message)});
+      });
+
+  py::class_<sim::JobServer>(module, "JobServer")
+      .def(py::init(
+               [](const sim::Topology& topology, int seats, bool release_ranks, double timeout) {
+                 return std::make_unique<sim::JobServer>(
+                     sim::ServerOptions{.topology = topology,
+                                        .seats = seats,
+                                        .release_ranks = release_ranks,
+                                        .stall_seconds = timeout},
+                     manyrank::fakecomm::make_network());
+               }),
+           py::arg("topology"), py::arg("seats"), py::arg("release_ranks"), py::arg("timeout"))
+      .def_property_readonly("address", &sim::JobServer::address)
+      .def_property_readonly("verdict_fd", &sim::JobServer::verdict_fd)
+      .def("start", &sim::JobServer::start)
+      .def("stop", &sim::JobServer::stop, WithoutGil())
+      .def("report", &sim::JobServer::report, WithoutGil())
+      .def(
+          "rank_exited",
+          [](sim::JobServer& server, int seat, int status) {
+            server.rank_exited(seat, status < 0 ? sim::Exit{sim::Exit::Cause::signal, -status}
+                                                : sim::Exit{sim::Exit::Cause::status, status});
+          },
+          WithoutGil());
+}

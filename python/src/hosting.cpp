@@ -1,0 +1,60 @@
+#include "hosting.h"
+
+#include <unistd.h>
+
+#include <cstdio>
+#include <fstream>
+#include <iostream>
+#include <utility>
+
+#include "manyrank/fakecomm/network.h"
+#include "manyrank/sim/job_server.h"
+#include "manyrank/sim/os.h"
+
+namespace manyrank {
+namespace {
+
+struct Hosted {
+  sim::JobServer server;
+  std::string report_path;
+  pid_t host;
+};
+
+// A plain pointer, because a forked child must not destroy its copy.
+Hosted* hosted = nullptr;
+
+}  // namespace
+
+std::string host_until_exit(const sim::Topology& topology, double timeout,
+                            std::string report_path) {
+  hosted = new Hosted{{{.topology = topology, .stall_seconds = timeout}, fakecomm::make_network()},
+                      std::move(report_path),
+                      getpid()};
+  hosted->server.start();
+  sim::os::at_exit(&finish_hosting);
+  return hosted->server.address();
+}
+
+void finish_hosting(int status) {
+  if (hosted == nullptr || hosted->host != getpid()) return;
+  Hosted& job = *std::exchange(hosted, nullptr);
+  sim::Report report = job.server.stop();
+  int final_status = report.exit_status();
+  if (status != 0 && report.findings.empty()) {
+    report.findings.push_back(
+        {.kind = sim::FindingKind::rank_failed,
+         .message = "the program exited with status " + std::to_string(status)});
+    final_status = status;
+  }
+  std::cerr << report.to_text() << std::flush;
+  if (!job.report_path.empty() &&
+      !(std::ofstream(job.report_path) << report.to_json() << std::flush)) {
+    std::cerr << "manyrank: cannot write the report to " << job.report_path << '\n';
+    if (final_status == 0) final_status = 1;
+  }
+  if (final_status == status) return;
+  (void)std::fflush(nullptr);
+  _exit(final_status);
+}
+
+}  // namespace manyrank

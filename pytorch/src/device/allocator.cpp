@@ -1,0 +1,229 @@
+#include "device/allocator.h"
+
+#include <ATen/core/CachingHostAllocator.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/CachingDeviceAllocator.h>
+
+#include <cstring>
+#include <map>
+#include <mutex>
+
+#include "device/install.h"
+#include "device/runtime.h"
+
+namespace manyrank::pytorch {
+namespace {
+
+constexpr std::uint8_t kTopPriority = 255;
+// A kernel's temporary of up to this size is no reason to fail, however small the device.
+constexpr std::size_t kLargestFreeTemporary = std::size_t{1} << 30U;
+
+thread_local c10::DeviceIndex diverted_to = -1;
+// Known apart from the context, because a forked child must still recognise its parent's memory.
+std::atomic<const sim::Heap*> diverted_heap = nullptr;
+
+template <typename Allocate>
+auto or_out_of_memory(Allocate&& allocate) {
+  try {
+    return std::forward<Allocate>(allocate)();
+  } catch (const sim::OutOfMemory& error) {
+    C10_THROW_ERROR(OutOfMemoryError, std::string("CUDA out of memory. ") + error.what());
+  }
+}
+
+void free_block(void* block) {
+  if (sim::Context* const context = job_context_if_joined()) {
+    context->free(static_cast<std::byte*>(block));
+  }
+}
+
+c10::DataPtr allocate_on(c10::DeviceIndex device, std::size_t size) {
+  void* const block = or_out_of_memory([&] { return device_context().allocate(device, size); });
+  return {block, block, &free_block, c10::Device(c10::kCUDA, device)};
+}
+
+class DeviceAllocator final : public c10::DeviceAllocator {
+ public:
+  c10::DataPtr allocate(std::size_t size) override { return allocate_on(resolve_device(-1), size); }
+  c10::DeleterFnPtr raw_deleter() const override { return &free_block; }
+  void copy_data(void* to, const void* from, std::size_t size) const override {
+    const sim::Access read{sim::address_of(from), size, false};
+    device_context().access(current_stream(-1), "copy", {&read, 1});
+    default_copy_data(to, from, size);
+  }
+
+  bool initialized() override { return true; }
+  void emptyCache(c10::MempoolId_t /*pool*/) override {
+    job_context().with_memory([](sim::DeviceMemory& memory) { memory.heap().trim(); });
+  }
+  // Memory already outlives the transfers that use it, and ops run at once.
+  void recordStream(const c10::DataPtr& /*block*/, c10::Stream /*stream*/) override {}
+
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
+    const auto ours = job_context().with_memory(
+        [&](sim::DeviceMemory& memory) { return memory.stats(resolve_device(device)); });
+    const auto copy = [](auto& to, const sim::Gauge& from) {
+      to[0].current = from.current;
+      to[0].peak = from.peak;
+      to[0].allocated = from.added;
+      to[0].freed = from.removed;
+    };
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    for (auto* stat : {&stats.allocation, &stats.segment, &stats.active}) copy(*stat, ours.blocks);
+    for (auto* stat : {&stats.allocated_bytes, &stats.reserved_bytes, &stats.active_bytes}) {
+      copy(*stat, ours.bytes);
+    }
+    copy(stats.requested_bytes, ours.requested_bytes);
+    stats.num_ooms = ours.failures;
+    return stats;
+  }
+  void resetAccumulatedStats(c10::DeviceIndex device) override {
+    job_context().with_memory(
+        [&](sim::DeviceMemory& memory) { memory.stats(resolve_device(device)).reset_totals(); });
+  }
+  void resetPeakStats(c10::DeviceIndex device) override {
+    job_context().with_memory(
+        [&](sim::DeviceMemory& memory) { memory.stats(resolve_device(device)).reset_peaks(); });
+  }
+  std::pair<std::size_t, std::size_t> getMemoryInfo(c10::DeviceIndex device) override {
+    const std::size_t available = job_context().with_memory(
+        [&](sim::DeviceMemory& memory) { return memory.available(resolve_device(device)); });
+    return {available, job_context().topology().device_memory};
+  }
+};
+
+// PyTorch's own CPU allocator, except under DivertCpuAllocations.
+class DivertingAllocator final : public c10::Allocator {
+ public:
+  c10::DataPtr allocate(std::size_t size) override {
+    if (diverted_to < 0 || size == 0) return ordinary()->allocate(size);
+    sim::Context& context = job_context();
+    if (size > context.topology().device_memory && size <= kLargestFreeTemporary) {
+      return ordinary()->allocate(size);
+    }
+    void* const block = or_out_of_memory([&] {
+      return context.with_memory([&](sim::DeviceMemory& memory) {
+        diverted_heap.store(&memory.heap(), std::memory_order_relaxed);
+        return memory.reserve(diverted_to, size);
+      });
+    });
+    return {block, block, &free_block, c10::kCPU};
+  }
+  c10::DeleterFnPtr raw_deleter() const override {
+    return [](void* block) {
+      const sim::Heap* const heap = diverted_heap;
+      if (heap != nullptr && heap->contains(block)) return free_block(block);
+      ordinary()->raw_deallocate(block);
+    };
+  }
+  void copy_data(void* to, const void* from, std::size_t size) const override {
+    default_copy_data(to, from, size);
+  }
+
+ private:
+  static c10::Allocator* ordinary() { return c10::GetDefaultCPUAllocator(); }
+};
+
+// Ordinary memory that remembers being pinned.
+class PinnedAllocator final : public at::HostAllocator {
+ public:
+  static PinnedAllocator& get() {
+    static auto* const instance = new PinnedAllocator;
+    return *instance;
+  }
+
+  c10::DataPtr allocate(std::size_t size) override {
+    size = std::max<std::size_t>(size, 1);
+    void* const block = c10::GetDefaultCPUAllocator()->raw_allocate(size);
+    const std::lock_guard lock(mutex_);
+    sizes_[sim::address_of(block)] = size;
+    return {block, block, &release, c10::kCPU};
+  }
+  bool owns(const void* pointer) {
+    const sim::Address address = sim::address_of(pointer);
+    const std::lock_guard lock(mutex_);
+    const auto after = sizes_.upper_bound(address);
+    return after != sizes_.begin() && address < std::prev(after)->first + std::prev(after)->second;
+  }
+  void copy_data(void* to, const void* from, std::size_t size) const override {
+    default_copy_data(to, from, size);
+  }
+  bool record_event(void* block, void* /*context*/, c10::Stream /*stream*/) override {
+    return owns(block);
+  }
+  void empty_cache() override {}
+  at::HostStats get_stats() override { return {}; }
+  void reset_accumulated_stats() override {}
+  void reset_peak_stats() override {}
+
+ private:
+  static void release(void* block) {
+    // In a forked child, the lock may belong to a thread that was left behind.
+    if (!is_in_bad_fork()) {
+      const std::lock_guard lock(get().mutex_);
+      get().sizes_.erase(sim::address_of(block));
+    }
+    c10::GetDefaultCPUAllocator()->raw_deallocate(block);
+  }
+
+  std::mutex mutex_;
+  std::map<sim::Address, std::size_t> sizes_;
+};
+
+}  // namespace
+
+c10::Allocator* device_allocator() {
+  static auto* const instance = new DeviceAllocator;
+  return instance;
+}
+
+c10::Allocator* pinned_allocator() { return &PinnedAllocator::get(); }
+bool is_pinned(const void* pointer) {
+  return !is_in_bad_fork() && PinnedAllocator::get().owns(pointer);
+}
+
+DivertCpuAllocations::DivertCpuAllocations(c10::DeviceIndex device)
+    : previous_(std::exchange(diverted_to, device)) {}
+
+DivertCpuAllocations::~DivertCpuAllocations() { diverted_to = previous_; }
+
+c10::DataPtr adopt(const c10::Storage& host, c10::DeviceIndex device) {
+  auto* const bytes = static_cast<std::byte*>(host.mutable_data());
+  const bool in_place = or_out_of_memory([&] {
+    return job_context().with_memory([&](sim::DeviceMemory& memory) {
+      if (!memory.is_uncharged(bytes)) return false;
+      memory.charge(bytes, device);
+      return true;
+    });
+  });
+  if (in_place) {
+    return {bytes, new c10::Storage(host),
+            [](void* owner) { delete static_cast<c10::Storage*>(owner); },
+            c10::Device(c10::kCUDA, device)};
+  }
+  c10::DataPtr copy = allocate_on(device, host.nbytes());
+  if (host.nbytes() != 0) std::memcpy(copy.get(), bytes, host.nbytes());
+  return copy;
+}
+
+void resize_storage(const c10::Storage& storage, std::size_t size) {
+  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  const c10::DeviceIndex device = storage.device().index();
+  c10::DataPtr fresh = allocate_on(device, size);
+  if (const std::size_t kept = std::min(size, storage.nbytes()); kept != 0) {
+    const std::array<sim::Access, 2> accesses{{{sim::address_of(storage.data()), kept, false},
+                                               {sim::address_of(fresh.get()), kept, true}}};
+    device_context().access(current_stream(device), "resize_", accesses);
+    std::memcpy(fresh.get(), storage.data(), kept);
+  }
+  storage.set_data_ptr_noswap(std::move(fresh));
+  storage.set_nbytes(size);
+}
+
+void install_allocators() {
+  c10::SetAllocator(c10::kCUDA, device_allocator(), kTopPriority);
+  c10::SetCPUAllocator(new DivertingAllocator, kTopPriority);
+  at::setHostAllocator(c10::kCUDA, &PinnedAllocator::get(), kTopPriority);
+}
+
+}  // namespace manyrank::pytorch

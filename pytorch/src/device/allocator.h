@@ -1,0 +1,30 @@
+#pragma once
+
+#include <c10/core/Storage.h>
+
+namespace manyrank::pytorch {
+
+c10::Allocator* device_allocator();
+c10::Allocator* pinned_allocator();
+bool is_pinned(const void* pointer);
+
+// While one of these lives, what this thread allocates on the CPU lies in device memory but counts
+// for no device. A CPU kernel's results can then be adopted without a copy.
+class DivertCpuAllocations {
+ public:
+  explicit DivertCpuAllocations(c10::DeviceIndex device);
+  DivertCpuAllocations(const DivertCpuAllocations&) = delete;
+  DivertCpuAllocations& operator=(const DivertCpuAllocations&) = delete;
+  ~DivertCpuAllocations();
+
+ private:
+  c10::DeviceIndex previous_;
+};
+
+// The bytes of a CPU storage, as memory of the device.
+c10::DataPtr adopt(const c10::Storage& host, c10::DeviceIndex device);
+
+// Holds the thread only if bytes that it must keep belong to an unfinished transfer.
+void resize_storage(const c10::Storage& storage, std::size_t size);
+
+}  // namespace manyrank::pytorch

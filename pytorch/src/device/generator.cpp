@@ -1,0 +1,94 @@
+#include "device/generator.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/EmptyTensor.h>
+
+#include <cstring>
+#include <vector>
+
+#include "device/runtime.h"
+
+namespace manyrank::pytorch {
+namespace {
+
+class DeviceGenerator final : public c10::GeneratorImpl {
+ public:
+  explicit DeviceGenerator(c10::DeviceIndex device)
+      : GeneratorImpl(c10::Device(c10::kCUDA, device),
+                      c10::DispatchKeySet(c10::DispatchKey::CUDA)) {}
+
+  void set_current_seed(std::uint64_t seed) override { state_ = {seed, 0}; }
+  std::uint64_t current_seed() const override { return state_.seed; }
+  void set_offset(std::uint64_t offset) override {
+    TORCH_CHECK(offset % kOffsetStep == 0, "offset must be a multiple of 4");
+    state_.offset = offset;
+  }
+  std::uint64_t get_offset() const override { return state_.offset; }
+  std::uint64_t seed() override {
+    set_current_seed(c10::detail::getNonDeterministicRandom(/*is_cuda=*/true));
+    return state_.seed;
+  }
+
+  void set_state(const c10::TensorImpl& bytes) override {
+    at::detail::check_rng_state(bytes);
+    TORCH_CHECK(bytes.numel() == sizeof(State), "RNG state is wrong size");
+    std::memcpy(&state_, bytes.data(), sizeof(State));
+  }
+  c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
+    const at::TensorBase bytes = at::detail::empty_cpu({sizeof(State)}, at::kByte);
+    std::memcpy(bytes.mutable_data_ptr(), &state_, sizeof(State));
+    return bytes.getIntrusivePtr();
+  }
+
+  // The output function of SplitMix64, so that neighbouring states give unrelated seeds.
+  std::uint64_t draw_seed() {
+    const std::lock_guard lock(mutex_);
+    state_.offset += kOffsetStep;
+    std::uint64_t mixed = state_.seed + 0x9E3779B97F4A7C15U * state_.offset;
+    mixed = (mixed ^ (mixed >> 30U)) * 0xBF58476D1CE4E5B9U;
+    mixed = (mixed ^ (mixed >> 27U)) * 0x94D049BB133111EBU;
+    return mixed ^ (mixed >> 31U);
+  }
+
+ private:
+  static constexpr std::uint64_t kOffsetStep = 4;
+  struct State {
+    std::uint64_t seed;
+    std::uint64_t offset;
+  };
+
+  DeviceGenerator* clone_impl() const override {
+    auto* const copy = new DeviceGenerator(device_.index());
+    copy->state_ = state_;
+    return copy;
+  }
+
+  State state_{c10::default_rng_seed_val, 0};
+};
+
+}  // namespace
+
+at::Generator new_generator(c10::DeviceIndex device) {
+  return at::make_generator<DeviceGenerator>(device);
+}
+
+const at::Generator& default_generator(c10::DeviceIndex device) {
+  static const auto* const generators = [] {
+    auto* const all = new std::vector<at::Generator>;
+    for (int index = 0; index < device_count(); ++index) {
+      all->push_back(new_generator(static_cast<c10::DeviceIndex>(index)));
+      all->back().seed();
+    }
+    return all;
+  }();
+  return generators->at(resolve_device(device));
+}
+
+at::Generator draw_cpu_generator(const at::Generator& generator) {
+  TORCH_CHECK(generator.device().is_cuda(),
+              "Expected a 'cuda' device type for generator but found '", generator.device().type(),
+              "'");
+  return at::detail::createCPUGenerator(generator.get<DeviceGenerator>()->draw_seed());
+}
+
+}  // namespace manyrank::pytorch

@@ -1,0 +1,224 @@
+#include "device/host_call.h"
+
+#include <c10/core/CPUAllocator.h>
+#include <c10/util/SmallVector.h>
+
+#include <algorithm>
+
+#include "device/allocator.h"
+#include "device/generator.h"
+#include "device/runtime.h"
+#include "device/tensor_bytes.h"
+
+namespace manyrank::pytorch {
+namespace {
+
+// Replaces the tensors in a value, which may be a tensor, a list of them, or neither.
+template <typename Convert>
+void map_tensors(c10::IValue& value, const Convert& convert) {
+  if (value.isTensor()) {
+    value = convert(value.toTensor());
+  } else if (value.isTensorList() || value.isOptionalTensorList()) {
+    c10::impl::GenericList list(value.toList().elementType());
+    for (const c10::IValue& item : value.toListRef()) {
+      list.push_back(item.isTensor() ? c10::IValue(convert(item.toTensor())) : item);
+    }
+    value = std::move(list);
+  }
+}
+
+// One call of one op, from device tensors to their CPU aliases and back.
+class HostCall {
+ public:
+  HostCall(const c10::FunctionSchema& schema, OpTraits traits)
+      : schema_(schema), traits_(traits), context_(device_context()) {}
+
+  void enter(c10::IValue* arguments) {
+    c10::IValue* generator = nullptr;
+    for (std::size_t i = 0; i < schema_.arguments().size(); ++i) {
+      const c10::Argument& argument = schema_.arguments()[i];
+      c10::IValue& value = arguments[i];
+      if (value.isDevice() && value.toDevice().is_cuda()) {
+        see(value.toDevice().index());
+        value = c10::Device(c10::kCPU);
+      } else if (value.isGenerator() || (value.isNone() && argument.name() == "generator")) {
+        generator = &value;
+      } else {
+        const bool writes = argument.alias_info() != nullptr && argument.alias_info()->isWrite();
+        const bool is_index = traits_.indexes && value.isList();
+        map_tensors(value, [&](const at::Tensor& t) { return to_host(t, writes, is_index); });
+      }
+    }
+    device_ = resolve_device(device_);
+    if (has_cpu_operand_ && !traits_.mixes_devices) refuse_mix(c10::kCPU);
+    if (traits_.copies && has_cpu_tensor_ && !arguments[2].toBool()) traits_.syncs = true;
+    announce();
+    if (generator != nullptr) {
+      *generator = draw_cpu_generator(generator->isNone() ? default_generator(device_)
+                                                          : generator->toGenerator());
+    }
+  }
+
+  void leave(c10::IValue* results) {
+    write_back();
+    for (std::size_t i = 0; i < schema_.returns().size(); ++i) {
+      map_tensors(results[i], [&](const at::Tensor& t) { return to_device(t); });
+    }
+    if (!accesses_.empty()) context_.access(current_stream(device_), schema_.name(), accesses_);
+  }
+
+  [[nodiscard]] c10::DeviceIndex device() const { return device_; }
+
+ private:
+  struct TensorPair {
+    at::Tensor device;
+    at::Tensor host;
+    bool written;
+  };
+  struct StoragePair {
+    c10::Storage device;
+    c10::Storage host;
+  };
+
+  void refuse_mix(c10::Device other) const {
+    TORCH_CHECK(false, "Expected all tensors to be on the same device, but found at least two ",
+                "devices, cuda:", static_cast<int>(device_), " and ", other, "! (in ",
+                schema_.name(), ")");
+  }
+
+  void see(c10::DeviceIndex device) {
+    device = resolve_device(device);
+    if (device_ < 0) device_ = device;
+    if (device_ == device) return;
+    if (!traits_.mixes_devices) refuse_mix({c10::kCUDA, device});
+    other_device_ = device;
+  }
+
+  void require_dense(const at::Tensor& tensor) const {
+    TORCH_CHECK_NOT_IMPLEMENTED(
+        tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized(),
+        "manyrank's devices hold dense tensors only, so they cannot run ", schema_.name());
+  }
+
+  at::Tensor to_host(const at::Tensor& tensor, bool written, bool is_index) {
+    if (!tensor.defined()) return tensor;
+    if (!tensor.is_cuda()) {
+      has_cpu_tensor_ = true;
+      has_cpu_operand_ |= (tensor.dim() > 0 || written) && !is_index;
+      writes_cpu_ |= written;
+      return tensor;
+    }
+    require_dense(tensor);
+    see(tensor.get_device());
+    TORCH_CHECK_NOT_IMPLEMENTED(!traits_.floats_only || !isIntegralType(tensor.scalar_type(), true),
+                                "\"", schema_.name(), "\" not implemented for '",
+                                tensor.scalar_type(), "' on CUDA");
+    traits_.syncs |=
+        is_index && tensor.scalar_type() == at::kBool && schema_.name() == "aten::index";
+
+    // Arguments that are one tensor, or share a storage, must still do so on the CPU, or the
+    // kernel's overlap checks go blind.
+    for (TensorPair& pair : tensors_) {
+      if (!pair.device.is_same(tensor)) continue;
+      pair.written |= written;
+      return pair.host;
+    }
+    const c10::Storage& storage = tensor.storage();
+    auto* pair = std::ranges::find_if(
+        storages_, [&](const StoragePair& known) { return known.device.is_alias_of(storage); });
+    if (pair == storages_.end()) {
+      const c10::Storage host(c10::Storage::use_byte_size_t(), storage.nbytes(),
+                              c10::DataPtr(storage.mutable_data(), c10::kCPU),
+                              c10::GetCPUAllocator(), storage.resizable());
+      pair = &storages_.emplace_back(StoragePair{storage, host});
+    }
+    tensors_.push_back({tensor, tensor_over(pair->host, c10::DispatchKey::CPU, tensor), written});
+    return tensors_.back().host;
+  }
+
+  void announce() {
+    const sim::Stream stream = current_stream(device_);
+    if (other_device_ >= 0) {  // a copy between devices orders their current streams both ways
+      const sim::Stream other = current_stream(other_device_);
+      context_.wait(stream, context_.record(other));
+      context_.wait(other, context_.record(stream));
+    }
+    if (traits_.syncs) context_.synchronize(stream);
+    for (const TensorPair& pair : tensors_) {
+      const sim::Access extent = extent_of(pair.device, pair.written);
+      if (extent.size != 0) accesses_.push_back(extent);
+    }
+    context_.access(stream, schema_.name(), accesses_);
+    accesses_.clear();
+  }
+
+  // A kernel may resize an out= argument, which can move its bytes.
+  void write_back() {
+    for (const StoragePair& pair : storages_) {
+      if (pair.host.data() == pair.device.data()) continue;
+      pair.device.set_data_ptr_noswap(adopt(pair.host, pair.device.device().index()));
+      pair.device.set_nbytes(pair.host.nbytes());
+    }
+    for (const TensorPair& pair : tensors_) {
+      if (!pair.written) continue;
+      c10::TensorImpl* const impl = pair.device.unsafeGetTensorImpl();
+      const at::Tensor& host = pair.host;
+      const c10::Storage storage = device_storage(host.storage());
+      if (!storage.is_alias_of(impl->storage())) impl->set_storage_keep_dtype(storage);
+      if (impl->sizes() != host.sizes() || impl->strides() != host.strides() ||
+          impl->storage_offset() != host.storage_offset()) {
+        impl->set_sizes_and_strides(host.sizes(), host.strides(), host.storage_offset());
+        accesses_.push_back(extent_of(pair.device, true));
+      }
+    }
+  }
+
+  c10::Storage device_storage(const c10::Storage& host) {
+    for (const StoragePair& pair : storages_) {
+      if (pair.host.is_alias_of(host)) return pair.device;
+    }
+    c10::Storage storage(c10::Storage::use_byte_size_t(), host.nbytes(), adopt(host, device_),
+                         device_allocator(), /*resizable=*/true);
+    storages_.push_back({storage, host});
+    accesses_.push_back({sim::address_of(storage.data()), storage.nbytes(), true});
+    return storage;
+  }
+
+  at::Tensor to_device(const at::Tensor& host) {
+    if (!host.defined() || host.is_cuda() || writes_cpu_) return host;
+    for (const TensorPair& pair : tensors_) {
+      if (pair.host.is_same(host)) return pair.device;
+    }
+    require_dense(host);
+    return tensor_over(device_storage(host.storage()), c10::DispatchKey::CUDA, host);
+  }
+
+  const c10::FunctionSchema& schema_;
+  OpTraits traits_;
+  sim::Context& context_;
+  c10::DeviceIndex device_ = -1;
+  c10::DeviceIndex other_device_ = -1;
+  bool has_cpu_tensor_ = false;
+  bool has_cpu_operand_ = false;  // more than a number or an index
+  bool writes_cpu_ = false;
+  c10::SmallVector<TensorPair, 6> tensors_;
+  c10::SmallVector<StoragePair, 6> storages_;
+  c10::SmallVector<sim::Access, 6> accesses_;
+};
+
+}  // namespace
+
+void call_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack, OpTraits traits) {
+  const c10::FunctionSchema& schema = op.schema();
+  HostCall call(schema, traits);
+  call.enter(stack->data() + (stack->size() - schema.arguments().size()));
+  {
+    const DivertCpuAllocations divert(call.device());
+    const c10::impl::ExcludeDispatchKeyGuard plain(
+        c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
+    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+  }
+  call.leave(stack->data() + (stack->size() - schema.returns().size()));
+}
+
+}  // namespace manyrank::pytorch

@@ -1,0 +1,136 @@
+#include "device/runtime.h"
+
+#include <c10/core/AutogradState.h>
+#include <pthread.h>
+
+#include <array>
+#include <atomic>
+#include <mutex>
+#include <thread>
+
+#include "manyrank/sim/job_server.h"
+
+namespace manyrank::pytorch {
+namespace {
+
+constexpr std::int64_t kPoolSize = 32;
+
+struct Process {
+  JobAddress address;
+  std::shared_ptr<sim::Embedding> embedding;
+  std::thread::id main_thread = std::this_thread::get_id();
+  std::mutex joining;
+  // Never destroyed: tensors are freed until the very end of the process.
+  std::atomic<sim::Context*> context = nullptr;
+  std::atomic<bool> used_devices = false;
+  bool bad_fork = false;
+};
+
+Process& process() {
+  static auto* const instance = new Process;
+  return *instance;
+}
+
+// Tells the engine about a second thread for as long as that thread lives.
+class ThreadPresence {
+ public:
+  ThreadPresence() : counted_(std::this_thread::get_id() != process().main_thread) {
+    if (counted_) job_context().post(sim::CountThread{+1});
+  }
+  ThreadPresence(const ThreadPresence&) = delete;
+  ThreadPresence& operator=(const ThreadPresence&) = delete;
+  ~ThreadPresence() {
+    sim::Context* const context = job_context_if_joined();
+    if (counted_ && context != nullptr) context->post(sim::CountThread{-1});
+  }
+
+ private:
+  bool counted_;
+};
+
+thread_local c10::DeviceIndex thread_device = 0;
+thread_local std::array<std::int64_t, sim::kMaxDevicesPerNode> thread_streams{};
+
+// The parent's context is not the child's to use or to free: its memory is shared.
+void forget_parent() {
+  Process& self = process();
+  self.context = nullptr;
+  self.address.seat.reset();
+  self.main_thread = std::this_thread::get_id();
+  self.bad_fork = self.used_devices;
+}
+
+}  // namespace
+
+void configure(JobAddress address, std::shared_ptr<sim::Embedding> embedding) {
+  process().address = std::move(address);
+  process().embedding = std::move(embedding);
+  pthread_atfork(nullptr, nullptr, &forget_parent);
+}
+
+void take_seat(int seat, int node) {
+  process().address.seat = seat;
+  process().address.node = node;
+}
+
+int device_count() { return process().address.devices; }
+
+sim::Context* job_context_if_joined() { return process().context; }
+
+sim::Context& job_context() {
+  Process& self = process();
+  if (sim::Context* const context = self.context) return *context;
+  TORCH_CHECK(!self.bad_fork,
+              "Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing, "
+              "you must use the 'spawn' start method");
+  const std::lock_guard lock(self.joining);
+  if (self.context == nullptr) {
+    const JobAddress& address = self.address;
+    self.context =
+        new sim::Context(sim::join_job(address.server, address.node, address.seat), self.embedding);
+  }
+  return *self.context;
+}
+
+sim::Context& device_context() {
+  sim::Context& context = job_context();
+  process().used_devices.store(true, std::memory_order_relaxed);
+  static thread_local const ThreadPresence presence;
+  // Autograd's device threads have no user frames, and the engine could not tell when they idle.
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+  return context;
+}
+
+bool is_in_bad_fork() { return process().bad_fork; }
+
+c10::DeviceIndex resolve_device(c10::DeviceIndex index) {
+  if (index < 0) return thread_device;
+  TORCH_CHECK(index < device_count(),
+              "CUDA error: invalid device ordinal: there is no cuda:", static_cast<int>(index),
+              ", because node ", process().address.node, " has ", device_count(),
+              " device(s). Choose the device by local rank.");
+  return index;
+}
+
+void set_current_device(c10::DeviceIndex index) noexcept {
+  if (index >= 0) thread_device = index;
+}
+
+sim::Stream current_stream(c10::DeviceIndex device) {
+  device = resolve_device(device);
+  return {device, thread_streams.at(device)};
+}
+
+void set_current_stream(sim::Stream stream) { thread_streams.at(stream.device) = stream.index; }
+
+sim::Stream pooled_stream(c10::DeviceIndex device) {
+  static std::atomic<std::int64_t> taken = 0;
+  return {resolve_device(device), 1 + taken++ % kPoolSize};
+}
+
+sim::Stream private_stream(c10::DeviceIndex device) {
+  static std::atomic<std::int64_t> last = kPoolSize;
+  return {resolve_device(device), ++last};
+}
+
+}  // namespace manyrank::pytorch

@@ -1,0 +1,54 @@
+#pragma once
+
+// This process's place in the job. PyTorch's device interfaces are global, so this is too.
+
+#include <c10/core/Stream.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "manyrank/sim/context.h"
+
+namespace manyrank::pytorch {
+
+struct JobAddress {
+  std::string server;
+  int devices = 0;  // of this node
+  int node = 0;
+  std::optional<int> seat;
+};
+
+// Must come before everything else. Joins nothing yet, so the process can still fork ranks.
+void configure(JobAddress address, std::shared_ptr<sim::Embedding> embedding);
+void take_seat(int seat, int node);
+int device_count();
+
+// Joins the job on first use.
+sim::Context& job_context();
+sim::Context* job_context_if_joined();
+// The same, for work on a device: from here on a forked child cannot use devices, as with CUDA,
+// and this thread counts as one that may still make calls.
+sim::Context& device_context();
+bool is_in_bad_fork();
+
+// The calling thread's current device and streams. A negative index means the current device.
+c10::DeviceIndex resolve_device(c10::DeviceIndex index);
+void set_current_device(c10::DeviceIndex index) noexcept;
+sim::Stream current_stream(c10::DeviceIndex device);
+void set_current_stream(sim::Stream stream);
+
+// One of 32 streams in turn, as PyTorch's pool gives them.
+sim::Stream pooled_stream(c10::DeviceIndex device);
+// A stream that nobody else gets.
+sim::Stream private_stream(c10::DeviceIndex device);
+
+inline sim::Stream to_sim(const c10::Stream& stream) {
+  return {resolve_device(stream.device_index()), stream.id()};
+}
+inline c10::Stream to_torch(sim::Stream stream) {
+  const c10::Device device(c10::kCUDA, static_cast<c10::DeviceIndex>(stream.device));
+  return c10::Stream(c10::Stream::UNSAFE, device, stream.index);
+}
+
+}  // namespace manyrank::pytorch

@@ -1,0 +1,93 @@
+#include "distributed/communicators.h"
+
+#include <c10/util/StringUtil.h>
+
+#include <algorithm>
+
+#include "device/runtime.h"
+
+namespace manyrank::pytorch {
+
+Communicators::Channel Communicators::for_group(c10::DeviceIndex device, std::string_view purpose,
+                                                sim::SiteId site) {
+  {
+    const std::lock_guard lock(mutex_);
+    const auto found = channels_.find({device, 0});
+    if (found != channels_.end()) return found->second;
+  }
+  return find_or_open({device, 0},
+                      {identity_.id, identity_.rank, identity_.size, device, identity_.name,
+                       std::string(purpose), identity_.world, identity_.members},
+                      site);
+}
+
+Communicators::Channel Communicators::for_pair(int peer, c10::DeviceIndex device,
+                                               std::string_view purpose, sim::SiteId site) {
+  const int low = std::min(identity_.rank, peer);
+  const int high = std::max(identity_.rank, peer);
+  fakecomm::Invitation invitation{c10::str(identity_.id, "/pair/", low, "/", high),
+                                  identity_.rank == low ? 0 : 1,
+                                  low == high ? 1 : 2,
+                                  device,
+                                  identity_.name,
+                                  std::string(purpose),
+                                  identity_.world};
+  if (!identity_.members.empty()) {
+    invitation.members = {identity_.members[low], identity_.members[high]};
+    invitation.members.resize(invitation.size);
+  }
+  return find_or_open({-1, peer}, invitation, site);
+}
+
+void Communicators::adopt(const fakecomm::Communicator& communicator) {
+  remember({communicator.device(), 0}, communicator);
+}
+
+Communicators::Channel Communicators::find_or_open(Key key, const fakecomm::Invitation& invitation,
+                                                   sim::SiteId site) {
+  {
+    const std::lock_guard lock(mutex_);
+    TORCH_CHECK_WITH(DistBackendError, !closed_,
+                     "NCCL communicator was aborted: the process group has been destroyed");
+    const auto found = channels_.find(key);
+    if (found != channels_.end()) return found->second;
+  }
+  return remember(key, fakecomm::Communicator(device_context(), invitation, site));
+}
+
+Communicators::Channel Communicators::remember(Key key,
+                                               const fakecomm::Communicator& communicator) {
+  const sim::Stream stream = private_stream(static_cast<c10::DeviceIndex>(communicator.device()));
+  const std::lock_guard lock(mutex_);
+  return channels_.emplace(key, Channel{communicator, stream}).first->second;
+}
+
+std::optional<c10::DeviceIndex> Communicators::first_device() {
+  const std::lock_guard lock(mutex_);
+  if (channels_.empty()) return std::nullopt;
+  return static_cast<c10::DeviceIndex>(channels_.begin()->second.communicator.device());
+}
+
+void Communicators::wait_for_all() {
+  std::unique_lock lock(mutex_);
+  const std::map<Key, Channel> channels = channels_;
+  lock.unlock();
+  for (const auto& [key, channel] : channels) job_context().synchronize(channel.stream);
+}
+
+void Communicators::close(bool abort) {
+  std::unique_lock lock(mutex_);
+  closed_ = true;
+  const std::map<Key, Channel> channels = std::exchange(channels_, {});
+  lock.unlock();
+  if (is_in_bad_fork()) return;
+  for (const auto& [key, channel] : channels) {
+    if (abort) {
+      channel.communicator.abort();
+    } else {
+      channel.communicator.destroy();
+    }
+  }
+}
+
+}  // namespace manyrank::pytorch

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <functional>
+#include <torch/csrc/distributed/c10d/Work.hpp>
+
+#include "distributed/calls.h"
+#include "manyrank/fakecomm/communicator.h"
+
+namespace manyrank::pytorch {
+
+// The handle of queued calls. As with NCCL, wait() only orders the current stream after them, and
+// the future is complete from the start: using its value does the same.
+class NcclWork final : public c10d::Work {
+ public:
+  struct Details {
+    sim::Stream stream;
+    Tensors results;
+    Tensors kept;  // alive until wait(), so that their memory is not reused early
+    bool holds_host = false;
+    std::uint64_t sequence = 0;
+    std::function<void()> afterwards;  // ops that follow the calls on their stream
+  };
+
+  NcclWork(int rank, c10d::OpType type, Details details);
+
+  // The calls have been queued, and `end` is the point after them.
+  void launched(const sim::Event& end);
+  [[nodiscard]] const Details& details() const { return details_; }
+
+  bool isCompleted() override;
+  bool isSuccess() const override { return true; }
+  void synchronize() override;
+  void blockCurrentStream() override { synchronize(); }
+  bool wait(std::chrono::milliseconds timeout) override;
+  Tensors result() override { return details_.results; }
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
+  std::uint64_t getSequencenumber() const override { return details_.sequence; }
+
+ private:
+  [[nodiscard]] const sim::Event& end() const;
+
+  Details details_;
+  std::optional<sim::Event> end_;
+  c10::intrusive_ptr<c10::ivalue::Future> future_;
+};
+
+// The calls that this thread has made since the outermost begin(), like NCCL's open group.
+class Batch {
+ public:
+  static Batch& of_this_thread();
+
+  void begin() { ++depth_; }
+  // `whole`, if given, stands for all the calls.
+  void end(c10::intrusive_ptr<NcclWork> whole = {});
+  [[nodiscard]] bool is_open() const { return depth_ > 0; }
+
+  // Launches at once unless a batch is open.
+  void add(const fakecomm::Communicator& communicator, std::vector<fakecomm::Call> calls,
+           c10::intrusive_ptr<NcclWork> work);
+
+ private:
+  int depth_ = 0;
+  fakecomm::Group group_;
+  std::vector<c10::intrusive_ptr<NcclWork>> works_;
+};
+
+}  // namespace manyrank::pytorch

@@ -1,0 +1,151 @@
+// The Python module that manyrank.device builds on. Nothing here is public.
+
+#include <c10/util/ScopeExit.h>
+#include <pybind11/chrono.h>
+#include <torch/csrc/Event.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "device/allocator.h"
+#include "device/generator.h"
+#include "device/install.h"
+#include "device/kernels.h"
+#include "device/runtime.h"
+#include "distributed/gloo_bridge.h"
+#include "distributed/nccl_backend.h"
+#include "manyrank/sim/os.h"
+#include "python/embedding.h"
+
+namespace manyrank::pytorch {
+namespace {
+
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+void report_exit(int status) {
+  if (sim::Context* const context = job_context_if_joined()) {
+    context->post(sim::Exit{.number = status});
+  }
+}
+
+void bind_job(py::module_& module) {
+  py::enum_<FileGrade>(module, "FileGrade")
+      .value("framework", FileGrade::framework)
+      .value("library", FileGrade::library)
+      .value("user", FileGrade::user);
+
+  module.def("install",
+             [](std::string server, int devices, int node, PythonEmbedding::Prefixes prefixes) {
+               const auto embedding = std::make_shared<PythonEmbedding>(std::move(prefixes));
+               configure({std::move(server), devices, node}, embedding);
+               install_guard();
+               install_allocators();
+               install_hooks();
+               install_kernels();
+               install_ddp_timer();
+               sim::os::at_exit(&report_exit);
+               return py::cpp_function([embedding](const std::string& file) {
+                 return static_cast<int>(embedding->grade(file));
+               });
+             });
+  module.def("take_seat", &take_seat);
+  module.def("has_joined", [] { return job_context_if_joined() != nullptr; });
+  module.def("identify", [](std::string world, int rank, int size) {
+    job_context().post(sim::Identify{std::move(world), rank, size});
+  });
+  module.def("note_unchecked",
+             [](std::string group) { job_context().post(sim::NoteUnchecked{std::move(group)}); });
+  module.def("notice", [](std::string text) { job_context().post(sim::Notice{std::move(text)}); });
+  module.def("report_failure", [](bool out_of_memory, std::string error, std::string file, int line,
+                                  std::string traceback) {
+    const auto kind =
+        out_of_memory ? sim::FindingKind::out_of_memory : sim::FindingKind::rank_failed;
+    job_context().post(
+        sim::Fail{kind, std::move(error), {std::move(file), line}, std::move(traceback)});
+  });
+  module.def("report_exit", &report_exit);
+}
+
+// Collects what the context hears of while a function runs, for tests of the access reports.
+auto accesses_during(const py::function& body) {
+  std::vector<std::tuple<std::string, std::int64_t, std::uint64_t, std::uint64_t, bool>> heard;
+  device_context().observe([&](sim::Stream stream, std::string_view what, auto accesses) {
+    for (const sim::Access& access : accesses) {
+      heard.emplace_back(what, stream.index, static_cast<std::uint64_t>(access.begin), access.size,
+                         access.writes);
+    }
+  });
+  const auto stop = c10::make_scope_exit([] { job_context().observe({}); });
+  body();
+  return heard;
+}
+
+void bind_device(py::module_& module) {
+  py::enum_<Route>(module, "Route")
+      .value("host", Route::host)
+      .value("direct", Route::direct)
+      .value("resize", Route::resize)
+      .value("ignore", Route::ignore)
+      .value("refuse", Route::refuse);
+  module.def(
+      "route_ops",
+      [](const std::vector<std::string>& names, Route route, bool mixes_devices, bool copies,
+         bool indexes, bool syncs, bool floats_only) {
+        route_ops(names, route, {mixes_devices, copies, indexes, syncs, floats_only});
+      },
+      py::arg("names"), py::arg("route"), py::arg("mixes_devices") = false,
+      py::arg("copies") = false, py::arg("indexes") = false, py::arg("syncs") = false,
+      py::arg("floats_only") = false);
+  module.def("refuse_ops", &refuse_ops);
+
+  module.def("initialize", [] { device_context(); });
+  module.def("is_in_bad_fork", &is_in_bad_fork);
+  module.def("default_generator",
+             [](c10::DeviceIndex device) { return default_generator(device); });
+  module.def("resize_storage", torch::wrap_pybind_function(&resize_storage));
+  module.def("set_memory_limit", [](c10::DeviceIndex device, std::uint64_t bytes) {
+    job_context().with_memory(
+        [&](sim::DeviceMemory& memory) { memory.set_limit(resolve_device(device), bytes); });
+  });
+  module.def("elapsed_time", [](py::handle start, py::handle end) {
+    return reinterpret_cast<THPEvent*>(start.ptr())
+        ->event.elapsedTime(reinterpret_cast<THPEvent*>(end.ptr())->event);
+  });
+  module.def("accesses_during", &accesses_during);
+}
+
+void bind_distributed(py::module_& module) {
+  using Options = c10d::Backend::Options;
+  module.def("bridge_gloo", &bridge_gloo);
+  module.def("group_title", &group_title);
+  module.def("new_options", [](std::chrono::milliseconds timeout) {
+    return c10::make_intrusive<Options>("nccl", timeout);
+  });
+
+  py::class_<NcclBackend, c10d::Backend, c10::intrusive_ptr<NcclBackend>>(module, "NcclBackend")
+      .def(
+          py::init([](std::string id, std::string name, std::string world, std::vector<int> members,
+                      int rank, int size, std::chrono::milliseconds timeout) {
+            auto options = c10::make_intrusive<Options>("nccl", timeout);
+            options->global_ranks_in_group.assign(members.begin(), members.end());
+            return c10::make_intrusive<NcclBackend>(
+                GroupIdentity{std::move(id), std::move(name), std::move(world), std::move(members),
+                              rank, size},
+                std::move(options));
+          }))
+      .def_property_readonly("options", &NcclBackend::getBackendOptions)
+      .def_property_readonly("uid", &NcclBackend::getID)
+      .def("comm_split_count", &NcclBackend::split_count)
+      .def("_is_initialized", &NcclBackend::is_connected)
+      .def("_set_default_timeout", &NcclBackend::setTimeout)
+      .def_static("_group_start", [] { Batch::of_this_thread().begin(); })
+      .def_static("_group_end", [] { Batch::of_this_thread().end(); }, WithoutGil());
+}
+
+}  // namespace
+}  // namespace manyrank::pytorch
+
+PYBIND11_MODULE(manyrank_torch, module) {
+  manyrank::pytorch::bind_job(module);
+  manyrank::pytorch::bind_device(module);
+  manyrank::pytorch::bind_distributed(module);
+}
