@@ -74,7 +74,9 @@ class Transformer(nn.Module):
         return self
 
 
-def batch(step: int, device: torch.device, shard: int = 0, shards: int = 1) -> tuple[Tensor, Tensor]:
+def batch(
+    step: int, device: torch.device, shard: int = 0, shards: int = 1
+) -> tuple[Tensor, Tensor]:
     """One data-parallel shard of a step's tokens, and their targets."""
     if BATCH % shards:
         raise ValueError(f"a batch of {BATCH} does not divide into {shards} shards")

@@ -18,6 +18,7 @@ struct Hosted {
   sim::JobServer server;
   std::string report_path;
   pid_t host;
+  std::time_t start = std::time(nullptr);
 };
 
 // A plain pointer, because a forked child must not destroy its copy.
@@ -52,6 +53,7 @@ void finish_hosting(int status) {
     std::cerr << "manyrank: cannot write the report to " << job.report_path << '\n';
     if (final_status == 0) final_status = 1;
   }
+  sim::os::remove_openmp_leftovers(job.start);
   if (final_status == status) return;
   (void)std::fflush(nullptr);
   _exit(final_status);

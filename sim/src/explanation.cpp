@@ -45,6 +45,7 @@ std::string counted(std::uint64_t count, std::string_view noun) {
 }
 
 void Explanation::add(int rank, const Site& site, std::string what, bool odd_one) {
+  if (site.known()) sites_.push_back({rank, site});
   const auto same = std::ranges::find_if(
       rows_, [&](const Row& row) { return row.site == site && row.what == what; });
   if (same == rows_.end()) {
@@ -56,12 +57,9 @@ void Explanation::add(int rank, const Site& site, std::string what, bool odd_one
 
 Finding Explanation::finish(FindingKind kind, std::string_view headline,
                             std::string_view advice) const {
-  Finding finding{.kind = kind, .message = std::string(headline)};
+  Finding finding{.kind = kind, .message = std::string(headline), .sites = sites_};
   for (const Row& row : rows_) {
-    for (const int rank : row.ranks) {
-      finding.ranks.push_back(rank);
-      if (row.site.known()) finding.sites.push_back({rank, row.site});
-    }
+    finding.ranks.insert(finding.ranks.end(), row.ranks.begin(), row.ranks.end());
   }
   sort_unique(finding.ranks);
   std::ranges::stable_sort(finding.sites, {}, &RankSite::rank);

@@ -5,12 +5,15 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/un.h>
 #include <unistd.h>
 
 #include <array>
+#include <charconv>
 #include <csignal>
 #include <cstring>
+#include <filesystem>
 #include <mutex>
 #include <random>
 #include <set>
@@ -239,6 +242,23 @@ std::string signal_name(int signal) {
 void adopt_orphans() { checked(prctl(PR_SET_CHILD_SUBREAPER, 1), "prctl"); }
 
 void signal_when_orphaned(int signal) { checked(prctl(PR_SET_PDEATHSIG, signal), "prctl"); }
+
+void remove_openmp_leftovers(std::time_t since) {
+  constexpr std::string_view kPrefix = "__KMP_REGISTERED_LIB_";
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator("/dev/shm", ignored)) {
+    const std::string name = entry.path().filename();
+    if (!name.starts_with(kPrefix)) continue;
+    pid_t owner = 0;
+    std::from_chars(name.data() + kPrefix.size(), name.data() + name.size(), owner);
+    struct stat file{};
+    const bool is_new = lstat(entry.path().c_str(), &file) == 0 && file.st_mtime + 1 >= since;
+    const bool is_dead = owner > 0 && kill(owner, 0) < 0 && errno == ESRCH;
+    if (file.st_uid == geteuid() && (owner == getpid() || (is_new && is_dead))) {
+      std::filesystem::remove(entry.path(), ignored);
+    }
+  }
+}
 
 void at_exit(void (*handler)(int)) {
   on_exit([](int status, void* call) { reinterpret_cast<void (*)(int)>(call)(status); },

@@ -1,7 +1,7 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
-add_executable(manyrank_tests
+add_executable(manyrank_tests EXCLUDE_FROM_ALL
   collectives_test.cpp
   engine_test.cpp
   findings_test.cpp

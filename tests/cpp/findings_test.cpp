@@ -124,7 +124,8 @@ TEST_P(Findings, ACycleThroughATensorOpIsOurLimitAndNoDeadlock) {
       rank.context.access({rank.index, which}, "read", {&read, 1});
     }
   });
-  expect_finding(report, FindingKind::unsupported_overlap, {0, 1}, {line, line}, "may work on GPUs");
+  expect_finding(report, FindingKind::unsupported_overlap, {0, 1}, {line, line},
+                 "may work on GPUs");
 }
 
 TEST_P(Findings, AFailedRankComesBeforeThoseThatWaitForIt) {

@@ -52,10 +52,10 @@ class OnEachHost : public testing::TestWithParam<Host> {
   }
 };
 
-#define MANYRANK_ON_EACH_HOST(Suite)                                                           \
-  class Suite : public OnEachHost {};                                                          \
-  INSTANTIATE_TEST_SUITE_P(                                                                    \
-      Hosts, Suite, testing::Values(Host::threads, Host::processes),                           \
+#define MANYRANK_ON_EACH_HOST(Suite)                                 \
+  class Suite : public OnEachHost {};                                \
+  INSTANTIATE_TEST_SUITE_P(                                          \
+      Hosts, Suite, testing::Values(Host::threads, Host::processes), \
       [](const auto& test) { return test.param == Host::threads ? "threads" : "processes"; })
 
 }  // namespace manyrank::test

@@ -41,7 +41,8 @@ TEST(Kernels, IntegerAverageWrapsThenTruncates) {
 
 TEST(Kernels, AverageFusesItsMultiplyAndAdd) {
   // 1, 1 and 7. With separate roundings the result would be 0x40400001.
-  EXPECT_EQ(one(DataType::float32, ReduceOp::avg, {0x3F800000, 0x3F800000, 0x40E00000}), 0x40400000);
+  EXPECT_EQ(one(DataType::float32, ReduceOp::avg, {0x3F800000, 0x3F800000, 0x40E00000}),
+            0x40400000);
 }
 
 TEST(Kernels, ReciprocalOfTheRankCountGoesThroughFloat) {
@@ -112,8 +113,9 @@ void expect_vectors_match(DataType type, ReduceOp op, const Columns& inputs,
     const std::vector<Bits> got = run(reduce, type, op, inputs, scales);
     hwy::SetSupportedTargetsForTest(0);
     const auto [wrong, right] = std::ranges::mismatch(got, expected);
-    ASSERT_TRUE(wrong == got.end()) << hwy::TargetName(target) << ", element " << wrong - got.begin()
-                                    << ": " << std::hex << *wrong << " is not " << *right;
+    ASSERT_TRUE(wrong == got.end())
+        << hwy::TargetName(target) << ", element " << wrong - got.begin() << ": " << std::hex
+        << *wrong << " is not " << *right;
   }
 }
 

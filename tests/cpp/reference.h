@@ -37,7 +37,8 @@ class Table {
     const Bits finite = has_infinity ? sign_ - (Bits{1} << fraction_bits) : sign_ - 1;
     for (Bits bits = 0; bits <= finite; ++bits) {  // one more, to round towards on overflow
       const auto exponent = static_cast<int>(bits >> fraction_bits);
-      const long double fraction = std::ldexp(1.0L * (bits % (1U << fraction_bits)), -fraction_bits);
+      const long double fraction =
+          std::ldexp(1.0L * (bits % (1U << fraction_bits)), -fraction_bits);
       values_.push_back(exponent == 0 ? std::ldexp(fraction, 1 - bias)
                                       : std::ldexp(1 + fraction, exponent - bias));
     }
@@ -214,7 +215,8 @@ inline std::vector<Bits> random_elements(DataType type, std::size_t count, std::
 
 inline void pack(DataType type, const std::vector<Bits>& elements, std::byte* to) {
   const std::size_t width = size_of(type);
-  for (std::size_t i = 0; i < elements.size(); ++i) std::memcpy(to + i * width, &elements[i], width);
+  for (std::size_t i = 0; i < elements.size(); ++i)
+    std::memcpy(to + i * width, &elements[i], width);
 }
 
 inline std::vector<Bits> unpack(DataType type, const std::byte* from, std::size_t count) {

@@ -51,6 +51,9 @@ def attention(
             "Expected query, key, and value to have the same dtype, but got query.dtype: "
             f"{q.dtype} key.dtype: {k.dtype} and value.dtype: {v.dtype} instead."
         )
+    if q.dim() == k.dim() == v.dim() == 3 and (attn_mask is None or attn_mask.dim() <= 3):
+        options: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
+        return attention(q[None], k[None], v[None], attn_mask, dropout_p, is_causal, **options)[0]
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.zeros_like(attn_mask, dtype=q.dtype).masked_fill(~attn_mask, -torch.inf)
     if not _can_fuse(q, k, v, attn_mask, dropout_p):

@@ -50,7 +50,9 @@ def install(devices: int) -> None:
 
     cuda.Stream = cuda.streams.Stream = Stream
     cuda.Event = cuda.streams.Event = Event
-    cuda._exchange_device = cuda._maybe_exchange_device = _exchange_device
+    cuda._exchange_device = _exchange_device
+    # Dynamo wants these to be two functions.
+    cuda._maybe_exchange_device = lambda index: _exchange_device(index)
     cuda._is_in_bad_fork = native().is_in_bad_fork
     cuda._get_device_properties = _properties
     cuda._cached_device_count = devices

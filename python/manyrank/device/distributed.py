@@ -143,8 +143,8 @@ def _watch_other_backends() -> None:
     def register_backend(group: Any, device: torch.device, kind: Any, backend: Any = None) -> None:
         if isinstance(backend, dist.ProcessGroupGloo):
             if not dist.is_initialized() and device.type == "cuda":
-                _World.join(uuid.uuid4().hex, group.rank(), group.size())
-            ranks = list(backend.options.global_ranks_in_group or range(group.size()))
+                _World.join(uuid.uuid4().hex, backend.rank(), backend.size())
+            ranks = list(backend.options.global_ranks_in_group or range(backend.size()))
             native().note_unchecked(native().group_title(ranks).replace("the", "the gloo", 1))
             if device.type == "cuda":
                 # A group keeps one backend for each type, so the bridge needs a type of its own.

@@ -17,9 +17,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import NoReturn
 
-import psutil
-
 from manyrank import _core, extension
+from manyrank.launch.cleanup import clear_up
 from manyrank.settings import Settings, publish_job
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -90,7 +89,7 @@ class Job(ABC):
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, stop.number)
             self._linger(GRACE_SECONDS)
-        kill_descendants()
+        clear_up()
         self.conclude(report)
         shown = self._show(report)
         return 128 + stopped_by if stopped_by else report.exit_status or int(not shown)
@@ -151,21 +150,11 @@ def supervise(job: Job) -> NoReturn:
     while (ended := os.wait())[0] != host:
         pass
     _ignore_stop_signals()
-    kill_descendants()
+    clear_up()
     status = os.waitstatus_to_exitcode(ended[1])
     if status < 0:
         print(f"manyrank: the job's host was killed by signal {-status}", file=sys.stderr)
     sys.exit(128 - status if status < 0 else status)
-
-
-def kill_descendants() -> None:
-    """Orphans come to this process, so it goes on until it has no child left."""
-    while descendants := psutil.Process().children(recursive=True):
-        for process in descendants:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        if len(psutil.wait_procs(psutil.Process().children(), timeout=5)[0]) == 0:
-            return  # what remains is not ours to kill
 
 
 def _be_host(job: Job, front: int) -> NoReturn:
@@ -186,7 +175,7 @@ def _be_host(job: Job, front: int) -> NoReturn:
         traceback.print_exc()
     finally:
         _ignore_stop_signals()
-        kill_descendants()
+        clear_up()
         os._exit(status)
 
 
@@ -208,5 +197,5 @@ def _stop(number: int, frame: FrameType | None) -> None:
 
 
 def _abandon(number: int, frame: FrameType | None) -> None:
-    kill_descendants()
+    clear_up()
     os._exit(1)

@@ -7,9 +7,10 @@ namespace {
 
 namespace py = pybind11;
 
+// Only the threading module's threads count: autograd's idle ones have thread states too.
 bool has_other_threads() {
-  PyThreadState* const first = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
-  return PyThreadState_Next(first) != nullptr;
+  PyObject* const threading = PyDict_GetItemString(PyImport_GetModuleDict(), "threading");
+  return threading != nullptr && py::len(py::getattr(threading, "_active", py::tuple())) > 1;
 }
 
 PyFrameObject* as_frame(const py::object& frame) {

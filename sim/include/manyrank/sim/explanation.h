@@ -31,6 +31,7 @@ class Explanation {
     bool odd_one;
   };
   std::vector<Row> rows_;
+  std::vector<RankSite> sites_;
 };
 
 }  // namespace manyrank::sim

@@ -4,6 +4,7 @@
 // Nothing here has a name in the file system, so nothing is left behind when a process dies.
 
 #include <cstddef>
+#include <ctime>
 #include <span>
 #include <string>
 #include <utility>
@@ -79,6 +80,9 @@ std::string signal_name(int signal);
 void adopt_orphans();
 // Has the signal sent to this process when its parent dies.
 void signal_when_orphaned(int signal);
+// LLVM's OpenMP runtime keeps a file in shared memory for each process, and removes it only on a
+// normal exit. This removes the user's ones made since `since`: this process's and dead ones'.
+void remove_openmp_leftovers(std::time_t since);
 // Calls `handler` with the status when the process ends through exit().
 void at_exit(void (*handler)(int status));
 

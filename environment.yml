@@ -1,0 +1,29 @@
+# What ./dev sets up when micromamba, mamba or conda is on PATH.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.13
+  - pytorch-cpu=2.14
+  - click
+  - psutil
+  # Building
+  - ccache
+  - cmake
+  - cxx-compiler
+  - fmt
+  - libhwy
+  - ninja
+  - nlohmann_json
+  - pip
+  - pybind11
+  - scikit-build-core
+  # Tests and linters
+  - clang-format=22.1.0
+  - clang-tools=22.1.0
+  - gtest
+  - hypothesis
+  - mypy
+  - numpy
+  - pytest
+  - ruff

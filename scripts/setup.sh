@@ -1,0 +1,101 @@
+# Sourced by ./dev: makes the environment, enters it, and keeps the build in it up to date.
+# MANYRANK_ENV and MANYRANK_BUILD move the two folders out of the checkout.
+
+environment=${MANYRANK_ENV:-$root/.env}
+build=${MANYRANK_BUILD:-$root/build}
+system_packages=(g++ ccache libhwy-dev libfmt-dev nlohmann-json3-dev libgtest-dev)
+
+# Runs a command, and shows its output only if it fails.
+quietly() {
+  local output
+  output=$("$@" 2>&1) || { printf '%s\n' "$output"; return 1; }
+}
+
+# Runs a command unless it has already succeeded with these files: once STAMP FILE... -- COMMAND...
+once() {
+  local stamp=$1 files=() state
+  shift
+  while [[ $1 != -- ]]; do files+=("$1"); shift; done
+  shift
+  state="$root $build $(cat "${files[@]}" | cksum)"
+  [[ -f $stamp && $(<"$stamp") == "$state" ]] && return
+  "$@"
+  printf '%s' "$state" >"$stamp"
+}
+
+install_system_packages() {
+  local missing=() package wanted=("${system_packages[@]}")
+  python3 -c 'import ensurepip' 2>/dev/null || wanted+=(python3-venv)
+  python3 -c 'import os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")' \
+    2>/dev/null || wanted+=(python3-dev)
+  # Elsewhere than on Debian and its kin, CMake names whatever is missing.
+  command -v dpkg-query >/dev/null || return 0
+  for package in "${wanted[@]}"; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
+      missing+=("$package")
+  done
+  [[ ${#missing[@]} -gt 0 ]] || return 0
+  if [[ $(id -u) != 0 ]]; then
+    echo "dev: some system packages are missing. Run this, then try again:"
+    echo "  sudo apt-get install ${missing[*]}"
+    exit 1
+  fi
+  echo "dev: installing ${missing[*]}"
+  quietly apt-get update
+  DEBIAN_FRONTEND=noninteractive quietly apt-get install --yes "${missing[@]}"
+}
+
+make_environment() {
+  local tool verb=create packages
+  tool=$(command -v micromamba || command -v mamba || command -v conda || true)
+  if [[ -n $tool && ! -f $environment/pyvenv.cfg ]]; then
+    echo "dev: setting up $environment from conda-forge (a few minutes, once)"
+    [[ ! -d $environment/conda-meta ]] || verb=install
+    mapfile -t packages < <(sed -n '/^dependencies:/,$s/^  - //p' "$root/environment.yml")
+    quietly "$tool" "$verb" --yes --prefix "$environment" --override-channels \
+      --channel conda-forge "${packages[@]}"
+    quietly "$environment/bin/python" -m pip install expecttest # not on conda-forge
+  else
+    install_system_packages
+    echo "dev: setting up $environment from PyPI (a few minutes, once)"
+    python3 -m venv "$environment"
+    quietly "$environment/bin/python" -m pip install 'pip>=25.1'
+    quietly "$environment/bin/python" -m pip install --group "$root/pyproject.toml:dev" \
+      torch click psutil
+  fi
+}
+
+install_project() {
+  echo "dev: building manyrank"
+  quietly python -m pip install --no-build-isolation --no-deps --editable "$root" \
+    --config-settings "build-dir=$build" --config-settings cmake.define.MANYRANK_TESTS=ON
+}
+
+update_build() {
+  quietly cmake --build "$build"
+  quietly cmake --install "$build" --prefix \
+    "$(python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')"
+}
+
+set_up() {
+  local sources
+  mkdir -p "$build"
+  exec 9>"$build/lock"
+  flock 9
+  once "$environment/dev-packages" "$root/environment.yml" "$root/pyproject.toml" -- make_environment
+  export PATH=$environment/bin:$PATH
+  if [[ -d $environment/conda-meta ]]; then
+    export CONDA_PREFIX=$environment CMAKE_PREFIX_PATH=$environment
+  fi
+  # Lets the clones of one machine share compiled objects.
+  export CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
+
+  [[ -f $build/CMakeCache.txt ]] || rm -f "$environment/dev-install"
+  # An editable install lists the package's modules, so a new one needs a new install.
+  once "$environment/dev-install" "$root/pyproject.toml" \
+    <(find "$root/python/manyrank" -name '*.py' | sort) -- install_project
+  mapfile -t sources < <(find "$root"/{CMakeLists.txt,cmake,kernels,sim,fakecomm,pytorch} \
+    "$root"/python/{CMakeLists.txt,src} -type f | sort)
+  once "$build/dev-sources" "${sources[@]}" -- update_build
+  exec 9>&-
+}

@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# Installs a wheel in a clean venv outside the checkout, beside PyPI's torch, and tests it there.
+# Run through `./dev test-wheel [REQUIREMENT]`, for example with torch==2.11.0.
+set -euo pipefail
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+export PIP_ROOT_USER_ACTION=ignore PIP_DISABLE_PIP_VERSION_CHECK=1
+
+python -m pip wheel --quiet --no-deps --wheel-dir "$scratch" "$root"
+python -m venv "$scratch/venv"
+"$scratch/venv/bin/pip" install --quiet "$scratch"/manyrank-*.whl "${1:-torch}" \
+  numpy pytest expecttest hypothesis
+cp -r "$root"/{examples,tests,pyproject.toml} "$scratch"
+cd "$scratch"
+export PATH=$scratch/venv/bin:$PATH MANYRANK_CACHE=$scratch/cache
+
+manyrank run -n 8 examples/parallel3d.py --dtype float64
+manyrank exec --devices 2 -- python -m pytest -q tests/device
+manyrank run -n 4 -m pytest -q -x -p no:cacheprovider tests/distributed

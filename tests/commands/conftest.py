@@ -1,0 +1,129 @@
+"""Tests that start manyrank as a user does."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import pytest
+
+PREAMBLE = """\
+import os, signal, sys, time
+import torch
+import torch.distributed as dist
+
+def join(rank=None, size=None, backend="nccl", eager=True, **options):
+    local = int(os.environ["LOCAL_RANK"]) if rank is None else rank
+    torch.cuda.set_device(local)
+    if rank is not None:
+        options.update(rank=rank, world_size=size, init_method="file://" + os.path.abspath("store"))
+    dist.init_process_group(backend, device_id=torch.device("cuda", local) if eager else None,
+                            **options)
+    return dist.get_rank()
+
+def ones(*shape, **options):
+    return torch.ones(*shape, device="cuda", **options)
+
+"""
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+    report: dict | None
+
+    def finding(self, kind, ranks, status=3):
+        """The first finding, which must be as described."""
+        assert self.status == status, self.err
+        finding = self.report["findings"][0]
+        assert (finding["kind"], finding["ranks"]) == (kind, ranks), self.err
+        assert f"manyrank: {kind}: {finding['message']}" in self.err
+        return finding
+
+    def clean(self):
+        assert self.status == 0, self.err
+        assert self.report["findings"] == []
+        return self
+
+
+class Shell:
+    """Runs commands in a temporary folder, and knows their descendants by a mark."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.mark = uuid.uuid4().hex
+        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+        self.environment = os.environ | {"PATH": path, "TEST_MARK": self.mark}
+        self.environment["MANYRANK_REPORT"] = "report.json"
+
+    def write(self, body, name="script.py"):
+        (self.folder / name).write_text(PREAMBLE + textwrap.dedent(body))
+        return name
+
+    def line(self, mark):
+        """The number of the script's line that ends in `# mark`."""
+        lines = (self.folder / "script.py").read_text().splitlines()
+        return next(n for n, line in enumerate(lines, 1) if line.endswith(f"# {mark}"))
+
+    def sites(self, finding):
+        assert {site["file"] for site in finding["sites"]} <= {str(self.folder / "script.py")}
+        return [(site["rank"], site["line"]) for site in finding["sites"]]
+
+    def start(self, *words, **variables):
+        return subprocess.Popen(
+            [str(word) for word in words],
+            cwd=self.folder,
+            env=self.environment | variables,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+            start_new_session=True,
+        )
+
+    def finish(self, process):
+        out, err = process.communicate(timeout=300)
+        report = self.folder / "report.json"
+        parsed = json.loads(report.read_text()) if report.exists() else None
+        report.unlink(missing_ok=True)
+        return Outcome(process.returncode, out, err, parsed)
+
+    def call(self, *words, **variables):
+        return self.finish(self.start(*words, **variables))
+
+    def run(self, ranks, body, *options):
+        return self.call("manyrank", "run", "-n", ranks, *options, self.write(body))
+
+    def survivors(self, patience=10):
+        deadline = time.monotonic() + patience
+        while True:
+            marked = [
+                process
+                for process in psutil.process_iter(["environ"])
+                if (process.info["environ"] or {}).get("TEST_MARK") == self.mark
+            ]
+            if not marked or time.monotonic() > deadline:
+                return marked
+            time.sleep(0.05)
+
+
+@pytest.fixture
+def shell(tmp_path):
+    """Every test also checks that nothing is left behind."""
+    shell = Shell(tmp_path)
+    shared_memory = set(os.listdir("/dev/shm"))
+    yield shell
+    survivors = shell.survivors()
+    for process in survivors:
+        process.kill()
+    assert not survivors
+    assert set(os.listdir("/dev/shm")) <= shared_memory

@@ -1,0 +1,49 @@
+"""However a job ends, nothing stays. The `shell` fixture checks processes and shared memory."""
+
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+# Rank 0 is held by the engine, and rank 1 sleeps. Each has a semaphore and a detached child.
+BUSY = """
+    import multiprocessing, subprocess
+    semaphore = multiprocessing.get_context("spawn").Lock()
+    rank = join()
+    subprocess.Popen(["sleep", "1000"], start_new_session=True)
+    print(rank, os.getpid(), os.environ["MANYRANK_JOB"].split(":")[0], flush=True)
+    dist.barrier() if rank == 0 else time.sleep(1000)
+    """
+LAUNCHERS = {
+    "run": "manyrank run -n 2",
+    "exec": "manyrank exec --devices 2 -- torchrun --nproc-per-node 2 --rdzv-backend c10d"
+    " --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1",
+}
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("blow", ["ctrl-c", "kill rank", "kill launcher", "kill host"])
+def test_nothing_is_left(shell, launcher, blow):
+    process = shell.start(*LAUNCHERS[launcher].split(), shell.write(BUSY))
+    _, (_, sleeper, socket) = sorted(process.stdout.readline().split() for _ in range(2))
+    assert socket in Path("/proc/net/unix").read_text()
+
+    if blow == "ctrl-c":
+        os.killpg(process.pid, signal.SIGINT)
+    else:
+        host = psutil.Process(process.pid).children()[0].pid
+        victim = {"kill rank": int(sleeper), "kill launcher": process.pid, "kill host": host}[blow]
+        os.kill(victim, signal.SIGKILL)
+    outcome = shell.finish(process)
+
+    assert not shell.survivors()
+    assert socket not in Path("/proc/net/unix").read_text()
+    if blow == "ctrl-c":
+        assert outcome.status == 130
+        assert outcome.report["interrupted"]
+    elif blow == "kill rank":
+        outcome.finding("rank-failed", [1], status=1)
+    else:
+        assert outcome.status != 0

@@ -1,0 +1,45 @@
+"""The build on first use, with a stand-in compiler that only leaves a trace."""
+
+import pytest
+
+BUILD = "from manyrank import extension; print(extension.ensure_built())"
+COMPILER = """#!/bin/sh
+echo "$@" >> "$MANYRANK_CACHE.log"
+sleep 0.3
+while [ $# -gt 0 ]; do [ "$1" = -o ] && touch "$2"; shift; done
+exit 0
+"""
+
+
+@pytest.fixture
+def variables(shell):
+    compiler = shell.folder / "compiler"
+    compiler.write_text(COMPILER)
+    compiler.chmod(0o755)
+    cache = shell.folder / "cache"
+    return {"CXX": str(compiler), "MANYRANK_CACHE": str(cache), "CCACHE_DISABLE": "1"}
+
+
+def test_concurrent_starts_build_once(shell, variables):
+    starts = [shell.start("python", "-c", BUILD, **variables) for _ in range(4)]
+    outcomes = [shell.finish(process) for process in starts]
+    assert len({outcome.out for outcome in outcomes}) == 1
+    assert [outcome.status for outcome in outcomes] == [0] * 4
+    assert sum("compiling for torch" in outcome.err for outcome in outcomes) == 1
+    assert (shell.folder / "cache.log").read_text().count("-shared") == 1
+    assert shell.call("python", "-c", BUILD, **variables).err == ""
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"CXX": "no-such-compiler"}, "no such compiler"),
+        ({"CXX": "false"}, "compiling for this torch failed"),
+        ({"MANYRANK_CACHE": "/dev/null/cache"}, "Set MANYRANK_CACHE"),
+    ],
+)
+def test_a_build_that_cannot_work_says_why(shell, variables, change, cause):
+    outcome = shell.call("manyrank", "run", "-n", 1, shell.write(""), **variables | change)
+    assert outcome.status == 2
+    assert cause in outcome.err
+    assert "Traceback" not in outcome.err

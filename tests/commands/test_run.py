@@ -1,0 +1,124 @@
+"""`manyrank run` in place of torchrun, and of python."""
+
+import json
+
+import pytest
+
+
+def test_ranks_get_torchruns_variables_and_their_arguments(shell):
+    script = shell.write(
+        """
+        import json
+        names = "RANK LOCAL_RANK GROUP_RANK WORLD_SIZE LOCAL_WORLD_SIZE".split()
+        x = ones(1) * join()
+        dist.all_reduce(x := x.to(torch.cuda.current_device()))
+        seen = [*(int(os.environ[name]) for name in names), torch.cuda.device_count(), x.item()]
+        print(json.dumps([seen, __name__, sys.argv]))
+        """
+    )
+    arguments = ["-n", "--help", "two words", "$HOME"]
+    outcome = shell.call("manyrank", "run", "-n", 4, "--nodes", 2, script, *arguments).clean()
+    assert sorted(map(json.loads, outcome.out.splitlines())) == [
+        [[rank, rank % 2, rank // 2, 4, 2, 2, 6], "__main__", [script, *arguments]]
+        for rank in range(4)
+    ]
+    assert outcome.err == "manyrank: no findings in 4 NCCL calls on 4 ranks\n"
+
+
+def test_a_module_runs_and_its_files_are_flushed(shell):
+    (shell.folder / "package").mkdir()
+    shell.write(
+        """
+        import atexit
+        log = open("log" + os.environ["RANK"], "w")
+        log.write(__spec__.name)
+        atexit.register(print, "bye")
+        """,
+        "package/train.py",
+    )
+    outcome = shell.call("manyrank", "run", "-n", 2, "-m", "package.train").clean()
+    assert outcome.out == "bye\nbye\n"
+    assert (shell.folder / "log1").read_text() == "package.train"
+    assert "nothing was checked" in outcome.err
+
+
+def test_unseeded_ranks_draw_different_numbers(shell):
+    outcome = shell.run(
+        3,
+        """
+        import random, numpy
+        print(torch.rand(1).item(), torch.rand(1, device="cuda").item(), numpy.random.rand(),
+              random.random())
+        """,
+    ).clean()
+    assert len(set(outcome.out.split())) == 12
+
+
+def test_output_comes_in_whole_lines(shell):
+    outcome = shell.run(
+        3,
+        """
+        rank = join()
+        for _ in range(20):
+            print(str(rank) * 5000, end="", flush=True)
+            dist.barrier()
+        print()
+        """,
+    ).clean()
+    assert sorted(outcome.out.splitlines()) == [str(rank) * 100_000 for rank in range(3)]
+
+
+def test_unchecked_groups_and_compile_are_mentioned_once(shell):
+    outcome = shell.run(
+        2,
+        """
+        join(backend="cpu:gloo,cuda:nccl")
+        x, y = torch.ones(1), torch.compile(lambda t: t * 2)(ones(1))
+        dist.all_reduce(x)
+        dist.all_reduce(y)
+        assert (x.item(), y.item()) == (2, 4)
+        """,
+    ).clean()
+    assert outcome.report["unchecked_groups"] == ["the gloo group of ranks 0-1"]
+    assert outcome.report["checked_calls"] == 2
+    assert outcome.err.count("not checked: the gloo") == outcome.err.count("Inductor") == 1
+
+
+def test_poison_can_be_switched_off(shell):
+    outcome = shell.run(1, 'print(torch.empty(1, device="cuda").item())', "--no-poison")
+    assert outcome.clean().out == "0.0\n"
+
+
+@pytest.mark.parametrize(
+    ("body", "words"), [("sys.exit(7)", "exited with status 7"), ("def broken(:", "SyntaxError")]
+)
+def test_a_failing_script_gives_status_one(shell, body, words):
+    assert words in shell.run(1, body).finding("rank-failed", [0], status=1)["message"]
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("run -n 2 missing.py", "no script 'missing.py'"),
+        ("run -n 2 -m missing", "no module named 'missing'"),
+        ("run -n 0 script.py", "from 1 to 512"),
+        ("run -n 513 script.py", "from 1 to 512"),
+        ("run -n 99999999999999999999 script.py", "from 1 to 512"),
+        ("run -n 65 script.py", "at most 64 devices"),
+        ("run -n two script.py", "'two' is not a valid integer"),
+        ("run -n 8 --nodes 3 script.py", "8 ranks do not divide evenly into 3 nodes"),
+        ("run -n 2 --nodes 0 script.py", "not 0"),
+        ("run -n 2 --memory lots script.py", "'lots' is not a size"),
+        ("run -n 2 --timeout soon script.py", "number of seconds"),
+        ("run -n 2 --report no/such/r.json script.py", "there is no folder"),
+        ("run script.py", "Missing option"),
+        ("exec --devices 65 -- true", "at most 64 devices"),
+        ("exec --devices 2 -- no-such-command", "no command 'no-such-command'"),
+    ],
+)
+def test_bad_input_is_refused(shell, words, cause):
+    shell.write("print('ran')")
+    outcome = shell.call("manyrank", *words.split())
+    assert (outcome.status, outcome.out) == (2, "")
+    assert cause in outcome.err
+    assert "Traceback" not in outcome.err
