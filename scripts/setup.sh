@@ -51,7 +51,7 @@ make_environment() {
   if [[ -n $tool && ! -f $environment/pyvenv.cfg ]]; then
     echo "dev: setting up $environment from conda-forge (a few minutes, once)"
     [[ ! -d $environment/conda-meta ]] || verb=install
-    mapfile -t packages < <(sed -n '/^dependencies:/,$s/^  - //p' "$root/environment.yml")
+    mapfile -t packages < <(sed -n '/^dependencies:/,$s/^  - \([^ ]*\).*/\1/p' "$root/environment.yml")
     quietly "$tool" "$verb" --yes --prefix "$environment" --override-channels \
       --channel conda-forge "${packages[@]}"
     quietly "$environment/bin/python" -m pip install expecttest # not on conda-forge

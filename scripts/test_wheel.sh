@@ -16,5 +16,5 @@ cd "$scratch"
 export PATH=$scratch/venv/bin:$PATH MANYRANK_CACHE=$scratch/cache
 
 manyrank run -n 8 examples/parallel3d.py --dtype float64
-manyrank exec --devices 2 -- python -m pytest -q tests/device
+manyrank exec --devices 2 -- python -m pytest -q tests/device tests/cuda_build
 manyrank run -n 4 -m pytest -q -x -p no:cacheprovider tests/distributed

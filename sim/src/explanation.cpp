@@ -63,7 +63,7 @@ Finding Explanation::finish(FindingKind kind, std::string_view headline,
   }
   sort_unique(finding.ranks);
   std::ranges::stable_sort(finding.sites, {}, &RankSite::rank);
-  finding.sites.erase(std::unique(finding.sites.begin(), finding.sites.end()), finding.sites.end());
+  finding.sites.erase(std::ranges::unique(finding.sites).begin(), finding.sites.end());
 
   std::vector<Row> shown = rows_;
   if (shown.size() > kMaxRows) {

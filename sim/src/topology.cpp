@@ -6,6 +6,7 @@
 #include <cctype>
 #include <charconv>
 #include <cmath>
+#include <memory>
 #include <stdexcept>
 
 namespace manyrank::sim {
@@ -31,8 +32,9 @@ std::uint64_t parse_size(std::string_view text) {
   constexpr std::string_view kNoSize = "is not a size; write it like 2GiB, 2GB or 512m";
 
   double number = 0;
-  const char* const end = text.data() + text.size();
-  const auto parsed = std::from_chars(text.data(), end, number, std::chars_format::fixed);
+  const char* const end = std::to_address(text.end());
+  const auto parsed =
+      std::from_chars(std::to_address(text.begin()), end, number, std::chars_format::fixed);
   if (parsed.ec != std::errc() || !std::isfinite(number)) throw refuse(kNoSize);
 
   std::string unit;

@@ -1,6 +1,7 @@
 """`manyrank run` in place of torchrun, and of python."""
 
 import json
+import socket
 
 import pytest
 
@@ -82,6 +83,13 @@ def test_unchecked_groups_and_compile_are_mentioned_once(shell):
     assert outcome.report["unchecked_groups"] == ["the gloo group of ranks 0-1"]
     assert outcome.report["checked_calls"] == 2
     assert outcome.err.count("not checked: the gloo") == outcome.err.count("Inductor") == 1
+
+
+def test_a_script_may_name_its_own_port(shell):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    outcome = shell.run(2, f'os.environ["MASTER_PORT"] = "{port}"\njoin()\ndist.barrier()')
+    assert outcome.clean().report["checked_calls"] == 2
 
 
 def test_poison_can_be_switched_off(shell):

@@ -20,6 +20,7 @@ void expect_finding(const sim::Report& report, FindingKind kind, const std::vect
   EXPECT_EQ(finding.kind, kind);
   EXPECT_EQ(finding.ranks, ranks);
   std::vector<int> found;
+  found.reserve(finding.sites.size());
   for (const sim::RankSite& site : finding.sites) found.push_back(site.site.line);
   EXPECT_EQ(found, lines);
   EXPECT_NE(finding.message.find(words), std::string::npos);

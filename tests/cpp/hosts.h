@@ -52,10 +52,12 @@ class OnEachHost : public testing::TestWithParam<Host> {
   }
 };
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a class name
 #define MANYRANK_ON_EACH_HOST(Suite)                                 \
   class Suite : public OnEachHost {};                                \
   INSTANTIATE_TEST_SUITE_P(                                          \
       Hosts, Suite, testing::Values(Host::threads, Host::processes), \
       [](const auto& test) { return test.param == Host::threads ? "threads" : "processes"; })
+// NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace manyrank::test

@@ -72,7 +72,9 @@ def test_matches_the_cpu(op, record_property):
             assert [tensor.dtype for tensor in got] == [tensor.dtype for tensor in expected]
             checked.append("types")
         else:
-            torch.testing.assert_close([t.cpu() for t in got], expected, equal_nan=True)
+            # Releases differ on when the CPU takes the fused attention kernel, which rounds apart.
+            slack = {"atol": 5e-5, "rtol": 1e-5} if "dot_product_attention" in op.name else {}
+            torch.testing.assert_close([t.cpu() for t in got], expected, equal_nan=True, **slack)
             torch.testing.assert_close(numbers, expected_numbers, equal_nan=True)
             checked.append("values")
         if len(checked) == SAMPLES_PER_OP:

@@ -23,7 +23,7 @@ def lists(tensors):
 def test_all_reduce(rank, dtype):
     dtype = getattr(torch, dtype)
     mean = 2.5 if dtype.is_floating_point else 2
-    for op, expected in dict(SUM=10, PRODUCT=24, MIN=1, MAX=4, AVG=mean).items():
+    for op, expected in {"SUM": 10, "PRODUCT": 24, "MIN": 1, "MAX": 4, "AVG": mean}.items():
         x = cuda([rank + 1] * 3, dtype)
         dist.all_reduce(x, getattr(ReduceOp, op))
         assert x.tolist() == [expected] * 3

@@ -97,7 +97,13 @@ def test_fsdp2_with_mixed_precision_offload_and_replicas(rank):
     assert_close(shards, expected, atol=1e-2, rtol=0)
 
 
+class Sine(nn.Module):
+    def forward(self, x):
+        return x.sin()
+
+
 def test_compiled_ddp(rank):
-    model, reference, x = model_and_batch()
+    model, reference, x = model_and_batch(Sine())
     compiled = torch.compile(DistributedDataParallel(model))
     assert_close(gradients(compiled, x.chunk(4)[rank]), gradients(reference, x))
+    assert torch._dynamo.utils.counters["aot_autograd"]["ok"] > 0

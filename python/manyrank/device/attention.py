@@ -1,7 +1,7 @@
 """Scaled dot-product attention.
 
 PyTorch's chooser runs CUDA code outside the dispatcher, so it is replaced. The fused path surfaces
-as CUDA's memory-efficient op, which DTensor has sharding rules for, and runs the CPU's flash kernel.
+as CUDA's memory-efficient op, for which DTensor has rules, and runs the CPU's flash kernel.
 """
 
 from collections.abc import Sequence

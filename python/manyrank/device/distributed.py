@@ -122,7 +122,9 @@ def _register_plugins() -> None:
         dist.Backend.register_backend(
             name, create, extended_api=True, devices=["cuda"], _backend_type=kind
         )
-        getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(name)
+    # Otherwise torch attaches a flight recorder, which would poll each call.
+    if hasattr(c10d, "_FR_SELF_RECORDING_BACKENDS"):
+        c10d._FR_SELF_RECORDING_BACKENDS.update(NCCL_NAMES)
 
 
 def _accept_options_in_split_group() -> None:

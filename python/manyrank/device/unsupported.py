@@ -12,7 +12,8 @@ import torch
 
 from manyrank.device import native
 
-COMPILE_NOTICE = "torch.compile ran with the aot_eager backend: Inductor's GPU code cannot run on virtual devices"
+NO_GPU = "its devices are host memory, and only CPU kernels run on them"
+COMPILE_NOTICE = "torch.compile ran without Inductor (as aot_eager): its code needs a real GPU"
 
 
 def refusal(what: str, why: str) -> Callable[..., NoReturn]:
@@ -43,12 +44,9 @@ def install() -> None:
     ):
         setattr(torch._C, f"_cuda_{name}", refusal("CUDA code", NO_GPU))
 
-    _after_import("triton.runtime.jit", _refuse_triton)
+    _after_import("triton", _refuse_triton)
     _after_import("torch.utils.cpp_extension", _refuse_cuda_extensions)
     _after_import("torch._native", _drop_native_overrides)
-
-
-NO_GPU = "its devices are host memory, and only CPU kernels run on them"
 
 
 def _compile_without_inductor(self: Any, graph: Any, inputs: Any, **options: Any) -> Any:
@@ -59,9 +57,9 @@ def _compile_without_inductor(self: Any, graph: Any, inputs: Any, **options: Any
 
 def _refuse_triton(module: Any) -> None:
     refuse = refusal("Triton kernels", f"{NO_GPU}. Use the model's plain PyTorch path")
-    module.JITFunction.run = refuse
+    module.runtime.JITFunction.run = refuse
     # The autotuner asks for the driver before it launches anything.
-    _after_import("triton.runtime.autotuner", lambda tuner: setattr(tuner.Autotuner, "run", refuse))
+    module.runtime.Autotuner.run = refuse
 
 
 def _refuse_cuda_extensions(module: Any) -> None:

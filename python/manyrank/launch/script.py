@@ -10,11 +10,14 @@ import uuid
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from manyrank import _core
 from manyrank.launch.relay import Relay
 from manyrank.launch.supervisor import Job
 from manyrank.settings import NODE_VARIABLE, Settings
+
+AGENT_STORE_VARIABLE = "TORCHELASTIC_USE_AGENT_STORE"
 
 # What most training scripts import, at once or with their first optimizer step.
 PRELOADED = (
@@ -65,6 +68,7 @@ class ScriptJob(Job):
         listener = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
         port = listener.getsockname()[1]
         os.environ.update(_job_variables(self.settings.topology, port))
+        _limit_agent_store_to(port)
         for rank in range(self.seats):
             self._fork(rank, listener)
         gc.enable()
@@ -123,6 +127,18 @@ def _preload() -> None:
     gc.freeze()
 
 
+def _limit_agent_store_to(own_port: int) -> None:
+    """A script that names its own port would wait there forever for the launcher's store."""
+    rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
+    create = rendezvous._create_c10d_store
+
+    def create_store(hostname: str, port: int, *args: Any, **kwargs: Any) -> Any:
+        os.environ[AGENT_STORE_VARIABLE] = str(port == own_port)
+        return create(hostname, port, *args, **kwargs)
+
+    rendezvous._create_c10d_store = create_store
+
+
 def _job_variables(topology: _core.Topology, port: int) -> dict[str, str]:
     return {
         "MASTER_ADDR": "127.0.0.1",
@@ -135,7 +151,7 @@ def _job_variables(topology: _core.Topology, port: int) -> dict[str, str]:
         "TORCHELASTIC_RUN_ID": str(uuid.uuid4()),
         "TORCHELASTIC_RESTART_COUNT": "0",
         "TORCHELASTIC_MAX_RESTARTS": "0",
-        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        AGENT_STORE_VARIABLE: "True",
     }
 
 

@@ -23,7 +23,7 @@ void map_tensors(c10::IValue& value, const Convert& convert) {
     for (const c10::IValue& item : value.toListRef()) {
       list.push_back(item.isTensor() ? c10::IValue(convert(item.toTensor())) : item);
     }
-    value = std::move(list);
+    value = list;
   }
 }
 

@@ -20,7 +20,7 @@ namespace detail {
 template <typename T>
 concept HasFields = requires(T& value) { T::fields(value); };
 template <typename T>
-concept Variant = requires { std::variant_size<T>::value; };
+concept Variant = requires(T value) { value.valueless_by_exception(); };
 template <typename T>
 concept Plain = std::is_trivially_copyable_v<T> && !HasFields<T> && !Variant<T>;
 
