@@ -18,6 +18,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("adopt_orphans", &sim::os::adopt_orphans);
   module.def("signal_when_orphaned", &sim::os::signal_when_orphaned);
   module.def("remove_openmp_leftovers", &sim::os::remove_openmp_leftovers);
+  module.def("resolve_names_locally", &sim::os::resolve_names_locally);
   module.def("host_until_exit", &manyrank::host_until_exit);
   module.def("finish_hosting", &manyrank::finish_hosting);
 

@@ -1,5 +1,6 @@
 #include <fcntl.h>
 #include <fmt/format.h>
+#include <nss.h>
 #include <poll.h>
 #include <pthread.h>
 #include <sys/mman.h>
@@ -14,6 +15,7 @@
 #include <csignal>
 #include <cstring>
 #include <filesystem>
+#include <fstream>
 #include <mutex>
 #include <random>
 #include <set>
@@ -242,6 +244,15 @@ std::string signal_name(int signal) {
 void adopt_orphans() { checked(prctl(PR_SET_CHILD_SUBREAPER, 1), "prctl"); }
 
 void signal_when_orphaned(int signal) { checked(prctl(PR_SET_PDEATHSIG, signal), "prctl"); }
+
+void resolve_names_locally(bool on) {
+  std::string services = on ? "files" : "files dns";
+  std::ifstream configuration("/etc/nsswitch.conf");
+  for (std::string line; !on && std::getline(configuration, line);) {
+    if (line.starts_with("hosts:")) services = line.substr(6, line.find('#') - 6);
+  }
+  __nss_configure_lookup("hosts", services.c_str());
+}
 
 void remove_openmp_leftovers(std::time_t since) {
   constexpr std::string_view kPrefix = "__KMP_REGISTERED_LIB_";

@@ -160,6 +160,22 @@ def test_compile_runs_forward_and_backward():
     torch.testing.assert_close(*(torch.autograd.grad(f(x), x) for f in (compiled, function)))
 
 
+@pytest.mark.filterwarnings("ignore:The torch.cuda..DtypeTensor constructors")
+def test_the_old_tensor_types():
+    x = torch.cuda.LongTensor([1, 2])
+    assert (x.is_cuda, x.dtype, x.tolist()) == (True, torch.int64, [1, 2])
+    assert isinstance(x.cpu().type(torch.cuda.HalfTensor), torch.cuda.HalfTensor)
+    assert torch.backends.cudnn.version() is None
+
+
+def test_the_profiler_records_device_ops_as_cpu_activity(capfd):
+    activities = [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA]
+    with torch.profiler.profile(activities=activities) as profile:
+        torch.ones(2, device="cuda").neg()
+    assert "aten::neg" in {event.name for event in profile.events()}
+    assert "CUDA" not in capfd.readouterr().err
+
+
 def load_cuda_extension():
     from torch.utils import cpp_extension
 
@@ -178,6 +194,7 @@ def run_cuda_only_op():
         (lambda: torch.ones(2, device="cuda").to_sparse(), "dense tensors only"),
         (lambda: torch.ones(2).to_sparse().cuda(), "dense tensors only"),
         (lambda: nn.DataParallel(nn.Linear(2, 2).cuda())(torch.ones(2, 2)), "nn.DataParallel"),
+        (lambda: torch.cuda.MemPool(), "memory pools"),
         (load_cuda_extension, "CUDA extension 'fast'"),
         (run_cuda_only_op, "cudnn_convolution"),
     ],

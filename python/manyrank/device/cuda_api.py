@@ -45,6 +45,8 @@ def install(devices: int) -> None:
     C._has_cuda = True
     C._has_cudnn = False
     C._set_cudnn_enabled(False)
+    torch.backends.cudnn.m._init = lambda: False
+    torch.backends.cudnn.m.is_acceptable = lambda tensor: False
     # Its fast path needs nested tensors.
     torch.backends.mha.set_fastpath_enabled(False)
 
@@ -69,6 +71,8 @@ def install(devices: int) -> None:
         )
     )
     _patch_storage()
+    if not torch.version.cuda:
+        _replace_tensor_types()
 
 
 def _device_functions(devices: int) -> dict[str, Any]:
@@ -148,6 +152,38 @@ def _exchange_device(index: int) -> int:
 def _properties(index: int) -> DeviceProperties:
     _, total = C._accelerator_getMemoryInfo(index)
     return DeviceProperties(total, uuid.UUID(int=index + 1), index)
+
+
+class _TensorType(type):
+    dtype: torch.dtype
+    on_cpu: Any
+
+    def __call__(cls, *args: Any, device: Any = "cuda") -> Any:
+        return cls.on_cpu(*args).to(device)
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, torch.Tensor) and value.is_cuda and value.dtype == cls.dtype
+
+
+def _replace_tensor_types() -> None:
+    """A CPU build has torch.cuda.FloatTensor and its kin, but refuses to call them."""
+    for kind in (
+        "Bool",
+        "Byte",
+        "Char",
+        "Short",
+        "Int",
+        "Long",
+        "Half",
+        "BFloat16",
+        "Float",
+        "Double",
+    ):
+        name = f"{kind}Tensor"
+        on_cpu = getattr(torch, name)
+        members = {"on_cpu": on_cpu, "dtype": on_cpu.dtype, "is_cuda": True}
+        # Tensor.type() reads the class's name.
+        setattr(torch.cuda, name, _TensorType(f"torch.cuda.{name}", (), members))
 
 
 def _patch_storage() -> None:

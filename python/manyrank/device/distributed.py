@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from manyrank import _core
 from manyrank.device import native
 
 NCCL_VERSION = (2, 27, 5)
@@ -108,6 +109,7 @@ def install(server: str) -> None:
         _register_plugins()
     _accept_options_in_split_group()
     _watch_other_backends()
+    _keep_stores_off_name_servers()
 
 
 def _register_plugins() -> None:
@@ -137,6 +139,23 @@ def _accept_options_in_split_group() -> None:
         return split_group(self, ranks, **given)
 
     dist.ProcessGroup.split_group = split
+
+
+def _keep_stores_off_name_servers() -> None:
+    """TCPStore asks DNS for the name of ::ffff:127.0.0.1, which can take seconds for each rank."""
+    create = dist.TCPStore.__init__
+
+    def create_locally(self: Any, host_name: str, *args: Any, **options: Any) -> None:
+        if host_name not in ("127.0.0.1", "localhost"):
+            create(self, host_name, *args, **options)
+            return
+        _core.resolve_names_locally(True)
+        try:
+            create(self, host_name, *args, **options)
+        finally:
+            _core.resolve_names_locally(False)
+
+    dist.TCPStore.__init__ = create_locally
 
 
 def _watch_other_backends() -> None:

@@ -1,19 +1,28 @@
 """What needs a real GPU fails here, and says why. torch.compile runs, but without Inductor."""
 
-import importlib.abc
-import importlib.util
-import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
-from types import ModuleType
+import functools
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 
 from manyrank.device import native
+from manyrank.device.import_hook import after_import
 
 NO_GPU = "its devices are host memory, and only CPU kernels run on them"
 COMPILE_NOTICE = "torch.compile ran without Inductor (as aot_eager): its code needs a real GPU"
+PROFILER_NOTICE = "the profiler recorded CPU activity only: there is no GPU to trace"
+
+# What cannot run and why, and the functions of torch._C that lead there.
+NATIVE_REFUSALS = {
+    ("nn.DataParallel", "use DistributedDataParallel"): "_scatter _gather _broadcast"
+    " _broadcast_coalesced",
+    ("this memory query", "its allocator keeps device statistics only"): "_cuda_memorySnapshot"
+    " _cuda_record_memory_history _cuda_record_memory_history_legacy _cuda_hostMemoryStats",
+    ("the sync debug mode", "its devices do not watch for syncs"): "_cuda_set_sync_debug_mode",
+    ("CUDA code", NO_GPU): "_cuda_getCurrentBlasHandle _cuda_getStreamFromExternal"
+    " _cuda_jiterator_compile_and_launch_kernel _cuda_cudaCachingAllocator_raw_alloc",
+}
 
 
 def refusal(what: str, why: str) -> Callable[..., NoReturn]:
@@ -25,34 +34,43 @@ def refusal(what: str, why: str) -> Callable[..., NoReturn]:
 
 def install() -> None:
     torch._TorchCompileInductorWrapper.__call__ = _compile_without_inductor
+    _profile_cpu_only()
 
+    for (what, why), names in NATIVE_REFUSALS.items():
+        for name in names.split():
+            setattr(torch._C, name, refusal(what, why))
     graphs = refusal("CUDA graphs", "its devices run each op at once, so there is none to replay")
     torch.cuda.CUDAGraph.__new__ = staticmethod(graphs)
     torch.cuda.graph_pool_handle = torch.cuda.graphs.graph_pool_handle = graphs
+    torch.cuda.MemPool.__new__ = staticmethod(refusal("memory pools or symmetric memory", NO_GPU))
+    torch.cuda._get_pynvml_handler = refusal("NVML queries", NO_GPU)
     torch.UntypedStorage._share_cuda_ = refusal(
         "CUDA IPC", "send a CPU tensor to the other process, or use send and recv"
     )
-    for name in ("_scatter", "_gather", "_broadcast", "_broadcast_coalesced"):
-        setattr(torch._C, name, refusal("nn.DataParallel", "use DistributedDataParallel"))
-    for name in ("memorySnapshot", "record_memory_history", "record_memory_history_legacy"):
-        history = refusal("memory snapshots", "its allocator keeps statistics, but no history")
-        setattr(torch._C, f"_cuda_{name}", history)
-    for name in (
-        "getCurrentBlasHandle",
-        "getStreamFromExternal",
-        "jiterator_compile_and_launch_kernel",
-    ):
-        setattr(torch._C, f"_cuda_{name}", refusal("CUDA code", NO_GPU))
 
-    _after_import("triton", _refuse_triton)
-    _after_import("torch.utils.cpp_extension", _refuse_cuda_extensions)
-    _after_import("torch._native", _drop_native_overrides)
+    after_import("triton", _refuse_triton)
+    after_import("torch.utils.cpp_extension", _refuse_cuda_extensions)
+    after_import("torch._native", _drop_native_overrides)
 
 
 def _compile_without_inductor(self: Any, graph: Any, inputs: Any, **options: Any) -> Any:
     if native().has_joined():
         native().notice(COMPILE_NOTICE)
     return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+
+def _profile_cpu_only() -> None:
+    profile = torch.autograd.profiler.profile
+    create = profile.__init__
+
+    @functools.wraps(create)
+    def create_for_cpu(self: Any, *args: Any, **options: Any) -> None:
+        if options.pop("use_cuda", False) or options.get("use_device") == "cuda":
+            options.update(use_device=None, use_cpu=True)
+            native().notice(PROFILER_NOTICE)
+        create(self, *args, **options)
+
+    profile.__init__ = create_for_cpu
 
 
 def _refuse_triton(module: Any) -> None:
@@ -77,37 +95,3 @@ def _drop_native_overrides(module: Any) -> None:
     """Newer releases put Triton and CuTe kernels over some CUDA ops, after plugins have loaded."""
     if registry := getattr(module, "registry", None):
         registry.deregister_op_overrides(disable_dispatch_keys="CUDA")
-
-
-def _after_import(name: str, patch: Callable[[Any], None]) -> None:
-    if name in sys.modules:
-        patch(sys.modules[name])
-    else:
-        sys.meta_path.insert(0, _ImportHook(name, patch))
-
-
-class _ImportHook(importlib.abc.MetaPathFinder):
-    """Patches one module as soon as it has run, without importing it ahead of need."""
-
-    def __init__(self, name: str, patch: Callable[[Any], None]) -> None:
-        self._name, self._patch, self._searching = name, patch, False
-
-    def find_spec(
-        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if fullname != self._name or self._searching:
-            return None
-        self._searching = True
-        try:
-            spec = importlib.util.find_spec(fullname)
-        finally:
-            self._searching = False
-        if spec is not None and spec.loader is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_patch(module: ModuleType) -> None:
-                execute(module)
-                self._patch(module)
-
-            spec.loader.exec_module = execute_and_patch  # type: ignore[method-assign]
-        return spec

@@ -80,6 +80,8 @@ std::string signal_name(int signal);
 void adopt_orphans();
 // Has the signal sent to this process when its parent dies.
 void signal_when_orphaned(int signal);
+// While this is on, host names are looked up in /etc/hosts only, and no name server is asked.
+void resolve_names_locally(bool on);
 // LLVM's OpenMP runtime keeps a file in shared memory for each process, and removes it only on a
 // normal exit. This removes the user's ones made since `since`: this process's and dead ones'.
 void remove_openmp_leftovers(std::time_t since);
