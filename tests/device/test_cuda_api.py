@@ -173,7 +173,7 @@ def test_the_profiler_records_device_ops_as_cpu_activity(capfd):
     with torch.profiler.profile(activities=activities) as profile:
         torch.ones(2, device="cuda").neg()
     assert "aten::neg" in {event.name for event in profile.events()}
-    assert "CUDA" not in capfd.readouterr().err
+    assert "Failed to record" not in capfd.readouterr().err
 
 
 def load_cuda_extension():

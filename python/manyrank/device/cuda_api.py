@@ -12,6 +12,7 @@ from manyrank.device.streams import Event, Stream
 
 C = torch._C
 CUDA_DEVICE_TYPE = 1
+OLD_TENSOR_TYPES = "Bool Byte Char Short Int Long Half BFloat16 Float Double"
 
 
 @dataclass(frozen=True)
@@ -167,18 +168,7 @@ class _TensorType(type):
 
 def _replace_tensor_types() -> None:
     """A CPU build has torch.cuda.FloatTensor and its kin, but refuses to call them."""
-    for kind in (
-        "Bool",
-        "Byte",
-        "Char",
-        "Short",
-        "Int",
-        "Long",
-        "Half",
-        "BFloat16",
-        "Float",
-        "Double",
-    ):
+    for kind in OLD_TENSOR_TYPES.split():
         name = f"{kind}Tensor"
         on_cpu = getattr(torch, name)
         members = {"on_cpu": on_cpu, "dtype": on_cpu.dtype, "is_cuda": True}
