@@ -12,6 +12,7 @@ dependencies:
   - cmake
   - cxx-compiler
   - fmt
+  - libboost-devel
   - libhwy
   - ninja
   - nlohmann_json
@@ -26,5 +27,6 @@ dependencies:
   - hypothesis
   - mypy
   - numpy
+  - openmpi
   - pytest
   - ruff

@@ -1,6 +1,15 @@
-# One folder of the project as a library, manyrank::<name>, with its headers under include/.
+# One folder of the project, with its headers under include/. It sees only the folders that it
+# links, and all of them together make libmanyrank.
 function(manyrank_component name)
-  add_library(manyrank_${name} STATIC ${ARGN})
-  add_library(manyrank::${name} ALIAS manyrank_${name})
+  add_library(manyrank_${name} OBJECT ${ARGN})
   target_include_directories(manyrank_${name} PUBLIC include PRIVATE src)
+  target_sources(manyrank PRIVATE $<TARGET_OBJECTS:manyrank_${name}>)
+  target_include_directories(manyrank PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 endfunction()
+
+add_library(manyrank SHARED)
+add_library(manyrank::manyrank ALIAS manyrank)
+target_compile_features(manyrank PUBLIC cxx_std_20)
+target_include_directories(manyrank PUBLIC $<INSTALL_INTERFACE:include>)
+target_link_libraries(manyrank PUBLIC Threads::Threads PRIVATE hwy::hwy ${CMAKE_DL_LIBS})
+set_target_properties(manyrank PROPERTIES INSTALL_RPATH "$ORIGIN")

@@ -1,11 +1,13 @@
 manyrank_component(fakecomm
   src/call.cpp
+  src/combine.cpp
   src/communicator.cpp
   src/mismatch.cpp
   src/move_data.cpp
   src/network.cpp
   src/plan.cpp
+  src/profile.cpp
   src/rendezvous.cpp)
 target_link_libraries(manyrank_fakecomm
-  PUBLIC manyrank::sim manyrank::kernels
+  PUBLIC manyrank_sim manyrank_kernels
   PRIVATE fmt::fmt-header-only)

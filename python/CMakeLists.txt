@@ -1,23 +1,20 @@
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
-# One copy of the simulator for both of a process's modules: _core, and the one that links LibTorch.
-add_library(manyrank_runtime SHARED src/hosting.cpp)
-target_link_libraries(manyrank_runtime PRIVATE
-  "$<LINK_LIBRARY:WHOLE_ARCHIVE,manyrank_fakecomm,manyrank_sim,manyrank_kernels>")
-set_target_properties(manyrank_runtime PROPERTIES
-  OUTPUT_NAME manyrank
-  INSTALL_RPATH "$ORIGIN"
-  LINK_LIBRARY_OVERRIDE "WHOLE_ARCHIVE,manyrank_sim,manyrank_kernels")
-
 pybind11_add_module(_core NO_EXTRAS src/core.cpp)
-target_link_libraries(_core PRIVATE manyrank_runtime)
-target_include_directories(_core PRIVATE
-  $<TARGET_PROPERTY:manyrank_fakecomm,INTERFACE_INCLUDE_DIRECTORIES>)
+target_link_libraries(_core PRIVATE manyrank)
 set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/native")
 
 install(TARGETS _core DESTINATION manyrank)
-install(TARGETS manyrank_runtime DESTINATION manyrank/native)
+install(TARGETS manyrank DESTINATION manyrank/native)
+install(TARGETS manyrank_nccl manyrank_cudart LIBRARY DESTINATION manyrank/native/lib NAMELINK_SKIP)
+# A wheel holds no symbolic links, so the names that -lnccl and -lcudart look for are linker scripts.
+foreach(file libnccl.so.2 libcudart.so.13)
+  string(REGEX REPLACE "\\.[0-9]+$" "" name ${file})
+  file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/${name} "INPUT(${file})\n")
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/${name} DESTINATION manyrank/native/lib)
+endforeach()
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/dropin/headers DESTINATION manyrank/native)
 foreach(folder kernels sim fakecomm)
   install(DIRECTORY ${PROJECT_SOURCE_DIR}/${folder}/include/ DESTINATION manyrank/native/include)
 endforeach()

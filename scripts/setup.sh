@@ -3,7 +3,8 @@
 
 environment=${MANYRANK_ENV:-$root/.env}
 build=${MANYRANK_BUILD:-$root/build}
-system_packages=(g++ ccache libhwy-dev libfmt-dev nlohmann-json3-dev libgtest-dev)
+system_packages=(g++ ccache libhwy-dev libfmt-dev nlohmann-json3-dev libgtest-dev
+  libboost-fiber-dev libboost-context-dev libopenmpi-dev)
 
 # Runs a command, and shows its output only if it fails.
 quietly() {
@@ -94,7 +95,7 @@ set_up() {
   # An editable install lists the package's modules, so a new one needs a new install.
   once "$environment/dev-install" "$root/pyproject.toml" \
     <(find "$root/python/manyrank" -name '*.py' | sort) -- install_project
-  mapfile -t sources < <(find "$root"/{CMakeLists.txt,cmake,kernels,sim,fakecomm,pytorch} \
+  mapfile -t sources < <(find "$root"/{CMakeLists.txt,cmake,kernels,sim,fakecomm,dropin,testing,pytorch} \
     "$root"/python/{CMakeLists.txt,src} -type f | sort)
   once "$build/dev-sources" "${sources[@]}" -- update_build
   exec 9>&-

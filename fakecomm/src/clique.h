@@ -34,6 +34,9 @@ struct Member {
 struct Clique {
   std::string name;
   std::vector<Member> members;
+  Profile profile;
+  // Once a member has dropped its calls, the others' no longer line up with its next ones.
+  bool revoked = false;
   int arrived = 0;  // members with a collective posted
   std::uint64_t collectives_done = 0;
 

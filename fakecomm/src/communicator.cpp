@@ -54,37 +54,69 @@ void add_once(std::vector<T>& items, const T& item) {
 }  // namespace
 
 Communicator::Communicator(sim::Context& context, const Invitation& invitation, sim::SiteId site)
-    : context_(&context),
-      lane_(context.new_lane()),
-      rank_(invitation.rank),
-      size_(invitation.size),
-      device_(invitation.device) {
-  require(rank_ >= 0 && rank_ < size_, "rank {} is not in a communicator of {}", rank_, size_);
-  require(device_ >= 0 && device_ < context.topology().devices_per_node,
-          "invalid device {}: this node has {}", device_, context.topology().devices_per_node);
-  require(invitation.members.empty() || std::ssize(invitation.members) == size_,
-          "{} members are listed for a communicator of {}", invitation.members.size(), size_);
-  context.exchange({lane_}, site, sim::wire::encode(Payload(Open{invitation, context.node()})));
-}
+    : Communicator(begin_open(context, invitation, site).finish().value()) {}
 
 std::optional<Communicator> Communicator::split(int color, int key, std::string name,
                                                 sim::SiteId site) const {
+  return begin_split(color, key, std::move(name), site).finish();
+}
+
+Communicator::Forming Communicator::begin_open(sim::Context& context, const Invitation& invitation,
+                                               sim::SiteId site) {
+  const int size = invitation.size;
+  const int devices = context.topology().devices_per_node;
+  require(invitation.rank >= 0 && invitation.rank < size, "rank {} is not in a communicator of {}",
+          invitation.rank, size);
+  require(invitation.device >= 0 && invitation.device < devices,
+          "invalid device {}: this node has {}", invitation.device, devices);
+  require(invitation.members.empty() || std::ssize(invitation.members) == size,
+          "{} members are listed for a communicator of {}", invitation.members.size(), size);
+  invitation.profile.check();
+
+  Forming forming;
+  Communicator& future = forming.future_;
+  future.context_ = &context;
+  future.lane_ = context.new_lane();
+  future.device_ = invitation.device;
+  future.profile_ = std::make_shared<Profile>(invitation.profile);
+  forming.site_ = site;
+  forming.ticket_ = context.begin_exchange(
+      {future.lane_}, site, sim::wire::encode(Payload(Open{invitation, context.node()})));
+  return forming;
+}
+
+Communicator::Forming Communicator::begin_split(int color, int key, std::string name,
+                                                sim::SiteId site) const {
   require(color >= kNoColor, "invalid color {}", color);
-  Communicator child = *this;
-  child.lane_ = context_->new_lane();
-  const sim::Bytes answer = context_->exchange(
-      {lane_}, site, sim::wire::encode(Payload(Split{color, key, child.lane_, std::move(name)})));
+  Forming forming;
+  forming.future_ = *this;
+  const sim::LaneId child = forming.future_.lane_ = context_->new_lane();
+  forming.site_ = site;
+  forming.ticket_ = context_->begin_exchange(
+      {lane_}, site, sim::wire::encode(Payload(Split{color, key, child, std::move(name)})));
+  return forming;
+}
+
+bool Communicator::Forming::is_ready() const { return future_.context_->is_finished(ticket_); }
+
+std::optional<Communicator> Communicator::Forming::finish() const {
+  const sim::Bytes answer = future_.context_->end_exchange(ticket_, site_);
   if (answer.empty()) return std::nullopt;
   const auto place = sim::wire::decode<Place>(answer);
-  child.rank_ = place.rank;
-  child.size_ = place.size;
-  return child;
+  Communicator formed = future_;
+  formed.rank_ = place.rank;
+  formed.size_ = place.size;
+  return formed;
 }
 
 sim::Event Communicator::run(sim::Stream stream, Call call) const {
   Group group;
   group.add(*this, stream, std::move(call));
   return group.launch();
+}
+
+void Communicator::drain(sim::SiteId site) const {
+  context_->exchange({lane_}, site, sim::wire::encode(Payload(std::vector<Call>())));
 }
 
 void Communicator::destroy(sim::SiteId site) const {
@@ -96,6 +128,11 @@ void Communicator::abort() const {
   destroy();
 }
 
+void Communicator::revoke() const {
+  context_->post(sim::Cancel{lane_});
+  context_->exchange({lane_}, {}, sim::wire::encode(Payload(Revoke{})));
+}
+
 void Group::add(const Communicator& communicator, sim::Stream stream, Call call) {
   require(context_ == nullptr || context_ == communicator.context_,
           "a group holds the calls of one rank");
@@ -103,6 +140,7 @@ void Group::add(const Communicator& communicator, sim::Stream stream, Call call)
           "the stream is on device {}, but the communicator on device {}", stream.device,
           communicator.device_);
   check(call, communicator.rank_, communicator.size_);
+  if (communicator.size_ > 1 && !is_void(call)) communicator.profile_->check(call);
   context_ = communicator.context_;
   add_once(transfer_.streams, stream);
   if (is_void(call)) return;

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstring>
 
+#include "combine.h"
 #include "manyrank/fakecomm/plan.h"
 #include "manyrank/kernels/reduce.h"
 
@@ -31,21 +32,25 @@ class Mover {
     }
   }
 
-  // Block `in_block` of all inputs, round the ring and into the output of rank `last`.
-  void reduce_to(int last, int in_block) const {
-    fold(operands(in_block), {0, first_.count, last}, output(last, 0).data());
+  // Block `in_block` of all inputs, into the output of rank `to`.
+  void reduce_to(const Plan& plan, int to, int in_block) const {
+    const std::vector<kernels::Operand> inputs = operands(in_block);
+    for (Segment segment : plan.segments) {
+      segment.last = plan.position_of(to, segment.channel);
+      combine(plan, segment, first_, inputs, output(to, 0).data());
+    }
   }
 
-  void all_reduce() const {
+  void all_reduce(const Plan& plan) const {
     const std::vector<kernels::Operand> inputs = operands(0);
     std::vector<std::byte*> outputs;
     outputs.reserve(size_);
     for (int rank = 0; rank < size_; ++rank) outputs.push_back(output(rank, 0).data());
     const std::uint64_t piece = kPieceBytes / width_;
-    for (const Segment& segment : ring_all_reduce(first_.type, first_.count, size_)) {
+    for (const Segment& segment : plan.segments) {
       for (std::uint64_t begin = segment.begin; begin < segment.end; begin += piece) {
         const std::uint64_t end = std::min(begin + piece, segment.end);
-        fold(inputs, {begin, end, segment.last}, outputs[0]);
+        combine(plan, {begin, end, segment.last, segment.channel}, first_, inputs, outputs[0]);
         for (int rank = 1; rank < size_; ++rank) {
           std::memcpy(outputs[rank] + begin * width_, outputs[0] + begin * width_,
                       (end - begin) * width_);
@@ -83,13 +88,6 @@ class Mover {
     return all;
   }
 
-  void fold(std::vector<kernels::Operand> ring, const Segment& segment, std::byte* out) const {
-    std::ranges::rotate(ring, ring.begin() + segment.last + 1);
-    for (kernels::Operand& operand : ring) operand.data += segment.begin * width_;
-    kernels::reduce(first_.type, first_.reduce_op, ring, out + segment.begin * width_,
-                    segment.end - segment.begin);
-  }
-
   const sim::Engine& engine_;
   std::span<const Party> parties_;
   const Call& first_;
@@ -99,17 +97,24 @@ class Mover {
 
 }  // namespace
 
-void move_collective(const sim::Engine& engine, std::span<const Party> parties) {
+void move_collective(const sim::Engine& engine, std::span<const Party> parties,
+                     const Profile& profile, std::uint64_t sequence) {
   const Mover mover(engine, parties);
   const Op op = parties.front().call->op;
   const int root = parties.front().call->peer;
   const auto size = static_cast<int>(parties.size());
-  if (op == Op::all_reduce) return mover.all_reduce();
-  if (op == Op::reduce) return mover.reduce_to(root, 0);
+  Plan plan;
+  if (reduces(op)) {
+    std::vector<int> nodes(size);
+    std::ranges::transform(parties, nodes.begin(), &Party::node);
+    plan = make_plan(profile, *parties.front().call, nodes, sequence);
+  }
+  if (op == Op::all_reduce) return mover.all_reduce(plan);
+  if (op == Op::reduce) return mover.reduce_to(plan, root, 0);
   for (int rank = 0; rank < size; ++rank) {
     switch (op) {
       case Op::reduce_scatter:
-        mover.reduce_to(rank, rank);
+        mover.reduce_to(plan, rank, rank);
         break;
       case Op::broadcast:
         mover.copy(root, 0, rank, 0);

@@ -25,6 +25,7 @@ class Network final : public sim::Fabric {
   }
 
   void cancel(TransferId transfer) override {
+    rendezvous_.leave(transfer);
     const auto active = active_.extract(transfer);
     if (active.empty()) return;
     // A lane has one started transfer at a time, so all that these members posted is its.
@@ -49,7 +50,7 @@ class Network final : public sim::Fabric {
 
   [[nodiscard]] std::optional<sim::Finding> diagnose(const Engine& engine) const override {
     for (const auto& [key, seat] : seats_) {
-      if (seat.rank != 0) continue;
+      if (seat.rank != 0 || seat.clique->revoked) continue;
       if (auto finding = check_collective(engine, *seat.clique)) return finding;
     }
     return std::nullopt;
@@ -70,7 +71,16 @@ class Network final : public sim::Fabric {
     auto formed = rendezvous_.arrive(engine, transfer, request, std::move(open));
     if (!formed) return;
     found(std::move(formed->clique));
-    for (const TransferId member : formed->transfers) engine.finish(member);
+    const auto size = static_cast<int>(formed->transfers.size());
+    for (int rank = 0; rank < size; ++rank) {
+      engine.finish(formed->transfers[rank], sim::wire::encode(Place{rank, size}));
+    }
+  }
+
+  void start(Engine& engine, TransferId transfer, const sim::Submit& request, Revoke /*revoke*/) {
+    const auto seat = seats_.find({transfer.context, request.lanes.at(0)});
+    if (seat != seats_.end()) seat->second.clique->revoked = true;
+    engine.finish(transfer);
   }
 
   void start(Engine& engine, TransferId transfer, const sim::Submit& request, Close /*close*/) {
@@ -86,6 +96,7 @@ class Network final : public sim::Fabric {
 
   void start(Engine& engine, TransferId transfer, const sim::Submit& request,
              std::vector<Call> calls) {
+    if (calls.empty()) return engine.finish(transfer);
     if (!activate(engine, transfer, request, calls.size())) return;
     for (Call& call : calls) {
       const Seat& seat = seats_.at({transfer.context, call.communicator});
@@ -158,17 +169,19 @@ class Network final : public sim::Fabric {
   }
 
   void match_collective(Engine& engine, Clique& clique) {
+    const auto splits = [](const Member& m) { return m.collectives.front().call.op == Op::split; };
+    if (clique.revoked && !std::ranges::all_of(clique.members, splits)) return;
     if (auto finding = check_collective(engine, clique)) return engine.report(*finding);
     std::vector<Party> parties;
     parties.reserve(clique.members.size());
     for (const Member& member : clique.members) {
-      parties.push_back({member.context, &member.collectives.front().call});
+      parties.push_back({member.context, &member.collectives.front().call, member.node});
     }
     std::vector<sim::Bytes> results(clique.size());
     if (parties.front().call->op == Op::split) {
       results = split(clique);
     } else {
-      move_collective(engine, parties);
+      move_collective(engine, parties, clique.profile, clique.collectives_done);
     }
     ++clique.collectives_done;
     for (int rank = 0; rank < clique.size(); ++rank) {
@@ -191,7 +204,7 @@ class Network final : public sim::Fabric {
     std::vector<sim::Bytes> places(parent.size());
     for (auto& [color, ranks] : by_color) {
       std::ranges::stable_sort(ranks, {}, [&](int rank) { return wish(rank).key; });
-      Clique child{.name = wish(ranks.front()).name};
+      Clique child{.name = wish(ranks.front()).name, .profile = parent.profile};
       for (const int rank : ranks) {
         const Member& member = parent.members[rank];
         places[rank] = sim::wire::encode(Place{child.size(), static_cast<int>(ranks.size())});
@@ -213,7 +226,10 @@ class Network final : public sim::Fabric {
   static void explain(const Seat& seat, std::vector<sim::StuckCall>& calls) {
     const Clique& clique = *seat.clique;
     const auto add = [&](const Posted& posted) -> std::vector<sim::Need>& {
-      calls.push_back({describe(clique, posted.call) + clique.where(), posted.call.site});
+      calls.push_back({describe(clique, posted.call) + clique.where(),
+                       posted.call.site,
+                       {},
+                       seat.member().job_rank});
       return calls.back().needs;
     };
     const auto need = [](const Member& other) {

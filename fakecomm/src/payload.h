@@ -8,7 +8,7 @@
 
 namespace manyrank::fakecomm {
 
-// The new communicator is the transfer's lane.
+// The new communicator is the transfer's lane. Answered with a Place.
 struct Open {
   Invitation invitation;
   int node = 0;
@@ -29,8 +29,9 @@ struct Place {
   int size = 0;
 };
 
+struct Revoke {};
 struct Close {};
 
-using Payload = std::variant<Open, Split, std::vector<Call>, Close>;
+using Payload = std::variant<Open, Split, std::vector<Call>, Revoke, Close>;
 
 }  // namespace manyrank::fakecomm

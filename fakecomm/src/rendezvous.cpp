@@ -9,7 +9,8 @@ namespace manyrank::fakecomm {
 std::optional<Rendezvous::Formed> Rendezvous::arrive(sim::Engine& engine, sim::TransferId transfer,
                                                      const sim::Submit& request, Open open) {
   const Invitation invitation = open.invitation;
-  const int known_rank = engine.context(transfer.context).rank;
+  const int known_rank =
+      invitation.job_rank >= 0 ? invitation.job_rank : engine.context(transfer.context).rank;
   Arrival arrival{transfer, request.lanes.at(0), request.site,
                   known_rank >= 0 ? known_rank : invitation.rank, std::move(open)};
   Arrivals& arrivals = forming_[invitation.id];
@@ -25,7 +26,8 @@ std::optional<Rendezvous::Formed> Rendezvous::arrive(sim::Engine& engine, sim::T
     return std::nullopt;
   }
 
-  Formed formed{.clique = {.name = arrivals.begin()->second.open.invitation.name}};
+  const Invitation& first = arrivals.begin()->second.open.invitation;
+  Formed formed{.clique = {.name = first.name, .profile = first.profile}};
   for (const auto& [rank, member] : arrivals) {
     formed.clique.members.push_back({member.transfer.context, member.lane, member.job_rank,
                                      member.open.node, member.open.invitation.device});
@@ -34,6 +36,14 @@ std::optional<Rendezvous::Formed> Rendezvous::arrive(sim::Engine& engine, sim::T
   }
   forming_.erase(invitation.id);
   return formed;
+}
+
+void Rendezvous::leave(sim::TransferId transfer) {
+  const auto claim = claims_.extract(transfer);
+  if (claim.empty()) return;
+  const auto& [id, rank] = claim.mapped();
+  forming_.at(id).erase(rank);
+  if (forming_.at(id).empty()) forming_.erase(id);
 }
 
 std::optional<sim::StuckCall> Rendezvous::explain(const sim::Engine& engine,
@@ -45,7 +55,9 @@ std::optional<sim::StuckCall> Rendezvous::explain(const sim::Engine& engine,
   const Invitation& invitation = own.open.invitation;
 
   sim::StuckCall call{invitation.purpose.empty() ? "creating a communicator" : invitation.purpose,
-                      own.site};
+                      own.site,
+                      {},
+                      own.job_rank};
   if (!invitation.name.empty()) call.what += " in " + invitation.name;
   for (int rank = 0; rank < invitation.size; ++rank) {
     if (arrivals.contains(rank)) continue;
@@ -65,14 +77,20 @@ std::optional<sim::Finding> Rendezvous::check_claim(const sim::Engine& engine,
   if (present.empty()) return std::nullopt;
   const auto same_rank = present.find(newcomer.open.invitation.rank);
   const Arrival& other = (same_rank != present.end() ? same_rank : present.begin())->second;
-  if (same_rank == present.end() && other.open.invitation.size == newcomer.open.invitation.size) {
+  const bool places_agree =
+      same_rank == present.end() && other.open.invitation.size == newcomer.open.invitation.size;
+  if (places_agree && other.open.invitation.profile == newcomer.open.invitation.profile)
     return std::nullopt;
-  }
   sim::Explanation explanation;
   for (const Arrival* arrival : {&other, &newcomer}) {
     const Invitation& invitation = arrival->open.invitation;
     explanation.add(arrival->job_rank, engine.site(arrival->transfer.context, arrival->site),
                     fmt::format("joins as member {} of {}", invitation.rank, invitation.size));
+  }
+  if (places_agree) {
+    return explanation.finish(sim::FindingKind::group_mismatch,
+                              "the ranks disagree on the order of reduction",
+                              "Give NCCL_ALGO, NCCL_PROTO and their kin one value on all ranks.");
   }
   return explanation.finish(sim::FindingKind::group_mismatch,
                             "the ranks disagree on who is in a communicator",

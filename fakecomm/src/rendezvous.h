@@ -21,6 +21,7 @@ class Rendezvous {
   // Returns the communicator if this was its last member. Reports members that disagree.
   std::optional<Formed> arrive(sim::Engine& engine, sim::TransferId transfer,
                                const sim::Submit& request, Open open);
+  void leave(sim::TransferId transfer);
   [[nodiscard]] std::optional<sim::StuckCall> explain(const sim::Engine& engine,
                                                       sim::TransferId transfer) const;
 

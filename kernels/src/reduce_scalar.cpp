@@ -37,12 +37,13 @@ typename A::Value fold_element(const Fold& fold, std::size_t index) {
         result = A::min(input(i), result);
         break;
       case ReduceOp::premul_sum:
-        result = A::mul_add(input(i), scale(i), result);
+        result = fold.fused() ? A::mul_add(input(i), scale(i), result)
+                              : A::add(A::mul(input(i), scale(i)), result);
         break;
     }
   }
   if constexpr (std::is_integral_v<typename A::Value>) {
-    if (fold.op() == ReduceOp::avg) result = A::divide(result, fold.size());
+    if (fold.op() == ReduceOp::avg) result = A::divide(result, fold.ranks());
   }
   return result;
 }
@@ -94,8 +95,8 @@ void fold_scalar(const Fold& fold, std::byte* out, std::size_t begin, std::size_
 }
 
 void reduce_scalar(DataType type, ReduceOp op, std::span<const Operand> operands, std::byte* out,
-                   std::size_t count) {
-  fold_scalar(Fold(type, op, operands), out, 0, count);
+                   std::size_t count, Variant variant) {
+  fold_scalar(Fold(type, op, operands, variant), out, 0, count);
 }
 
 }  // namespace manyrank::kernels

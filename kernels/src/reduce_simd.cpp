@@ -49,7 +49,9 @@ void fold_vectors(const Fold& fold, std::byte* out, std::size_t count) {
       } else if constexpr (kOp == ReduceOp::min) {
         result = min_lanes(input, result);
       } else {
-        result = L::mul_add(input, L::splat(static_cast<Bits>(fold.scale(i))), result, unsure);
+        const auto scale = L::splat(static_cast<Bits>(fold.scale(i)));
+        result = fold.fused() ? L::mul_add(input, scale, result, unsure)
+                              : L::round(hn::Add(L::round(hn::Mul(input, scale)), result));
       }
     }
     if (unsure) {
@@ -105,8 +107,8 @@ namespace manyrank::kernels {
 HWY_EXPORT(fold_simd);
 
 void reduce(DataType type, ReduceOp op, std::span<const Operand> operands, std::byte* out,
-            std::size_t count) {
-  const Fold fold(type, op, operands);
+            std::size_t count, Variant variant) {
+  const Fold fold(type, op, operands, variant);
   if (fold.is_copy()) return fold_scalar(fold, out, 0, count);
   HWY_DYNAMIC_DISPATCH(fold_simd)(fold, out, count);
 }

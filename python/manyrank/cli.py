@@ -1,5 +1,6 @@
 """The `manyrank` command."""
 
+import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -8,8 +9,28 @@ from typing import Any
 import click
 
 from manyrank import _core
-from manyrank.launch import command, script, supervisor
+from manyrank.launch import command, native_programs, script, supervisor
 from manyrank.settings import MAX_RANKS, Settings, UsageError, make_settings
+
+# Options that only set a variable, which each rank reads when it makes a communicator.
+PROFILE_OPTIONS = {
+    "order": ("MANYRANK_ORDER", "nccl|exact|shuffled", "How reductions are ordered."),
+    "seed": ("MANYRANK_SEED", "N", "The seed of --order shuffled."),
+    "algo": ("NCCL_ALGO", "LIST", "As NCCL_ALGO; the tree is 'ring;allreduce:tree'."),
+    "proto": ("NCCL_PROTO", "LIST", "As NCCL_PROTO."),
+    "channels": ("NCCL_MAX_NCHANNELS", "N", "As NCCL_MAX_NCHANNELS."),
+    "ring": (
+        "MANYRANK_RING",
+        "RANKS",
+        "The ring's order, like 0,2,1,3; with ';' for each channel.",
+    ),
+    "nccl_version": (
+        "MANYRANK_NCCL_VERSION",
+        "X.Y.Z",
+        "Whose orders to follow.  [default: 2.28.9]",
+    ),
+    "arch": ("MANYRANK_ARCH", "N", "Whose arithmetic to follow, as in sm_90.  [default: 90]"),
+}
 
 Command = Callable[..., None]
 
@@ -37,12 +58,17 @@ def job_options(function: Command) -> Command:
             help="Fill fresh device memory with NaN, so that reading it shows.  [default: poison]",
         ),
     ]
+    for name, (_, metavar, text) in PROFILE_OPTIONS.items():
+        options.append(click.option(f"--{name.replace('_', '-')}", metavar=metavar, help=text))
     for option in reversed(options):
         function = option(function)
     return function
 
 
 def checked_settings(ranks: int, **options: Any) -> Settings:
+    for name, (variable, _, _) in PROFILE_OPTIONS.items():
+        if (value := options.pop(name)) is not None:
+            os.environ[variable] = value
     try:
         return make_settings(ranks, **options)
     except UsageError as error:
@@ -92,4 +118,15 @@ def execute(devices: int, words: tuple[str, ...], **options: Any) -> None:
     settings = checked_settings(devices, **options)
     if shutil.which(words[0]) is None:
         raise click.UsageError(f"there is no command {words[0]!r}, or it is not executable")
+    try:
+        os.environ.update(native_programs.variables_for(words))
+    except UsageError as error:
+        raise click.UsageError(str(error)) from None
     supervisor.supervise(command.CommandJob(settings, words))
+
+
+@main.command()
+@click.option("--headers", is_flag=True, help="Print the folder of nccl.h and cuda_runtime.h.")
+def libdir(headers: bool) -> None:
+    """Print the folder of libnccl.so.2 and libcudart.so.13, for LD_LIBRARY_PATH."""
+    click.echo(native_programs.HEADERS if headers else native_programs.LIBRARIES)

@@ -51,6 +51,7 @@ def make_settings(
         raise UsageError(f"{ranks} ranks need from 1 to {ranks} nodes, not {nodes}")
     memory = _or_variable(memory, MEMORY_VARIABLE)
     try:
+        _core.check_profile()
         topology = _core.Topology(ranks, nodes)
         if memory is not None:
             topology.device_memory = _core.parse_size(memory.encode(errors="replace"))

@@ -2,8 +2,9 @@
 
 #include <pybind11/pybind11.h>
 
-#include "hosting.h"
 #include "manyrank/fakecomm/network.h"
+#include "manyrank/fakecomm/profile.h"
+#include "manyrank/sim/hosting.h"
 #include "manyrank/sim/job_server.h"
 #include "manyrank/sim/os.h"
 
@@ -19,8 +20,13 @@ PYBIND11_MODULE(_core, module) {
   module.def("signal_when_orphaned", &sim::os::signal_when_orphaned);
   module.def("remove_openmp_leftovers", &sim::os::remove_openmp_leftovers);
   module.def("resolve_names_locally", &sim::os::resolve_names_locally);
-  module.def("host_until_exit", &manyrank::host_until_exit);
-  module.def("finish_hosting", &manyrank::finish_hosting);
+  module.def("host_until_exit", [](const sim::Topology& topology, double timeout,
+                                   std::string report_path) {
+    return sim::host_until_exit({.topology = topology, .stall_seconds = timeout},
+                                manyrank::fakecomm::make_network(), std::move(report_path));
+  });
+  module.def("check_profile", [] { manyrank::fakecomm::Profile::from_environment(); });
+  module.def("finish_hosting", &sim::finish_hosting);
 
   py::class_<sim::Topology>(module, "Topology")
       .def(py::init(&sim::Topology::for_ranks), py::arg("ranks"), py::arg("nodes") = 1)

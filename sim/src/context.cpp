@@ -85,6 +85,13 @@ void Context::synchronize_device(int device) {
   synchronize(all);
 }
 
+void Context::catch_up(Stream stream) {
+  Lock lock(mutex_);
+  if (auto tickets = unfinished(streams_[stream].tail); !tickets.empty()) {
+    hold(lock, std::move(tickets), Hold::tensor_op);
+  }
+}
+
 bool Context::query(const Event& event) {
   Lock lock(mutex_);
   if (!asked_about_.covers(event)) {
@@ -137,10 +144,25 @@ Event Context::submit(Transfer transfer) {
 }
 
 Bytes Context::exchange(std::vector<LaneId> lanes, SiteId site, Bytes payload) {
-  Lock lock(mutex_);
+  return end_exchange(begin_exchange(std::move(lanes), site, std::move(payload)), site);
+}
+
+Ticket Context::begin_exchange(std::vector<LaneId> lanes, SiteId site, Bytes payload) {
+  const Lock lock(mutex_);
   const Ticket ticket{++last_ticket_};
   link_->post(Submit{ticket, {}, std::move(lanes), site, std::move(payload)});
   pending_[ticket] = {};
+  return ticket;
+}
+
+bool Context::is_finished(Ticket ticket) {
+  Lock lock(mutex_);
+  if (pending_.contains(ticket)) hold(lock, {}, Hold::host_sync);
+  return !pending_.contains(ticket);
+}
+
+Bytes Context::end_exchange(Ticket ticket, SiteId site) {
+  Lock lock(mutex_);
   // Another thread's reply may carry the result, and that thread may not have absorbed it yet.
   while (pending_.contains(ticket)) hold(lock, {ticket}, Hold::host_sync, site);
   auto result = results_.extract(ticket);

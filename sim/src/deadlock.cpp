@@ -40,7 +40,7 @@ class Scene {
     std::ranges::stable_sort(order, {}, [&](ContextId id) { return engine.context(id).rank; });
     for (const ContextId id : order) add_waiter(id, by_context[id]);
     for (const auto& [rank, id] : needed_) {
-      if (!id || !by_context.contains(*id)) add_absentee(rank, id);
+      if (std::ranges::count(waiting, rank) == 0) add_absentee(rank, id);
     }
   }
 
@@ -51,30 +51,33 @@ class Scene {
  private:
   void add_waiter(ContextId id, std::vector<const StuckCall*> calls) {
     const ContextState& context = engine_.context(id);
-    waiting.push_back(context.rank);
     calls.resize(std::min(calls.size(), kCallsShownPerRank));
     std::set<SiteId> shown;
     for (const StuckCall* call : calls) {
+      const int rank = call->rank >= 0 ? call->rank : context.rank;
+      if (std::ranges::count(waiting, rank) == 0) waiting.push_back(rank);
       std::vector<int> ranks;
       for (const Need& need : call->needs) {
         ranks.push_back(need.rank);
         needed_.try_emplace(need.rank, need.context ? need.context : seat_of(need.rank));
       }
       shown.insert(call->site);
-      explanation.add(context.rank, engine_.site(id, call->site),
+      explanation.add(rank, engine_.site(id, call->site),
                       ranks.empty()
                           ? call->what
                           : fmt::format("{} waits for {}", call->what, name_ranks(ranks)));
     }
     for (const Await& wait : context.waits) {
       if (shown.contains(wait.site)) continue;
-      explanation.add(context.rank, engine_.site(id, wait.site), std::string(describe(wait.hold)));
+      explanation.add(waiting.back(), engine_.site(id, wait.site),
+                      std::string(describe(wait.hold)));
     }
   }
 
   void add_absentee(int rank, std::optional<ContextId> id) {
     if (!id) return explanation.add(rank, {}, "has not joined the job");
     const ContextState& context = engine_.context(*id);
+    if (!context.waits.empty()) return explanation.add(rank, {}, "has not made the call");
     const std::string calls = counted(context.checked_calls, "NCCL call");
     if (context.finished) finished.push_back(rank);
     explanation.add(rank, {},

@@ -14,11 +14,16 @@ namespace {
 Finding exception_finding(int rank, Fail failure) {
   Explanation explanation;
   explanation.add(rank, failure.site, std::move(failure.error));
+  if (failure.kind == FindingKind::invalid_buffer) {
+    return explanation.finish(
+        failure.kind, fmt::format("rank {} passes a bad buffer", rank),
+        "Pass memory of the communicator's device, large enough for the count.");
+  }
   Finding finding =
       failure.kind == FindingKind::out_of_memory
           ? explanation.finish(failure.kind, fmt::format("rank {} ran out of memory", rank),
                                "Use less device memory, or raise the cap with --memory.")
-          : explanation.finish(failure.kind, fmt::format("rank {} raised an exception", rank),
+          : explanation.finish(failure.kind, fmt::format("rank {} failed", rank),
                                "Fix this error first; what other ranks did next follows from it.");
   finding.traceback = std::move(failure.traceback);
   return finding;
@@ -134,9 +139,10 @@ void Engine::apply(ContextId /*id*/, Notice request) {
 }
 
 void Engine::apply(ContextId id, Fail request) {
-  if (aborted() || state(id).rank < 0) return;
+  const int rank = request.rank >= 0 ? request.rank : state(id).rank;
+  if (aborted() || rank < 0) return;
   ended_by_exception_ = true;
-  report(exception_finding(state(id).rank, std::move(request)));
+  report(exception_finding(rank, std::move(request)));
 }
 
 void Engine::apply(ContextId id, Exit request) {
@@ -202,8 +208,7 @@ void Engine::refresh(ContextId id) {
                                     aborted() ? to_text(report_.findings.front()) : ""});
     return true;
   });
-  const bool running =
-      context.rank >= 0 && !context.finished && std::ssize(context.waits) < context.threads;
+  const bool running = context.rank >= 0 && context.has_free_thread();
   running_ranks_ += static_cast<int>(running) - static_cast<int>(context.running);
   context.running = running;
   if (context.finished && context.transfers.empty()) context.memory.reset();

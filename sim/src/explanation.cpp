@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "manyrank/sim/code_site.h"
+
 namespace manyrank::sim {
 namespace {
 
@@ -37,6 +39,7 @@ std::string name_site(const Site& site) {
   std::error_code ignored;
   const std::string here = std::filesystem::current_path(ignored).string() + "/";
   const std::size_t skip = here.size() > 1 && site.file.starts_with(here) ? here.size() : 0;
+  if (site.line == 0) return site.file.substr(skip);
   return fmt::format("{}:{}", site.file.substr(skip), site.line);
 }
 
@@ -44,7 +47,8 @@ std::string counted(std::uint64_t count, std::string_view noun) {
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
 }
 
-void Explanation::add(int rank, const Site& site, std::string what, bool odd_one) {
+void Explanation::add(int rank, const Site& where, std::string what, bool odd_one) {
+  const Site site = source_line_of(where);
   if (site.known()) sites_.push_back({rank, site});
   const auto same = std::ranges::find_if(
       rows_, [&](const Row& row) { return row.site == site && row.what == what; });

@@ -1,24 +1,17 @@
 #include "manyrank/sim/job_server.h"
 
-#include <chrono>
 #include <mutex>
 #include <thread>
 
 #include "channel.h"
 #include "manyrank/sim/engine.h"
 #include "remote_space.h"
+#include "watchdog.h"
 
 namespace manyrank::sim {
 namespace {
 
-using Clock = std::chrono::steady_clock;
 constexpr int kTickMilliseconds = 250;
-
-// Asking for news is no progress: a rank that polls forever must still meet the watchdog.
-bool is_progress(const Request& request) {
-  const auto* wait = std::get_if<Await>(&request);
-  return wait == nullptr || !wait->tickets.empty();
-}
 
 }  // namespace
 
@@ -27,6 +20,7 @@ class JobServer::Impl {
   Impl(const ServerOptions& options, std::unique_ptr<Fabric> fabric)
       : options_(options),
         engine_(std::move(fabric), options.seats),
+        watchdog_(options.stall_seconds),
         ledger_file_(os::shared_memory(ledger_bytes())),
         ledger_(ledger_file_, ledger_bytes()) {
     std::tie(listener_, address_) = os::listen_local();
@@ -35,7 +29,6 @@ class JobServer::Impl {
   }
 
   void start() {
-    last_progress_ = Clock::now();
     thread_ = std::thread([this] { serve(); });
   }
 
@@ -100,7 +93,7 @@ class JobServer::Impl {
             read(peers_[index - 2]);
           }
         }
-        watch_clock();
+        watchdog_.check(engine_);
       } catch (const std::exception& error) {
         engine_.report({.kind = FindingKind::rank_failed,
                         .message = std::string("manyrank's engine failed: ") + error.what()});
@@ -145,20 +138,8 @@ class JobServer::Impl {
   }
 
   void handle(ContextId id, Request request) {
-    if (is_progress(request)) {
-      last_progress_ = Clock::now();
-      settled_ = false;
-    }
+    watchdog_.hear(request);
     engine_.handle(id, std::move(request));
-  }
-
-  void watch_clock() {
-    const double quiet = std::chrono::duration<double>(Clock::now() - last_progress_).count();
-    const bool stalled = options_.stall_seconds > 0 && quiet >= options_.stall_seconds;
-    if ((stalled || quiet >= options_.settle_seconds) && !std::exchange(settled_, true)) {
-      engine_.settle();
-    }
-    if (stalled) engine_.declare_stall(options_.stall_seconds);
   }
 
   void deliver() {
@@ -174,14 +155,13 @@ class JobServer::Impl {
   ServerOptions options_;
   std::mutex mutex_;
   Engine engine_;
+  Watchdog watchdog_;
   os::Fd ledger_file_;
   os::Mapping ledger_;
   os::Fd listener_;
   std::string address_;
   os::Fd verdict_in_, verdict_out_, stop_in_, stop_out_;
   std::vector<Peer> peers_;  // only the serving thread adds and removes
-  Clock::time_point last_progress_;
-  bool settled_ = false;
   bool announced_ = false;
   std::thread thread_;
 };

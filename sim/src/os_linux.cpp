@@ -1,13 +1,17 @@
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <fmt/format.h>
+#include <link.h>
 #include <nss.h>
 #include <poll.h>
 #include <pthread.h>
+#include <spawn.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <array>
@@ -220,6 +224,46 @@ std::vector<std::size_t> wait_readable(std::span<const int> fds, int millisecond
     if (watched[index].revents != 0) readable.push_back(index);
   }
   return readable;
+}
+
+std::pair<std::string, std::uint64_t> locate_code(const void* code) {
+  Dl_info symbol{};
+  link_map* binary = nullptr;
+  if (dladdr1(code, &symbol, reinterpret_cast<void**>(&binary), RTLD_DL_LINKMAP) == 0) return {};
+  std::error_code ignored;
+  const char* const name = binary->l_name[0] != '\0' ? binary->l_name : "/proc/self/exe";
+  return {std::filesystem::canonical(name, ignored),
+          reinterpret_cast<std::uintptr_t>(code) - binary->l_addr};
+}
+
+std::string output_of(const std::vector<std::string>& command) {
+  std::vector<char*> words;
+  words.reserve(command.size() + 1);
+  for (const std::string& word : command) words.push_back(const_cast<char*>(word.c_str()));
+  words.push_back(nullptr);
+  auto [source, sink] = socket_pair();
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_adddup2(&actions, sink.get(), STDOUT_FILENO);
+  posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, "/dev/null", O_WRONLY, 0);
+  pid_t child = 0;
+  const int failure = posix_spawnp(&child, words[0], &actions, nullptr, words.data(), environ);
+  posix_spawn_file_actions_destroy(&actions);
+  if (failure != 0) return {};
+  sink = {};
+
+  std::vector<std::byte> bytes;
+  const int fd = source.get();
+  for (Fd unused; receive(source, bytes, unused);) wait_readable({&fd, 1}, -1);
+  waitpid(child, nullptr, 0);
+  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+}
+
+bool has_had_threads() {
+  // Looked up by name, because glibc has it only from 2.32.
+  static const auto* const single =
+      static_cast<const char*>(dlsym(RTLD_DEFAULT, "__libc_single_threaded"));
+  return single == nullptr || *single == 0;
 }
 
 std::string signal_name(int signal) {

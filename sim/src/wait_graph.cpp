@@ -28,7 +28,7 @@ WaitGraph::WaitGraph(const Engine& engine, Assumptions assumptions)
 bool WaitGraph::host_is_free(ContextId id) const {
   const ContextState& context = engine_.context(id);
   if (context.finished) return false;
-  if (std::ssize(context.waits) < context.threads) return true;
+  if (context.has_free_thread()) return true;
   return std::ranges::any_of(context.waits, [&](const Await& wait) {
     return (wait.bystanders && assumptions_.bystanders_act) ||
            (wait.hold == Hold::tensor_op && assumptions_.tensor_ops_queue) ||

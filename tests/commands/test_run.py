@@ -92,6 +92,31 @@ def test_a_script_may_name_its_own_port(shell):
     assert outcome.clean().report["checked_calls"] == 2
 
 
+# Rank 1 has 256 and the others 0.75. In bfloat16, the next value above 256 is 258.
+@pytest.mark.parametrize(
+    ("options", "total"),
+    [
+        ([], 256),  # ((256 + 0.75) + 0.75) + 0.75
+        (["--ring", "0,2,3,1"], 258),  # ((0.75 + 0.75) + 256) + 0.75
+        (["--algo", "ring;allreduce:tree"], 258),  # 0.75 + (256 + (0.75 + 0.75))
+        (["--order", "exact"], 258),
+    ],
+)
+def test_the_order_of_reduction_can_be_chosen(shell, options, total):
+    body = """
+        value = 256 if join() == 1 else 0.75
+        dist.all_reduce(x := ones(1, dtype=torch.bfloat16) * value)
+        print(int(x.item()))
+        """
+    assert shell.run(4, body, *options).clean().out == f"{total}\n" * 4
+
+
+def test_an_order_that_cannot_be_reproduced_is_refused_by_name(shell):
+    outcome = shell.run(2, "join()\ndist.all_reduce(ones(1))", "--algo", "nvls")
+    assert outcome.status == 1
+    assert "cannot reproduce the order of all_reduce under NCCL_ALGO=NVLS" in outcome.err
+
+
 def test_poison_can_be_switched_off(shell):
     outcome = shell.run(1, 'print(torch.empty(1, device="cuda").item())', "--no-poison")
     assert outcome.clean().out == "0.0\n"
@@ -119,6 +144,9 @@ def test_a_failing_script_gives_status_one(shell, body, words):
         ("run -n 2 --memory lots script.py", "'lots' is not a size"),
         ("run -n 2 --timeout soon script.py", "number of seconds"),
         ("run -n 2 --report no/such/r.json script.py", "there is no folder"),
+        ("run -n 2 --algo star script.py", "'star' is none of Ring, Tree"),
+        ("run -n 2 --ring 0,0 script.py", "each rank from 0 on once"),
+        ("run -n 2 --arch 75 script.py", "not 75"),
         ("run script.py", "Missing option"),
         ("exec --devices 65 -- true", "at most 64 devices"),
         ("exec --devices 2 -- no-such-command", "no command 'no-such-command'"),

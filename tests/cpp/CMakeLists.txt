@@ -3,13 +3,18 @@ include(GoogleTest)
 
 add_executable(manyrank_tests EXCLUDE_FROM_ALL
   collectives_test.cpp
+  cuda_test.cpp
   engine_test.cpp
   findings_test.cpp
+  framework_test.cpp
   hosts.cpp
   kernels_test.cpp
   memory_test.cpp
+  nccl_test.cpp
+  orders_test.cpp
+  random_programs_test.cpp
   ring_test.cpp
   text_test.cpp)
-target_link_libraries(manyrank_tests PRIVATE manyrank::fakecomm hwy::hwy GTest::gtest_main)
-target_compile_options(manyrank_tests PRIVATE -O1 -ffp-contract=off)
+target_link_libraries(manyrank_tests PRIVATE manyrank::testing hwy::hwy GTest::gtest_main)
+target_compile_options(manyrank_tests PRIVATE -O1 -g1 -ffp-contract=off)
 gtest_discover_tests(manyrank_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 300)

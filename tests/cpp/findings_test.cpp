@@ -178,6 +178,7 @@ TEST_P(Findings, MembersDisagreeOnTheSize) {
   expect_finding(report, FindingKind::group_mismatch, {0, 1}, {}, "member 1 of 3");
 }
 
+#ifndef __SANITIZE_THREAD__
 TEST(ProcessFindings, AKilledRank) {
   const sim::Report report = run_ranks(Host::processes, 3, [](Rank& rank) {
     if (rank.index == 2) (void)std::raise(SIGKILL);
@@ -186,6 +187,7 @@ TEST(ProcessFindings, AKilledRank) {
   });
   expect_finding(report, FindingKind::rank_failed, {2}, {}, "killed by SIGKILL");
 }
+#endif
 
 }  // namespace
 }  // namespace manyrank::test

@@ -1,53 +1,16 @@
 #include "hosts.h"
 
-#include <sys/wait.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <map>
-
-#include "manyrank/fakecomm/network.h"
-#include "manyrank/sim/job_server.h"
-#include "manyrank/sim/thread_job.h"
 
 namespace manyrank::test {
-namespace {
 
-sim::Report run_processes(const sim::Topology& topology, const sim::RankBody& body) {
-  const int ranks = topology.devices();
-  sim::JobServer server({.topology = topology, .seats = ranks}, fakecomm::make_network());
-  std::map<pid_t, int> children;
-  (void)std::fflush(nullptr);
-  for (int rank = 0; rank < ranks; ++rank) {
-    const pid_t child = fork();
-    if (child == 0) {
-      sim::Context context(sim::join_job(server.address(), 0, rank),
-                           std::make_shared<sim::Embedding>());
-      const bool passed = sim::run_rank(context, rank, body) && !testing::Test::HasFailure();
-      (void)std::fflush(nullptr);
-      _exit(passed ? 0 : 1);
-    }
-    children[child] = rank;
-  }
-  server.start();
-  for (int left = ranks; left > 0; --left) {
-    int status = 0;
-    const int rank = children.at(wait(&status));
-    server.rank_exited(rank, WIFSIGNALED(status)
-                                 ? sim::Exit{sim::Exit::Cause::signal, WTERMSIG(status)}
-                                 : sim::Exit{sim::Exit::Cause::status, WEXITSTATUS(status)});
-  }
-  return server.stop();
-}
-
-}  // namespace
-
-Rank::Rank(sim::Context& context, int index, int size)
+Rank::Rank(sim::Context& context, int index, int size, const Profile& profile)
     : context(context),
       index(index),
       size(size),
       stream{index, 0},
-      world(context, {"world", index, size, index}) {}
+      world(context,
+            {.id = "world", .rank = index, .size = size, .device = index, .profile = profile}) {}
 
 std::span<float> Rank::floats(const Floats& values) {
   auto* const memory =
@@ -75,14 +38,28 @@ Call Rank::call(Op op, std::span<const float> in, std::span<float> out, int peer
           .site = context.intern({where.file_name(), static_cast<int>(where.line())})};
 }
 
-sim::Report run_ranks(Host host, int ranks, const std::function<void(Rank&)>& body) {
-  const sim::Topology topology = sim::Topology::for_ranks(ranks, 1);
-  const sim::RankBody live = [&](sim::Context& context, int index) {
-    Rank rank(context, index, ranks);
+sim::Report run_ranks(Host host, int ranks, const std::function<void(Rank&)>& body,
+                      const Profile& profile) {
+  return run_in_test({.ranks = ranks, .host = host}, [&](manyrank::Rank& outer) {
+    Rank rank(outer.context(), outer.index(), ranks, profile);
     body(rank);
-  };
-  return host == Host::threads ? sim::run_threads(topology, fakecomm::make_network(), live)
-                               : run_processes(topology, live);
+  });
+}
+
+std::vector<Host> all_hosts() {
+#ifdef __SANITIZE_THREAD__  // it follows neither fibers nor a fork
+  return {Host::threads};
+#else
+  return {Host::threads, Host::fibers, Host::processes};
+#endif
+}
+
+std::string host_name(const testing::TestParamInfo<Host>& test) {
+  return std::array{"threads", "fibers", "processes"}.at(static_cast<std::size_t>(test.param));
 }
 
 }  // namespace manyrank::test
+
+// Fibers share their thread's record of returned frames, so it cannot be trusted.
+// NOLINTNEXTLINE(bugprone-reserved-identifier)
+extern "C" const char* __asan_default_options() { return "detect_stack_use_after_return=0"; }

@@ -1,6 +1,6 @@
 #pragma once
 
-// Runs one test body on thread ranks or on process ranks, over the one engine.
+// Runs one test body on each kind of rank, over the one engine.
 
 #include <gtest/gtest.h>
 
@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "manyrank/fakecomm/communicator.h"
+#include "manyrank/gtest.h"
 
 namespace manyrank::test {
 
@@ -17,11 +18,9 @@ using fakecomm::Call;
 using fakecomm::Op;
 using Floats = std::vector<float>;
 
-enum class Host : std::uint8_t { threads, processes };
-
-// A rank with a communicator over all ranks.
+// A rank, through the C++ interfaces, with a communicator over all ranks.
 struct Rank {
-  Rank(sim::Context& context, int index, int size);
+  Rank(sim::Context& context, int index, int size, const Profile& profile);
 
   std::span<float> floats(const Floats& values);
   // Waits for the stream.
@@ -38,8 +37,11 @@ struct Rank {
   fakecomm::Communicator world;
 };
 
-// A failed expectation in a process rank shows as a rank-failed finding.
-sim::Report run_ranks(Host host, int ranks, const std::function<void(Rank&)>& body);
+sim::Report run_ranks(Host host, int ranks, const std::function<void(Rank&)>& body,
+                      const Profile& profile = {});
+
+std::vector<Host> all_hosts();
+std::string host_name(const testing::TestParamInfo<Host>& test);
 
 class OnEachHost : public testing::TestWithParam<Host> {
  protected:
@@ -53,11 +55,9 @@ class OnEachHost : public testing::TestWithParam<Host> {
 };
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the argument is a class name
-#define MANYRANK_ON_EACH_HOST(Suite)                                 \
-  class Suite : public OnEachHost {};                                \
-  INSTANTIATE_TEST_SUITE_P(                                          \
-      Hosts, Suite, testing::Values(Host::threads, Host::processes), \
-      [](const auto& test) { return test.param == Host::threads ? "threads" : "processes"; })
+#define MANYRANK_ON_EACH_HOST(Suite)  \
+  class Suite : public OnEachHost {}; \
+  INSTANTIATE_TEST_SUITE_P(Hosts, Suite, testing::ValuesIn(all_hosts()), host_name)
 // NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace manyrank::test

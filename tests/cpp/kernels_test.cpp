@@ -12,7 +12,8 @@ using Columns = std::vector<std::vector<Bits>>;
 
 template <typename Kernel>
 std::vector<Bits> run(Kernel kernel, DataType type, ReduceOp op, const Columns& inputs,
-                      const std::vector<Bits>& scales = std::vector<Bits>(8)) {
+                      const std::vector<Bits>& scales = std::vector<Bits>(8),
+                      Variant variant = {}) {
   const std::size_t count = inputs[0].size();
   // Off by one element, so that nothing is aligned for a vector.
   const std::size_t skew = size_of(type);
@@ -23,7 +24,7 @@ std::vector<Bits> run(Kernel kernel, DataType type, ReduceOp op, const Columns& 
     reference::pack(type, inputs[i], &memory[i][skew]);
     operands.push_back({&memory[i][skew], scales[i]});
   }
-  kernel(type, op, operands, &memory.back()[skew], count);
+  kernel(type, op, operands, &memory.back()[skew], count, variant);
   return reference::unpack(type, &memory.back()[skew], count);
 }
 
@@ -106,11 +107,11 @@ TEST_P(EveryType, ScalarKernelMatchesTheReference) {
 
 // Checks each instruction set that this CPU has.
 void expect_vectors_match(DataType type, ReduceOp op, const Columns& inputs,
-                          const std::vector<Bits>& scales) {
-  const std::vector<Bits> expected = run(reduce_scalar, type, op, inputs, scales);
+                          const std::vector<Bits>& scales, Variant variant = {}) {
+  const std::vector<Bits> expected = run(reduce_scalar, type, op, inputs, scales, variant);
   for (const std::int64_t target : hwy::SupportedAndGeneratedTargets()) {
     hwy::SetSupportedTargetsForTest(target);
-    const std::vector<Bits> got = run(reduce, type, op, inputs, scales);
+    const std::vector<Bits> got = run(reduce, type, op, inputs, scales, variant);
     hwy::SetSupportedTargetsForTest(0);
     const auto [wrong, right] = std::ranges::mismatch(got, expected);
     ASSERT_TRUE(wrong == got.end())
@@ -122,6 +123,7 @@ void expect_vectors_match(DataType type, ReduceOp op, const Columns& inputs,
 TEST_P(EveryType, VectorKernelsMatchTheScalarOne) {
   for_random_cases(GetParam(), 4001, [&](ReduceOp op, const Columns& inputs, const auto& scales) {
     expect_vectors_match(GetParam(), op, inputs, scales);
+    if (op >= ReduceOp::avg) expect_vectors_match(GetParam(), op, inputs, scales, {.fused = false});
   });
 }
 

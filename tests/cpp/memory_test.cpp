@@ -4,14 +4,15 @@
 #include <algorithm>
 #include <random>
 
-#include "manyrank/fakecomm/network.h"
-#include "manyrank/sim/thread_job.h"
+#include "manyrank/gtest.h"
+#include "manyrank/sim/local_job.h"
 
 namespace manyrank::sim {
 namespace {
 
 void run_clean(const Topology& topology, const RankBody& body) {
-  const Report report = run_threads(topology, fakecomm::make_network(), body);
+  const Report report = run_in_test({.ranks = 1, .poison = topology.poison},
+                                    [&](Rank& rank) { body(rank.context(), 0); });
   EXPECT_TRUE(report.findings.empty()) << report.to_text();
 }
 

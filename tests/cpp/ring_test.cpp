@@ -1,7 +1,6 @@
 // Reductions against a ring that really passes chunks from rank to rank, step by step.
 
 #include "hosts.h"
-#include "manyrank/fakecomm/plan.h"
 #include "reference.h"
 
 namespace manyrank::test {
@@ -166,15 +165,6 @@ TEST_P(Ring, AllReduceOverSeveralLoops) {
 
 INSTANTIATE_TEST_SUITE_P(Ranks, Ring, testing::Values(1, 2, 3, 5, 7, 8),
                          testing::PrintToStringParamName());
-
-TEST(RingPlan, ShrinksTheChunksOfTheLastLoop) {
-  using fakecomm::ring_all_reduce;
-  EXPECT_EQ(ring_all_reduce(DataType::float32, 10, 3),
-            (fakecomm::Plan{{0, 4, 0}, {4, 8, 1}, {8, 10, 2}}));
-  EXPECT_EQ(ring_all_reduce(DataType::float16, 100, 8).at(1), (fakecomm::Segment{16, 32, 1}));
-  EXPECT_EQ(ring_all_reduce(DataType::float32, 4195305, 4).at(8),
-            (fakecomm::Segment{4194304, 4194304 + 252, 0}));
-}
 
 }  // namespace
 }  // namespace manyrank::test

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from manyrank import _core
+from manyrank import _core, extension
 from manyrank.launch.relay import Relay
 from manyrank.launch.supervisor import Job
 from manyrank.settings import NODE_VARIABLE, Settings
@@ -62,6 +62,7 @@ class ScriptJob(Job):
     def start(self) -> None:
         if self.seats > 1:
             os.environ.setdefault("OMP_NUM_THREADS", "1")
+        extension.ensure_built()
         _preload()
         from torch.distributed import TCPStore
 

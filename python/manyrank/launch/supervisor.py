@@ -73,7 +73,6 @@ class Job(ABC):
         publish_job(self.server.address, topology)
         stopped_by = 0
         try:
-            extension.ensure_built()
             self.start()
             self._wake_on_signals()
             self.watch(self.server.verdict_fd, lambda: False)

@@ -43,7 +43,7 @@ void Communicators::adopt(const fakecomm::Communicator& communicator) {
   remember({communicator.device(), 0}, communicator);
 }
 
-Communicators::Channel Communicators::find_or_open(Key key, const fakecomm::Invitation& invitation,
+Communicators::Channel Communicators::find_or_open(Key key, fakecomm::Invitation invitation,
                                                    sim::SiteId site) {
   {
     const std::lock_guard lock(mutex_);
@@ -52,6 +52,7 @@ Communicators::Channel Communicators::find_or_open(Key key, const fakecomm::Invi
     const auto found = channels_.find(key);
     if (found != channels_.end()) return found->second;
   }
+  invitation.profile = fakecomm::Profile::from_environment();
   return remember(key, fakecomm::Communicator(device_context(), invitation, site));
 }
 

@@ -47,7 +47,7 @@ class Communicators {
  private:
   using Key = std::pair<int, int>;  // the device, or -1 and the peer
 
-  Channel find_or_open(Key key, const fakecomm::Invitation& invitation, sim::SiteId site);
+  Channel find_or_open(Key key, fakecomm::Invitation invitation, sim::SiteId site);
   Channel remember(Key key, const fakecomm::Communicator& communicator);
 
   GroupIdentity identity_;

@@ -59,9 +59,9 @@ void Batch::add(const fakecomm::Communicator& communicator, std::vector<fakecomm
     for (fakecomm::Call& call : calls) {
       group_.add(communicator, work->details().stream, std::move(call));
     }
-  } catch (const std::invalid_argument& error) {
+  } catch (const std::logic_error& error) {
     if (!is_open()) group_ = {};
-    C10_THROW_ERROR(DistBackendError, std::string("NCCL error: invalid argument: ") + error.what());
+    C10_THROW_ERROR(DistBackendError, std::string("NCCL error: ") + error.what());
   }
   works_.push_back(std::move(work));
   begin();

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <tuple>
 #include <vector>
 
 #include "manyrank/fakecomm/call.h"
+#include "manyrank/fakecomm/profile.h"
 #include "manyrank/sim/context.h"
 
 namespace manyrank::fakecomm {
@@ -23,17 +25,24 @@ struct Invitation {
   std::string world;         // as given to sim::Identify
   std::vector<int> members;  // each member's rank in that world
 
+  int job_rank = -1;  // its name in findings, if not its context's rank
+
+  Profile profile;
+
   static auto fields(auto& self) {
     return std::tie(self.id, self.rank, self.size, self.device, self.name, self.purpose, self.world,
-                    self.members);
+                    self.members, self.job_rank, self.profile);
   }
 };
 
 // One rank's handle on a communicator. Its calls run in order, whatever their streams.
-// Misuse that NCCL would refuse throws std::invalid_argument.
+// Misuse that NCCL would refuse throws std::invalid_argument, and an order of reduction that
+// cannot be simulated UnsupportedOrder.
 class Communicator {
  public:
   static constexpr int kNoColor = -1;
+
+  class Forming;
 
   // Holds the thread until all members have come.
   Communicator(sim::Context& context, const Invitation& invitation, sim::SiteId site = {});
@@ -42,12 +51,20 @@ class Communicator {
   // and then by their rank here. kNoColor gets none.
   [[nodiscard]] std::optional<Communicator> split(int color, int key, std::string name = {},
                                                   sim::SiteId site = {}) const;
+  // These two do the same without holding the thread, which can so drive several members.
+  static Forming begin_open(sim::Context& context, const Invitation& invitation, sim::SiteId site);
+  [[nodiscard]] Forming begin_split(int color, int key, std::string name, sim::SiteId site) const;
+
   // Queues the call on the stream, and returns the point after it.
   sim::Event run(sim::Stream stream, Call call) const;  // NOLINT(modernize-use-nodiscard)
-  // Holds the thread until this rank's calls have finished, then leaves.
+  // Holds the thread until this rank's calls have finished.
+  void drain(sim::SiteId site = {}) const;
+  // The same, and then leaves.
   void destroy(sim::SiteId site = {}) const;
   // Leaves at once. Unfinished calls end without moving data.
   void abort() const;
+  // Ends unfinished calls likewise, but stays: the members can still split it.
+  void revoke() const;
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
@@ -56,11 +73,31 @@ class Communicator {
  private:
   friend class Group;
 
-  sim::Context* context_;
-  sim::LaneId lane_;
-  int rank_;
-  int size_;
-  int device_;
+  Communicator() = default;
+
+  sim::Context* context_ = nullptr;
+  sim::LaneId lane_{};
+  int rank_ = 0;
+  int size_ = 0;
+  int device_ = 0;
+  std::shared_ptr<const Profile> profile_;
+};
+
+// A communicator that still waits for members.
+class Communicator::Forming {
+ public:
+  [[nodiscard]] bool is_ready() const;
+  // Holds the thread until it is. Empty for kNoColor. Call once.
+  [[nodiscard]] std::optional<Communicator> finish() const;
+  // Gives up opening.
+  void abort() const { future_.abort(); }
+
+ private:
+  friend class Communicator;
+
+  Communicator future_;
+  sim::Ticket ticket_{};
+  sim::SiteId site_{};
 };
 
 // Calls that start together and progress as a whole, as between ncclGroupStart and ncclGroupEnd.

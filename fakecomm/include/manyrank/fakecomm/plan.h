@@ -1,28 +1,45 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
-#include "manyrank/kernels/types.h"
+#include "manyrank/fakecomm/call.h"
+#include "manyrank/fakecomm/profile.h"
 
 namespace manyrank::fakecomm {
 
-// Elements [begin, end) go once round the ring, starting after rank `last` and ending at it.
+// Elements [begin, end) of a block. On a ring they go round once, starting after position `last`
+// and ending at it. Only an all-reduce sets `last`: other reductions end at the rank that gets
+// them.
 struct Segment {
   std::uint64_t begin = 0;
   std::uint64_t end = 0;
   int last = 0;
+  int channel = 0;
 
   bool operator==(const Segment&) const = default;
 };
 
-// In which order the ranks' values are combined, for which elements. Rounding makes that order
-// part of the result.
-using Plan = std::vector<Segment>;
+// Each rank combines its own value with its children's results, in order.
+struct Tree {
+  int root = 0;
+  std::vector<std::vector<int>> children;
+};
 
-// The plan of NCCL's all-reduce when it is pinned to the ring algorithm, the Simple protocol and
-// one channel, with the default buffer size. Its reduce and reduce-scatter need no plan: every
-// element ends at the rank that gets it.
-Plan ring_all_reduce(kernels::DataType type, std::uint64_t count, int ranks);
+// In which order the ranks' values are combined, for which elements. Rounding makes that order
+// part of the result. Channels take the rings, or the trees, in turn; with neither, it is exact.
+struct Plan {
+  std::vector<Segment> segments;
+  std::vector<std::vector<int>> rings;  // ranks in sending order
+  std::vector<Tree> trees;
+  bool fused = true;  // see kernels::Variant
+
+  [[nodiscard]] int position_of(int rank, int channel) const;
+};
+
+// `nodes` has the node of each rank, and `sequence` counts the communicator's collectives.
+Plan make_plan(const Profile& profile, const Call& call, std::span<const int> nodes,
+               std::uint64_t sequence = 0);
 
 }  // namespace manyrank::fakecomm

@@ -13,6 +13,12 @@ struct Operand {
   ElementBits scale = 0;  // read for premul_sum only
 };
 
+// Departures from the usual fold.
+struct Variant {
+  bool fused = true;      // if not, premul_sum rounds each product before it adds
+  std::size_t ranks = 0;  // what avg divides by, if not the number of operands
+};
+
 // Folds `count` elements of the operands into `out`, first operand first, the way they would
 // travel from GPU to GPU:
 //  - every hop rounds to the type; integers wrap and float8 saturates;
@@ -25,10 +31,15 @@ struct Operand {
 //
 // This is the definition, one element at a time.
 void reduce_scalar(DataType type, ReduceOp op, std::span<const Operand> operands, std::byte* out,
-                   std::size_t count);
+                   std::size_t count, Variant variant = {});
 
 // The same bits as reduce_scalar, with the best vector instructions of this CPU.
 void reduce(DataType type, ReduceOp op, std::span<const Operand> operands, std::byte* out,
-            std::size_t count);
+            std::size_t count, Variant variant = {});
+
+// The true result, rounded once, so that the order of the operands does not matter. This is no
+// order of NCCL's; it shows how far they are from the truth. Integers, min and max are as above.
+void reduce_exact(DataType type, ReduceOp op, std::span<const Operand> operands, std::byte* out,
+                  std::size_t count);
 
 }  // namespace manyrank::kernels

@@ -55,6 +55,8 @@ class Context {
   void synchronize(const Event& event);
   void synchronize(Stream stream) { synchronize(record(stream)); }
   void synchronize_device(int device);
+  // Holds the thread for the stream's work where a real GPU would queue an op behind it.
+  void catch_up(Stream stream);
   // Whether the event has happened. The first question about a transfer that nothing has waited
   // for is answered "no", so that a program cannot depend on luck.
   bool query(const Event& event);
@@ -67,6 +69,10 @@ class Context {
   Event submit(Transfer transfer);
   // Runs a transfer that is on no stream, holds the thread for it, and returns its result.
   Bytes exchange(std::vector<LaneId> lanes, SiteId site, Bytes payload);
+  // The same in steps, so that one thread can have several under way.
+  Ticket begin_exchange(std::vector<LaneId> lanes, SiteId site, Bytes payload);
+  bool is_finished(Ticket ticket);
+  Bytes end_exchange(Ticket ticket, SiteId site);
   LaneId new_lane();
 
   SiteId intern(const Site& site);

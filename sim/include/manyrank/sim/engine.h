@@ -43,6 +43,10 @@ struct ContextState {
   std::vector<Completion> news;
   std::uint64_t checked_calls = 0;
   SiteId last_site{};
+
+  [[nodiscard]] bool has_free_thread() const {
+    return !finished && (waits.empty() || std::ssize(waits) < threads);
+  }
 };
 
 // The state of one job. It has no threads, clock or I/O: a host feeds it requests, one at a

@@ -19,7 +19,7 @@ std::string counted(std::uint64_t count, std::string_view noun);
 // Builds a finding from what each rank did. Ranks that did the same at one line share a row.
 class Explanation {
  public:
-  void add(int rank, const Site& site, std::string what, bool odd_one = false);
+  void add(int rank, const Site& where, std::string what, bool odd_one = false);
   [[nodiscard]] Finding finish(FindingKind kind, std::string_view headline,
                                std::string_view advice) const;
 

@@ -24,6 +24,7 @@ struct StuckCall {
   std::string what;
   SiteId site{};
   std::vector<Need> needs;
+  int rank = -1;  // if not the context's own: one thread may drive several ranks
 };
 
 // What lies between the devices. The engine decides when a transfer may start; the fabric knows

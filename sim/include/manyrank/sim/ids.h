@@ -43,10 +43,12 @@ struct TransferId {
 struct Site {
   std::string file;
   int line = 0;
+  // If not 0, `file` is a binary and this is an address in it. Explanation looks the line up.
+  std::uint64_t code_offset = 0;
 
   [[nodiscard]] bool known() const { return !file.empty(); }
   auto operator<=>(const Site&) const = default;
-  static auto fields(auto& self) { return std::tie(self.file, self.line); }
+  static auto fields(auto& self) { return std::tie(self.file, self.line, self.code_offset); }
 };
 
 }  // namespace manyrank::sim

@@ -16,7 +16,6 @@ struct ServerOptions {
   int seats = 0;  // see Engine
   // Whether a finding wakes the held ranks with JobAborted. If not, the owner must end them.
   bool release_ranks = true;
-  double settle_seconds = 5;   // see Engine::settle
   double stall_seconds = 600;  // PyTorch's own timeout for NCCL; 0 turns the watchdog off
 };
 

@@ -4,6 +4,7 @@
 // Nothing here has a name in the file system, so nothing is left behind when a process dies.
 
 #include <cstddef>
+#include <cstdint>
 #include <ctime>
 #include <span>
 #include <string>
@@ -75,6 +76,13 @@ bool receive(const Fd& socket, std::vector<std::byte>& bytes, Fd& attachment);
 // The positions of the descriptors that can be read, waiting at most `milliseconds` for one.
 std::vector<std::size_t> wait_readable(std::span<const int> fds, int milliseconds);
 
+// The loaded binary that holds this code, and the code's address within that file.
+std::pair<std::string, std::uint64_t> locate_code(const void* code);
+// What a program writes to standard output; nothing if it cannot run.
+std::string output_of(const std::vector<std::string>& command);
+
+// False only if this process has never had a second thread.
+bool has_had_threads();
 std::string signal_name(int signal);
 // Makes this process the parent of its orphaned descendants.
 void adopt_orphans();

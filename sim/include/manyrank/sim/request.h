@@ -84,14 +84,15 @@ struct Notice {
   static auto fields(auto& self) { return std::tie(self.text); }
 };
 
-// The context's program has raised an error that nothing caught.
+// The context's program has raised an error that nothing caught, or has passed a bad buffer.
 struct Fail {
   FindingKind kind = FindingKind::rank_failed;
   std::string error;
   Site site;
   std::string traceback;
+  int rank = -1;  // if not the context's own
   static auto fields(auto& self) {
-    return std::tie(self.kind, self.error, self.site, self.traceback);
+    return std::tie(self.kind, self.error, self.site, self.traceback, self.rank);
   }
 };
 

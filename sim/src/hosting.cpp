@@ -1,4 +1,4 @@
-#include "hosting.h"
+#include "manyrank/sim/hosting.h"
 
 #include <unistd.h>
 
@@ -7,15 +7,13 @@
 #include <iostream>
 #include <utility>
 
-#include "manyrank/fakecomm/network.h"
-#include "manyrank/sim/job_server.h"
 #include "manyrank/sim/os.h"
 
-namespace manyrank {
+namespace manyrank::sim {
 namespace {
 
 struct Hosted {
-  sim::JobServer server;
+  JobServer server;
   std::string report_path;
   pid_t host;
   std::time_t start = std::time(nullptr);
@@ -26,24 +24,21 @@ Hosted* hosted = nullptr;
 
 }  // namespace
 
-std::string host_until_exit(const sim::Topology& topology, double timeout,
+std::string host_until_exit(const ServerOptions& options, std::unique_ptr<Fabric> fabric,
                             std::string report_path) {
-  hosted = new Hosted{{{.topology = topology, .stall_seconds = timeout}, fakecomm::make_network()},
-                      std::move(report_path),
-                      getpid()};
+  hosted = new Hosted{{options, std::move(fabric)}, std::move(report_path), getpid()};
   hosted->server.start();
-  sim::os::at_exit(&finish_hosting);
   return hosted->server.address();
 }
 
 void finish_hosting(int status) {
   if (hosted == nullptr || hosted->host != getpid()) return;
   Hosted& job = *std::exchange(hosted, nullptr);
-  sim::Report report = job.server.stop();
+  Report report = job.server.stop();
   int final_status = report.exit_status();
   if (status != 0 && report.findings.empty()) {
     report.findings.push_back(
-        {.kind = sim::FindingKind::rank_failed,
+        {.kind = FindingKind::rank_failed,
          .message = "the program exited with status " + std::to_string(status)});
     final_status = status;
   }
@@ -53,10 +48,10 @@ void finish_hosting(int status) {
     std::cerr << "manyrank: cannot write the report to " << job.report_path << '\n';
     if (final_status == 0) final_status = 1;
   }
-  sim::os::remove_openmp_leftovers(job.start);
+  os::remove_openmp_leftovers(job.start);
   if (final_status == status) return;
   (void)std::fflush(nullptr);
   _exit(final_status);
 }
 
-}  // namespace manyrank
+}  // namespace manyrank::sim

@@ -1,0 +1,18 @@
+# The CMake package, for find_package(manyrank). A wheel installs through python/ instead.
+include(CMakePackageConfigHelpers)
+
+set_target_properties(manyrank PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+install(TARGETS manyrank EXPORT manyrank LIBRARY DESTINATION lib)
+install(TARGETS manyrank_nccl manyrank_cudart EXPORT manyrank LIBRARY DESTINATION lib/manyrank)
+install(DIRECTORY kernels/include/ sim/include/ fakecomm/include/ dropin/include/ DESTINATION include)
+install(DIRECTORY dropin/headers DESTINATION include/manyrank)
+if(MANYRANK_TESTING)
+  install(TARGETS manyrank_testing EXPORT manyrank LIBRARY DESTINATION lib)
+  install(DIRECTORY testing/include/ DESTINATION include)
+endif()
+
+install(EXPORT manyrank NAMESPACE manyrank:: FILE manyrank-targets.cmake DESTINATION lib/cmake/manyrank)
+write_basic_package_version_file(${PROJECT_BINARY_DIR}/manyrank-config-version.cmake
+                                 COMPATIBILITY AnyNewerVersion)
+install(FILES cmake/manyrank-config.cmake ${PROJECT_BINARY_DIR}/manyrank-config-version.cmake
+        DESTINATION lib/cmake/manyrank)

@@ -1,0 +1,30 @@
+manyrank_component(dropin src/caller.cpp src/session.cpp)
+target_link_libraries(manyrank_dropin PUBLIC manyrank_fakecomm PRIVATE fmt::fmt-header-only)
+
+# A stand-in has a real library's file name, so it stays in a folder of its own, lib/manyrank.
+function(manyrank_stand_in name folder version)
+  add_library(manyrank_${name} SHARED ${ARGN})
+  add_library(manyrank::${name} ALIAS manyrank_${name})
+  set_target_properties(manyrank_${name} PROPERTIES
+    OUTPUT_NAME ${name} EXPORT_NAME ${name} SOVERSION ${version} INSTALL_RPATH "$ORIGIN/..")
+  target_include_directories(manyrank_${name} PUBLIC
+    $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/headers> $<INSTALL_INTERFACE:include/manyrank/headers>)
+  target_link_libraries(manyrank_${name} PRIVATE manyrank $<BUILD_INTERFACE:fmt::fmt-header-only>)
+  target_link_options(manyrank_${name} PRIVATE
+    LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/${folder}/exports.map)
+endfunction()
+
+manyrank_stand_in(cudart cuda 13
+  cuda/devices.cpp cuda/errors.cpp cuda/memory.cpp cuda/streams.cpp cuda/unsupported.cpp)
+manyrank_stand_in(nccl nccl 2
+  nccl/collectives.cpp nccl/comm.cpp nccl/create.cpp nccl/general.cpp nccl/group.cpp
+  nccl/unsupported.cpp)
+
+# Each function has a twin for profilers: pncclSend is ncclSend.
+file(READ headers/nccl.h declared)
+file(READ nccl/unsupported.def undeclared)
+string(REGEX MATCHALL " nccl[A-Za-z0-9]+\\(|\\(nccl[A-Za-z0-9]+\\)" functions "${declared}${undeclared}")
+foreach(function ${functions})
+  string(REGEX MATCH "nccl[A-Za-z0-9]+" function "${function}")
+  target_link_options(manyrank_nccl PRIVATE LINKER:--defsym=p${function}=${function})
+endforeach()

@@ -1,0 +1,77 @@
+#include <array>
+#include <cstdio>
+
+#include "api.h"
+
+namespace manyrank::cuda {
+namespace {
+
+struct LastError {
+  cudaError_t code = cudaSuccess;
+};
+
+struct Description {
+  cudaError_t code;
+  const char* name;
+  const char* text;
+};
+
+constexpr std::array<Description, 13> kDescriptions{{
+    {cudaSuccess, "cudaSuccess", "no error"},
+    {cudaErrorInvalidValue, "cudaErrorInvalidValue", "invalid argument"},
+    {cudaErrorMemoryAllocation, "cudaErrorMemoryAllocation", "out of memory"},
+    {cudaErrorInitializationError, "cudaErrorInitializationError", "initialization error"},
+    {cudaErrorInvalidMemcpyDirection, "cudaErrorInvalidMemcpyDirection", "invalid copy direction"},
+    {cudaErrorNoDevice, "cudaErrorNoDevice", "no device (set MANYRANK_DEVICES)"},
+    {cudaErrorInvalidDevice, "cudaErrorInvalidDevice", "invalid device ordinal"},
+    {cudaErrorInvalidResourceHandle, "cudaErrorInvalidResourceHandle", "invalid resource handle"},
+    {cudaErrorNotReady, "cudaErrorNotReady", "device not ready"},
+    {cudaErrorPeerAccessAlreadyEnabled, "cudaErrorPeerAccessAlreadyEnabled",
+     "peer access is already enabled"},
+    {cudaErrorLaunchFailure, "cudaErrorLaunchFailure", "a manyrank finding has ended the job"},
+    {cudaErrorNotSupported, "cudaErrorNotSupported", "not supported on manyrank's CPU devices"},
+    {cudaErrorUnknown, "cudaErrorUnknown", "unknown error"},
+}};
+
+const Description& describe(cudaError_t code) {
+  for (const Description& description : kDescriptions) {
+    if (description.code == code) return description;
+  }
+  return kDescriptions.back();
+}
+
+cudaError_t& last_error() { return Caller::current().parts.get<LastError>().code; }
+
+}  // namespace
+
+cudaError_t translate_exception(const char* function) noexcept {
+  const auto say = [&](cudaError_t code, const std::exception& error) {
+    (void)std::fprintf(stderr, "manyrank: %s: %s\n", function, error.what());
+    return last_error() = code;
+  };
+  try {
+    throw;
+  } catch (const Error& error) {
+    return say(error.code, error);
+  } catch (const sim::JobAborted&) {  // the report says why
+    Caller::current().saw_abort = true;
+    return last_error() = cudaErrorLaunchFailure;
+  } catch (const sim::OutOfMemory& error) {
+    return say(cudaErrorMemoryAllocation, error);
+  } catch (const dropin::NoDevices& error) {
+    return say(cudaErrorNoDevice, error);
+  } catch (const dropin::BadHandle& error) {
+    return say(cudaErrorInvalidResourceHandle, error);
+  } catch (const std::exception& error) {
+    return say(cudaErrorUnknown, error);
+  } catch (...) {
+    return last_error() = cudaErrorUnknown;
+  }
+}
+
+}  // namespace manyrank::cuda
+
+const char* cudaGetErrorName(cudaError_t error) { return manyrank::cuda::describe(error).name; }
+const char* cudaGetErrorString(cudaError_t error) { return manyrank::cuda::describe(error).text; }
+cudaError_t cudaGetLastError() { return std::exchange(manyrank::cuda::last_error(), cudaSuccess); }
+cudaError_t cudaPeekAtLastError() { return manyrank::cuda::last_error(); }

@@ -1,0 +1,65 @@
+#pragma once
+
+// The C boundary of libnccl: no exception crosses it.
+
+#include <fmt/format.h>
+#include <nccl.h>
+
+#include <cstring>
+#include <string>
+
+#include "manyrank/dropin/session.h"
+
+namespace manyrank::nccl {
+
+using dropin::Caller;
+using dropin::Session;
+
+struct Error : std::runtime_error {
+  Error(ncclResult_t code, const std::string& text) : runtime_error(text), code(code) {}
+  ncclResult_t code;
+};
+
+template <typename... Args>
+void require(bool holds, fmt::format_string<Args...> text, Args&&... args) {
+  if (!holds) throw Error(ncclInvalidArgument, fmt::format(text, std::forward<Args>(args)...));
+}
+
+template <typename T>
+T& output(T* pointer) {
+  require(pointer != nullptr, "an output pointer is null");
+  return *pointer;
+}
+
+// A C caller may pass any int as an enum, which C++ may not read as that enum.
+template <typename Enum>
+int raw(const Enum& value) {
+  int number = 0;
+  std::memcpy(&number, &value, sizeof(number));
+  return number;
+}
+
+inline Session& session() { return Caller::current().session(); }
+
+// Prints the exception being handled, keeps its text, spoils the open group, and returns its code.
+ncclResult_t translate_exception(const char* function) noexcept;
+
+// Runs the body of a C function, which may return a code. It must be inlined, so that the return
+// address is that of the user's call.
+template <typename Body>
+[[gnu::always_inline]] inline ncclResult_t guarded(const char* function,
+                                                   const Body& body) noexcept {
+  try {
+    Caller::current().return_address = __builtin_return_address(0);
+    if constexpr (std::is_void_v<std::invoke_result_t<Body>>) {
+      body();
+      return ncclSuccess;
+    } else {
+      return body();
+    }
+  } catch (...) {
+    return translate_exception(function);
+  }
+}
+
+}  // namespace manyrank::nccl

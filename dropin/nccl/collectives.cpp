@@ -1,0 +1,160 @@
+// The calls that move data, with NCCL's checks in NCCL's order.
+
+#include "comm.h"
+
+using namespace manyrank::nccl;
+using manyrank::fakecomm::Call;
+using manyrank::fakecomm::Op;
+
+namespace {
+
+struct Request {
+  Op op;
+  const void* in;
+  void* out;
+  std::size_t count;
+  int type;
+  ncclComm_t comm;
+  cudaStream_t stream;
+  int peer = 0;
+  int reduce_op = ncclSum;
+};
+
+void set_reduce_op(Call& call, const Comm& comm, int op) {
+  if (op >= 0 && op < ncclNumOps) {
+    call.reduce_op = static_cast<manyrank::fakecomm::ReduceOp>(op);
+    return;
+  }
+  const auto made = comm.ops.find(op);
+  require(made != comm.ops.end(), "op {} is unknown to this communicator", op);
+  require(made->second.type == call.type || call.count == 0, "the op was made for {}, not {}",
+          name_of(made->second.type), name_of(call.type));
+  call.reduce_op = manyrank::fakecomm::ReduceOp::premul_sum;
+  call.scale = made->second.scale;
+  call.scale_at = made->second.scale_at;
+}
+
+// Real NCCL takes any pointer and fails later, or corrupts memory. So a bad one is a finding too.
+manyrank::fakecomm::Buffer checked_buffer(const Comm& comm, const Call& call, const void* pointer,
+                                          std::size_t blocks, std::string_view side) {
+  if (call.count == 0 || blocks == 0) return {};
+  require(pointer != nullptr, "the {} is null", side);
+  const auto block = session().find(pointer);
+  const std::size_t room = block ? block->room_from(pointer) / size_of(call.type) : 0;
+  std::string problem;
+  if (!block) {
+    problem = "is not live device memory";
+  } else if (block->kind == Session::Kind::device && block->device != comm.invitation.device) {
+    problem = fmt::format("is on device {}, not {}", block->device, comm.invitation.device);
+  } else if (call.count > room / blocks) {
+    problem = fmt::format("has room for {} x {}, not {} x {}", room, name_of(call.type), blocks,
+                          call.count);
+  } else {
+    return {pointer, call.count * blocks};
+  }
+  problem = fmt::format("the {} of {} {}", side, name_of(call.op), problem);
+  session().fail(manyrank::sim::FindingKind::invalid_buffer, comm.invitation.job_rank, problem);
+  throw Error(ncclInvalidArgument, problem);
+}
+
+ncclResult_t enqueue(const Request& request) {
+  const auto comm = Comm::of(request.comm);
+  if (comm->revoked) throw Error(ncclInvalidUsage, "the communicator has been revoked");
+  if (comm->finalized) throw Error(ncclInvalidUsage, "the communicator has been finalized");
+  const manyrank::fakecomm::Communicator& communicator = comm->ready();
+  require(request.peer >= 0 && request.peer < communicator.size(),
+          "rank {} is not in this communicator of {}", request.peer, communicator.size());
+  require(request.type >= 0 && request.type < ncclNumTypes, "there is no type {}", request.type);
+
+  Call call{.op = request.op,
+            .type = static_cast<manyrank::fakecomm::DataType>(request.type),
+            .count = request.count,
+            .peer = request.peer,
+            .site = session().site()};
+  set_reduce_op(call, *comm, request.reduce_op);
+  const auto shape = shape_of(call, communicator.rank(), communicator.size());
+  call.in = {checked_buffer(*comm, call, request.in, shape.in, "input")};
+  call.out = {checked_buffer(*comm, call, request.out, shape.out, "output")};
+  if (call.op == Op::all_to_all && call.count == 0) return ncclSuccess;
+
+  Caller::current().count_as_active();
+  const auto stream = session().enter_stream(request.stream, communicator.device());
+  return OpenGroup::get().add(comm, stream, std::move(call));
+}
+
+}  // namespace
+
+ncclResult_t ncclAllReduce(const void* in, void* out, size_t count, ncclDataType_t type,
+                           ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
+  return guarded(__func__, [&] {
+    return enqueue({Op::all_reduce, in, out, count, raw(type), comm, stream, 0, raw(op)});
+  });
+}
+
+ncclResult_t ncclReduce(const void* in, void* out, size_t count, ncclDataType_t type,
+                        ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream) {
+  return guarded(__func__, [&] {
+    return enqueue({Op::reduce, in, out, count, raw(type), comm, stream, root, raw(op)});
+  });
+}
+
+ncclResult_t ncclReduceScatter(const void* in, void* out, size_t count, ncclDataType_t type,
+                               ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
+  return guarded(__func__, [&] {
+    return enqueue({Op::reduce_scatter, in, out, count, raw(type), comm, stream, 0, raw(op)});
+  });
+}
+
+ncclResult_t ncclBroadcast(const void* in, void* out, size_t count, ncclDataType_t type, int root,
+                           ncclComm_t comm, cudaStream_t stream) {
+  return guarded(__func__, [&] {
+    return enqueue({Op::broadcast, in, out, count, raw(type), comm, stream, root});
+  });
+}
+
+ncclResult_t ncclBcast(void* buffer, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
+                       cudaStream_t stream) {
+  return guarded(__func__, [&] {
+    return enqueue({Op::broadcast, buffer, buffer, count, raw(type), comm, stream, root});
+  });
+}
+
+ncclResult_t ncclAllGather(const void* in, void* out, size_t count, ncclDataType_t type,
+                           ncclComm_t comm, cudaStream_t stream) {
+  return guarded(
+      __func__, [&] { return enqueue({Op::all_gather, in, out, count, raw(type), comm, stream}); });
+}
+
+ncclResult_t ncclAlltoAll(const void* in, void* out, size_t count, ncclDataType_t type,
+                          ncclComm_t comm, cudaStream_t stream) {
+  return guarded(
+      __func__, [&] { return enqueue({Op::all_to_all, in, out, count, raw(type), comm, stream}); });
+}
+
+ncclResult_t ncclGather(const void* in, void* out, size_t count, ncclDataType_t type, int root,
+                        ncclComm_t comm, cudaStream_t stream) {
+  return guarded(__func__, [&] {
+    return enqueue({Op::gather, in, out, count, raw(type), comm, stream, root});
+  });
+}
+
+ncclResult_t ncclScatter(const void* in, void* out, size_t count, ncclDataType_t type, int root,
+                         ncclComm_t comm, cudaStream_t stream) {
+  return guarded(__func__, [&] {
+    return enqueue({Op::scatter, in, out, count, raw(type), comm, stream, root});
+  });
+}
+
+ncclResult_t ncclSend(const void* in, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+  return guarded(__func__, [&] {
+    return enqueue({Op::send, in, nullptr, count, raw(type), comm, stream, peer});
+  });
+}
+
+ncclResult_t ncclRecv(void* out, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+  return guarded(__func__, [&] {
+    return enqueue({Op::recv, nullptr, out, count, raw(type), comm, stream, peer});
+  });
+}

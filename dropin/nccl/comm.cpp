@@ -1,0 +1,154 @@
+// A communicator once it is made: questions, registrations, ops, and its end.
+
+#include "comm.h"
+
+using namespace manyrank::nccl;
+
+std::shared_ptr<Comm> Comm::of(ncclComm_t handle) {
+  require(handle != nullptr, "the communicator is null");
+  auto comm = session().parts.get<Comms>().find(handle);
+  require(comm != nullptr, "this is no communicator of this rank, or it has been destroyed");
+  return comm;
+}
+
+const manyrank::fakecomm::Communicator& Comm::ready() const {
+  if (async_error != ncclSuccess) throw Error(async_error, "an earlier call on it has failed");
+  if (formed) return *formed;
+  throw Error(ncclInvalidArgument,
+              "the communicator is not ready: end its group, or poll ncclCommGetAsyncError");
+}
+
+void Comm::finish_forming() {
+  if (const auto pending = std::exchange(forming, std::nullopt)) formed = pending->finish();
+}
+
+namespace {
+
+void end(ncclComm_t handle, bool abort) {
+  if (handle == nullptr) return;
+  const auto comm = Comm::of(handle);
+  session().parts.get<Comms>().take(handle);
+  if (abort && comm->forming) return comm->forming->abort();
+  comm->finish_forming();
+  if (!comm->formed) return;
+  if (abort) return comm->formed->abort();
+  comm->formed->destroy(session().site());
+}
+
+// Registration only makes real NCCL faster, so there is nothing to do but check it.
+void* enroll(ncclComm_t handle, void* buffer, std::size_t size) {
+  const auto comm = Comm::of(handle);
+  (void)comm->ready();
+  if (buffer == nullptr || size == 0) return nullptr;
+  const auto block = session().find(buffer);
+  require(block && size <= block->room_from(buffer), "the buffer is not {} bytes of device memory",
+          size);
+  return *comm->registrations.insert(manyrank::dropin::new_handle()).first;
+}
+
+void withdraw(ncclComm_t handle, void* registration) {
+  const auto comm = Comm::of(handle);
+  if (registration != nullptr && comm->registrations.erase(registration) == 0) {
+    throw Error(ncclInvalidUsage, "this is not registered with this communicator");
+  }
+}
+
+}  // namespace
+
+ncclResult_t ncclCommFinalize(ncclComm_t comm) {
+  return guarded(__func__, [&] {
+    if (comm == nullptr) return;
+    const auto self = Comm::of(comm);
+    require(!self->finalized, "the communicator has been finalized already");
+    self->ready().drain(session().site());
+    self->finalized = true;
+  });
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+  return guarded(__func__, [&] { end(comm, /*abort=*/false); });
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  return guarded(__func__, [&] { end(comm, /*abort=*/true); });
+}
+
+ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags) {
+  return guarded(__func__, [&] {
+    if (comm == nullptr) return;
+    const auto self = Comm::of(comm);
+    require(flags == NCCL_REVOKE_DEFAULT, "the flags must be 0");
+    require(!self->revoked && !self->finalized, "the communicator is revoked or finalized already");
+    self->ready().revoke();
+    self->revoked = true;
+  });
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
+  return guarded(__func__, [&] {
+    const auto self = Comm::of(comm);
+    output(state) = ncclRemoteError;  // stands if the job has ended
+    if (self->forming && self->forming->is_ready()) self->finish_forming();
+    *state = self->formed ? self->async_error : ncclInProgress;
+  });
+}
+
+ncclResult_t ncclCommCount(ncclComm_t comm, int* count) {
+  return guarded(__func__, [&] { output(count) = Comm::of(comm)->ready().size(); });
+}
+
+ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank) {
+  return guarded(__func__, [&] { output(rank) = Comm::of(comm)->ready().rank(); });
+}
+
+ncclResult_t ncclCommCuDevice(ncclComm_t comm, int* device) {
+  return guarded(__func__, [&] { output(device) = Comm::of(comm)->ready().device(); });
+}
+
+ncclResult_t ncclCommRegister(ncclComm_t comm, void* buffer, size_t size, void** handle) {
+  return guarded(__func__, [&] { output(handle) = enroll(comm, buffer, size); });
+}
+
+ncclResult_t ncclCommDeregister(ncclComm_t comm, void* handle) {
+  return guarded(__func__, [&] { withdraw(comm, handle); });
+}
+
+ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* buffer, size_t size,
+                                    ncclWindow_t* window, int flags) {
+  return guarded(__func__, [&] {
+    output(window) = static_cast<ncclWindow_t>(enroll(comm, buffer, size));
+    if ((flags & NCCL_WIN_COLL_SYMMETRIC) == 0) return;
+    session().context().post(manyrank::sim::Notice{
+        "symmetric windows were reduced in the usual order; NCCL has kernels of its own for them"});
+  });
+}
+
+ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window) {
+  return guarded(__func__, [&] { withdraw(comm, window); });
+}
+
+ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar, ncclDataType_t type,
+                                      ncclScalarResidence_t residence, ncclComm_t comm) {
+  return guarded(__func__, [&] {
+    const auto self = Comm::of(comm);
+    (void)self->ready();
+    require(op != nullptr && scalar != nullptr, "a pointer is null");
+    require(raw(type) >= 0 && raw(type) < ncclNumTypes, "there is no type {}", raw(type));
+    require(raw(residence) == 0 || raw(residence) == 1, "there is no residence {}", raw(residence));
+    Comm::UserOp made{static_cast<manyrank::fakecomm::DataType>(type)};
+    if (residence == ncclScalarDevice) {
+      require(session().find(scalar).has_value(), "the scalar is not in device memory");
+      made.scale_at = manyrank::sim::address_of(scalar);
+    } else {
+      std::memcpy(&made.scale, scalar, size_of(made.type));
+    }
+    self->ops[++self->last_op] = made;
+    *op = static_cast<ncclRedOp_t>(self->last_op);
+  });
+}
+
+ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm) {
+  return guarded(__func__, [&] {
+    require(Comm::of(comm)->ops.erase(raw(op)) == 1, "op {} is built in, or unknown", raw(op));
+  });
+}

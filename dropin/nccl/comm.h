@@ -1,0 +1,73 @@
+#pragma once
+
+#include <functional>
+#include <set>
+
+#include "api.h"
+#include "manyrank/fakecomm/communicator.h"
+
+namespace manyrank::nccl {
+
+// What an ncclComm_t stands for. As in NCCL, one thread uses it at a time.
+struct Comm {
+  struct UserOp {
+    fakecomm::DataType type{};
+    kernels::ElementBits scale = 0;
+    sim::Address scale_at{};
+  };
+
+  fakecomm::Invitation invitation;
+  bool blocking = true;
+  std::optional<fakecomm::Communicator::Forming> forming;
+  std::optional<fakecomm::Communicator> formed;
+  ncclResult_t async_error = ncclSuccess;
+  bool finalized = false;
+  bool revoked = false;
+  int children = 0;
+  std::map<std::string, int> shrinks;  // by the list of excluded ranks
+  std::map<int, UserOp> ops;
+  int last_op = ncclNumOps;
+  std::set<void*> registrations;
+
+  // Throws for a null or destroyed handle.
+  static std::shared_ptr<Comm> of(ncclComm_t handle);
+  // Throws if it is still being created, or has a stored error.
+  [[nodiscard]] const fakecomm::Communicator& ready() const;
+  // Holds the thread until it has formed.
+  void finish_forming();
+};
+
+using Comms = dropin::Handles<Comm>;
+
+// This thread's calls since the outermost ncclGroupStart. A lone call is a group of one.
+class OpenGroup {
+ public:
+  // The creation of a communicator. All of a group's begin before any of them holds the thread.
+  struct Creation {
+    std::function<void()> begin;
+    std::function<void()> finish;  // empty if it is non-blocking
+  };
+
+  static OpenGroup& get() { return Caller::current().parts.get<OpenGroup>(); }
+
+  void start() { ++depth_; }
+  ncclResult_t end();
+  [[nodiscard]] bool is_open() const { return depth_ > 0; }
+  void spoil(ncclResult_t error);
+
+  ncclResult_t add(Creation creation);
+  ncclResult_t add(const std::shared_ptr<Comm>& comm, sim::Stream stream, fakecomm::Call call);
+
+ private:
+  ncclResult_t launch_if_alone();
+  ncclResult_t launch();
+
+  int depth_ = 0;
+  ncclResult_t error_ = ncclSuccess;
+  std::vector<Creation> creations_;
+  std::map<int, fakecomm::Group> by_device_;
+  // Sends to oneself, less receives from oneself.
+  std::map<std::shared_ptr<Comm>, int> self_balance_;
+};
+
+}  // namespace manyrank::nccl

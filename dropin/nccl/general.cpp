@@ -1,0 +1,101 @@
+// Errors, the version and memory.
+
+#include <array>
+#include <cstdio>
+
+#include "comm.h"
+
+using namespace manyrank::nccl;
+
+namespace {
+
+struct LastText {
+  std::string text;
+};
+
+ncclResult_t code_of_exception(std::string& text) {
+  const auto say = [&](ncclResult_t code, const std::exception& error) {
+    text = error.what();
+    return code;
+  };
+  try {
+    throw;
+  } catch (const Error& error) {
+    return say(error.code, error);
+  } catch (const manyrank::sim::JobAborted& error) {
+    Caller::current().saw_abort = true;
+    const bool is_usage = std::string_view(error.what()).starts_with("duplicate-device");
+    return say(is_usage ? ncclInvalidUsage : ncclRemoteError, error);
+  } catch (const manyrank::fakecomm::UnsupportedOrder& error) {
+    return say(ncclInvalidUsage, error);
+  } catch (const manyrank::dropin::BadHandle& error) {
+    return say(ncclUnhandledCudaError, error);
+  } catch (const std::invalid_argument& error) {
+    return say(ncclInvalidArgument, error);
+  } catch (const manyrank::dropin::NoDevices& error) {
+    return say(ncclUnhandledCudaError, error);
+  } catch (const manyrank::sim::OutOfMemory& error) {
+    return say(ncclUnhandledCudaError, error);
+  } catch (const std::exception& error) {
+    return say(ncclInternalError, error);
+  } catch (...) {
+    return ncclInternalError;
+  }
+}
+
+}  // namespace
+
+ncclResult_t manyrank::nccl::translate_exception(const char* function) noexcept {
+  Caller& caller = Caller::current();
+  std::string& text = caller.parts.get<LastText>().text;
+  const ncclResult_t code = code_of_exception(text);
+  // After a finding, the report says why.
+  if (!caller.saw_abort) (void)std::fprintf(stderr, "manyrank: %s: %s\n", function, text.c_str());
+  OpenGroup::get().spoil(code);
+  return code;
+}
+
+const char* ncclGetErrorString(ncclResult_t result) {
+  constexpr std::array kTexts{"no error",
+                              "unhandled cuda error",
+                              "unhandled system error",
+                              "internal error",
+                              "invalid argument",
+                              "invalid usage",
+                              "remote error: a manyrank finding has ended the job",
+                              "NCCL operation in progress",
+                              "timeout"};
+  const auto index = static_cast<std::size_t>(raw(result));
+  return index < kTexts.size() ? kTexts[index] : "unknown result code";
+}
+
+const char* ncclGetLastError(ncclComm_t /*comm*/) {
+  return Caller::current().parts.get<LastText>().text.c_str();
+}
+
+ncclResult_t ncclGetVersion(int* version) {
+  return guarded(__func__, [&] {
+    const Session* const own = Caller::current().rank_session;
+    output(version) = own != nullptr ? own->profile().version
+                                     : manyrank::fakecomm::Profile::from_environment().version;
+  });
+}
+
+ncclResult_t ncclMemAlloc(void** pointer, size_t size) {
+  return guarded(__func__, [&] {
+    void*& result = output(pointer);
+    result = session().allocate(Session::Kind::device, Caller::current().device, size);
+  });
+}
+
+ncclResult_t ncclMemFree(void* pointer) {
+  return guarded(__func__, [&] {
+    if (pointer == nullptr) return;
+    const auto block = session().find(pointer);
+    if (!block || block->begin != pointer) {
+      throw Error(ncclUnhandledCudaError, "this is not the start of a live block");
+    }
+    session().context().synchronize_device(block->device);
+    session().free(*block);
+  });
+}

@@ -1,0 +1,70 @@
+#include <algorithm>
+
+#include "comm.h"
+
+namespace manyrank::nccl {
+
+ncclResult_t OpenGroup::end() {
+  if (depth_ == 0) throw Error(ncclInvalidUsage, "there is no ncclGroupStart to end");
+  --depth_;
+  return launch_if_alone();
+}
+
+void OpenGroup::spoil(ncclResult_t error) {
+  if (is_open()) error_ = error;
+}
+
+ncclResult_t OpenGroup::add(Creation creation) {
+  require(creations_.empty() || !creations_.front().finish == !creation.finish,
+          "a group cannot mix blocking and non-blocking communicators");
+  creations_.push_back(std::move(creation));
+  return launch_if_alone();
+}
+
+ncclResult_t OpenGroup::add(const std::shared_ptr<Comm>& comm, sim::Stream stream,
+                            fakecomm::Call call) {
+  const fakecomm::Communicator& communicator = comm->ready();
+  const bool to_self = is_p2p(call.op) && call.peer == communicator.rank();
+  const int change = call.op == fakecomm::Op::send ? 1 : -1;
+  by_device_[communicator.device()].add(communicator, stream, std::move(call));
+  self_balance_[comm] += to_self ? change : 0;
+  return launch_if_alone();
+}
+
+ncclResult_t OpenGroup::launch_if_alone() {
+  return is_open() ? ncclSuccess : std::exchange(*this, {}).launch();
+}
+
+ncclResult_t OpenGroup::launch() {
+  if (error_ != ncclSuccess) {
+    for (const auto& [comm, balance] : self_balance_) {
+      if (!comm->blocking) comm->async_error = error_;
+    }
+    return error_;
+  }
+  if (!creations_.empty() && !self_balance_.empty()) {
+    throw Error(ncclInvalidUsage, "a group cannot both create a communicator and communicate");
+  }
+  if (std::ranges::any_of(self_balance_, [](const auto& entry) { return entry.second != 0; })) {
+    throw Error(ncclInvalidUsage, "a send to oneself needs its receive in the same group");
+  }
+  for (auto& [device, group] : by_device_) group.launch();
+  for (const Creation& creation : creations_) creation.begin();
+  for (const Creation& creation : creations_) {
+    if (!creation.finish) return ncclInProgress;
+    creation.finish();
+  }
+  return ncclSuccess;
+}
+
+}  // namespace manyrank::nccl
+
+using namespace manyrank::nccl;
+
+ncclResult_t ncclGroupStart() {
+  return guarded(__func__, [] { OpenGroup::get().start(); });
+}
+
+ncclResult_t ncclGroupEnd() {
+  return guarded(__func__, [] { return OpenGroup::get().end(); });
+}

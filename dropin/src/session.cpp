@@ -1,0 +1,131 @@
+#include "manyrank/dropin/session.h"
+
+#include <atomic>
+
+#include "manyrank/sim/os.h"
+
+namespace manyrank::dropin {
+namespace {
+
+// cudaStreamLegacy and cudaStreamPerThread. A null handle is the legacy stream too.
+constexpr std::uintptr_t kLegacyStream = 1;
+constexpr std::uintptr_t kPerThreadStream = 2;
+
+// Within a process's session, a thread that has made no NCCL call counts only while it is held.
+class NativeEmbedding final : public sim::Embedding {
+ public:
+  Caller caller() override {
+    dropin::Caller& self = dropin::Caller::current();
+    const bool is_process = self.rank_session == nullptr;
+    if (is_process && !self.counted) {
+      self.session().context().post(sim::CountThread{+1});
+      borrowed = true;
+    }
+    return {self.site(), is_process && sim::os::has_had_threads()};
+  }
+
+  void block(const std::function<bool()>& attempt) override {
+    const bool was_borrowed = std::exchange(borrowed, false);
+    Embedding::block(attempt);
+    if (was_borrowed) dropin::Caller::current().session().context().post(sim::CountThread{-1});
+  }
+
+ private:
+  static inline thread_local bool borrowed = false;
+};
+
+}  // namespace
+
+void* new_handle() {
+  static std::atomic<std::uintptr_t> last = 0x1000;
+  return reinterpret_cast<void*>(last += 16);  // NOLINT(performance-no-int-to-ptr)
+}
+
+Session::Session(sim::Membership membership, fakecomm::Profile profile, std::optional<int> rank)
+    : context_(std::move(membership), std::make_shared<NativeEmbedding>()),
+      profile_(std::move(profile)),
+      rank_(rank) {}
+
+void* Session::allocate(Kind kind, int device, std::size_t size) {
+  if (size == 0) return nullptr;
+  // Pinned memory counts for no device, but lies in the heap so that NCCL can reach it.
+  std::byte* const begin = kind == Kind::pinned
+                               ? context_.with_memory([&](sim::DeviceMemory& memory) {
+                                   return memory.reserve(device, size);
+                                 })
+                               : context_.allocate(device, size);
+  const std::lock_guard lock(mutex_);
+  blocks_[begin] = {begin, size, device, kind};
+  return begin;
+}
+
+std::optional<Session::Block> Session::find(const void* pointer) {
+  const std::lock_guard lock(mutex_);
+  const auto after = blocks_.upper_bound(pointer);
+  if (after == blocks_.begin()) return std::nullopt;
+  const Block& block = std::prev(after)->second;
+  if (sim::address_of(pointer) >= sim::address_of(block.begin) + block.size) return std::nullopt;
+  return block;
+}
+
+void Session::free(const Block& block) {
+  const std::lock_guard lock(mutex_);
+  if (blocks_.erase(block.begin) != 0) context_.free(block.begin);
+}
+
+void Session::free_all_on(int device) {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(blocks_, [&](const auto& entry) {
+    if (entry.second.device == device) context_.free(entry.second.begin);
+    return entry.second.device == device;
+  });
+}
+
+void* Session::create_stream(int device, bool blocking) {
+  const std::lock_guard lock(mutex_);
+  return streams_.emplace(new_handle(), StreamInfo{{device, ++last_stream_}, blocking})
+      .first->first;
+}
+
+void Session::destroy_stream(void* handle) {
+  const std::lock_guard lock(mutex_);
+  const auto gone = streams_.extract(handle);
+  if (gone.empty()) throw BadHandle("this is no stream, or it has been destroyed");
+  const auto [stream, blocking] = gone.mapped();
+  if (blocking) context_.wait({stream.device, 0}, context_.record(stream));
+}
+
+sim::Stream Session::enter_stream(void* handle, int device) {
+  if (reinterpret_cast<std::uintptr_t>(handle) == kPerThreadStream) {
+    void*& own = Caller::current().own_streams[device];
+    if (own == nullptr) own = create_stream(device, /*blocking=*/true);
+    handle = own;
+  }
+  const std::lock_guard lock(mutex_);
+  if (reinterpret_cast<std::uintptr_t>(handle) <= kLegacyStream) {
+    for (const auto& [other, info] : streams_) {
+      if (info.blocking && info.stream.device == device) {
+        context_.wait({device, 0}, context_.record(info.stream));
+      }
+    }
+    return {device, 0};
+  }
+  const auto found = streams_.find(handle);
+  if (found == streams_.end()) throw BadHandle("this is no stream, or it has been destroyed");
+  const auto [stream, blocking] = found->second;
+  if (blocking) context_.wait(stream, context_.record({stream.device, 0}));
+  return stream;
+}
+
+sim::SiteId Session::site() { return context_.intern(Caller::current().site()); }
+
+void Session::fail(sim::FindingKind kind, int rank, std::string error) {
+  Caller& caller = Caller::current();
+  caller.saw_abort = true;
+  context_.post(sim::Fail{.kind = kind,
+                          .error = std::move(error),
+                          .site = caller.site(),
+                          .rank = rank_.value_or(rank)});
+}
+
+}  // namespace manyrank::dropin

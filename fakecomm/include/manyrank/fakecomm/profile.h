@@ -1,0 +1,62 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "manyrank/fakecomm/call.h"
+
+namespace manyrank::fakecomm {
+
+// The profile asks for an order that NCCL would refuse, or that cannot be reproduced.
+class UnsupportedOrder : public std::logic_error {
+  using std::logic_error::logic_error;
+};
+
+enum class Order : std::uint8_t {
+  nccl,      // as `algorithms` allows: the ring if it may, else the tree
+  exact,     // the true result, rounded once
+  shuffled,  // a ring in another order for each call, drawn from `seed`
+};
+
+enum class Algorithm : std::uint8_t { ring, tree };
+enum class Protocol : std::uint8_t { simple, ll, ll128 };
+
+// Everything that decides the bits of a reduction. See docs/numerics.md.
+struct Profile {
+  static constexpr int kMaxChannels = 64;
+
+  Order order = Order::nccl;
+  std::uint64_t seed = 0;
+  std::string algorithms;  // written like NCCL_ALGO
+  std::string protocols;   // written like NCCL_PROTO
+  int channels = 1;
+  std::array<std::uint64_t, 3> buffer_bytes{4194304, 524288, 4915200};  // by Protocol
+  // Ranks in sending order, for each channel in turn. Communicators of other sizes use 0, 1, ...
+  std::vector<std::vector<int>> rings;
+  int version = 22809;    // as NCCL_VERSION_CODE
+  int architecture = 90;  // the compute capability, as in sm_90
+
+  // Reads NCCL's variables and manyrank's. Throws std::invalid_argument, naming the variable.
+  static Profile from_environment();
+
+  // Throws std::invalid_argument for a value that makes no sense.
+  void check() const;
+  // Throws UnsupportedOrder, or std::invalid_argument if the architecture lacks the type.
+  void check(const Call& call) const;
+
+  // These throw UnsupportedOrder too.
+  [[nodiscard]] Algorithm algorithm_for(Op op) const;
+  [[nodiscard]] Protocol protocol_for(Op op) const;
+
+  bool operator==(const Profile&) const = default;
+  static auto fields(auto& self) {
+    return std::tie(self.order, self.seed, self.algorithms, self.protocols, self.channels,
+                    self.buffer_bytes, self.rings, self.version, self.architecture);
+  }
+};
+
+}  // namespace manyrank::fakecomm

@@ -1,0 +1,75 @@
+#include "combine.h"
+
+#include <algorithm>
+
+namespace manyrank::fakecomm {
+namespace {
+
+using kernels::Operand;
+
+class TreeFold {
+ public:
+  TreeFold(const Tree& tree, const Call& call, std::vector<Operand> inputs, std::size_t count,
+           bool fused)
+      : tree_(tree),
+        type_(call.type),
+        op_(call.reduce_op),
+        inputs_(std::move(inputs)),
+        count_(count),
+        variant_{fused, inputs_.size()} {
+    if (op_ != ReduceOp::avg || !is_floating(type_)) return;
+    op_ = ReduceOp::premul_sum;
+    const auto share = to_element(type_, 1.0 / static_cast<double>(inputs_.size()));
+    for (Operand& input : inputs_) input.scale = share;
+  }
+
+  // A child's result has been scaled already, so its scale is 1. Putting the first child before
+  // the rank's own value lets that product fuse into the addition, as it does in NCCL.
+  void fold(int rank, std::byte* out) const {
+    const std::vector<int>& children = tree_.children[rank];
+    std::vector<sim::Bytes> results(children.size(), sim::Bytes(count_ * size_of(type_)));
+    std::vector<Operand> operands;
+    for (std::size_t i = 0; i < children.size(); ++i) {
+      fold(children[i], results[i].data());
+      operands.push_back({results[i].data(), to_element(type_, 1)});
+    }
+    operands.insert(operands.begin() + (operands.empty() ? 0 : 1), inputs_[rank]);
+    const bool divides_later = op_ == ReduceOp::avg && rank != tree_.root;
+    kernels::reduce(type_, divides_later ? ReduceOp::sum : op_, operands, out, count_, variant_);
+  }
+
+ private:
+  const Tree& tree_;
+  DataType type_;
+  ReduceOp op_;
+  std::vector<Operand> inputs_;
+  std::size_t count_;
+  kernels::Variant variant_;
+};
+
+}  // namespace
+
+void combine(const Plan& plan, const Segment& segment, const Call& call,
+             std::span<const Operand> inputs, std::byte* out) {
+  const std::size_t offset = segment.begin * size_of(call.type);
+  const std::size_t count = segment.end - segment.begin;
+  std::vector<Operand> operands(inputs.begin(), inputs.end());
+  if (!plan.rings.empty()) {
+    const std::vector<int>& ring = plan.rings[segment.channel % plan.rings.size()];
+    std::ranges::transform(ring, operands.begin(), [&](int rank) { return inputs[rank]; });
+    std::ranges::rotate(operands, operands.begin() + segment.last + 1);
+  }
+  for (Operand& operand : operands) operand.data += offset;
+
+  if (!plan.rings.empty()) {
+    kernels::reduce(call.type, call.reduce_op, operands, out + offset, count,
+                    {.fused = plan.fused});
+  } else if (!plan.trees.empty()) {
+    const Tree& tree = plan.trees[segment.channel % plan.trees.size()];
+    TreeFold(tree, call, std::move(operands), count, plan.fused).fold(tree.root, out + offset);
+  } else {
+    kernels::reduce_exact(call.type, call.reduce_op, operands, out + offset, count);
+  }
+}
+
+}  // namespace manyrank::fakecomm

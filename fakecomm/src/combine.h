@@ -1,0 +1,15 @@
+#pragma once
+
+#include <span>
+
+#include "manyrank/fakecomm/plan.h"
+#include "manyrank/kernels/reduce.h"
+
+namespace manyrank::fakecomm {
+
+// Carries out one segment of a plan. `inputs` has each rank's whole block, and `out` is a whole
+// block too, which may be one of them.
+void combine(const Plan& plan, const Segment& segment, const Call& call,
+             std::span<const kernels::Operand> inputs, std::byte* out);
+
+}  // namespace manyrank::fakecomm

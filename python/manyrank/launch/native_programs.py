@@ -1,0 +1,61 @@
+"""Points programs that were built against NCCL and the CUDA runtime at manyrank's stand-ins."""
+
+import mmap
+import os
+import shutil
+from collections.abc import Sequence
+
+from manyrank.extension import NATIVE
+from manyrank.settings import UsageError
+
+LIBRARIES = NATIVE / "lib"
+HEADERS = NATIVE / "headers"
+STAND_INS = ("libnccl.so.2", "libcudart.so.13")
+
+
+def variables_for(words: Sequence[str]) -> dict[str, str]:
+    """Any word may name the program, as after mpirun. Raises UsageError if it cannot run.
+
+    The search path reaches every descendant, and loses to the RPATH with which LibTorch finds its
+    own CUDA libraries. So that it cannot lose to a program's RPATH, a known program gets a preload.
+    """
+    variables = {"LD_LIBRARY_PATH": _before(str(LIBRARIES), "LD_LIBRARY_PATH")}
+    programs = filter(
+        None, (word if os.path.isfile(word) else shutil.which(word) for word in words)
+    )
+    needed = {name for program in programs for name in _stand_ins_needed(program)}
+    if needed:
+        # By name, since the loader splits this list at spaces; it then searches as for the program.
+        paths = (
+            name if " " in str(LIBRARIES) else str(LIBRARIES / name) for name in sorted(needed)
+        )
+        variables["LD_PRELOAD"] = ":".join(filter(None, [os.environ.get("LD_PRELOAD"), *paths]))
+    return variables
+
+
+def _before(value: str, variable: str) -> str:
+    return ":".join(filter(None, [value, os.environ.get(variable)]))
+
+
+def _stand_ins_needed(program: str) -> list[str]:
+    if not os.access(program, os.R_OK | os.X_OK):
+        return []
+    with open(program, "rb") as file:
+        if file.read(4) != b"\x7fELF":
+            return []
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+
+            def names(text: str) -> bool:
+                return contents.find(text.encode() + b"\0") >= 0
+
+            if names("libc10.so"):
+                return []
+            # The runtime's table of error names is in a program only if the runtime is.
+            if names("cudaErrorInsufficientDriver") and names("libcuda.so.1"):
+                raise UsageError(
+                    f"{program} has the CUDA runtime linked in statically, which is nvcc's default,"
+                    " so manyrank cannot stand in for it. Link it again with `nvcc -cudart shared`."
+                )
+            if names("libcudart.so.12") or names("libcudart.so.11.0"):
+                raise UsageError(f"{program} needs an older CUDA runtime; manyrank has CUDA 13's")
+            return [name for name in STAND_INS if names(name)]

@@ -1,0 +1,57 @@
+#include "manyrank/dropin/session.h"
+#include "manyrank/run.h"
+
+namespace manyrank {
+namespace {
+
+struct CurrentRank {
+  const Rank* rank = nullptr;
+};
+
+void check(cudaError_t result) {
+  if (result != cudaSuccess) throw std::runtime_error(cudaGetErrorString(result));
+}
+
+}  // namespace
+
+Rank::Rank(dropin::Session& session, int index, int size, const ncclUniqueId& id)
+    : session_(session), index_(index), size_(size) {
+  dropin::Caller& caller = dropin::Caller::current();
+  caller.in_user_code = false;
+  check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
+  if (ncclCommInitRank(&comm_, size, id, index) != ncclSuccess) {
+    throw std::runtime_error(ncclGetLastError(nullptr));
+  }
+  caller.in_user_code = true;
+  caller.return_address = nullptr;
+  caller.parts.get<CurrentRank>().rank = this;
+}
+
+const Rank* Rank::current() { return dropin::Caller::current().parts.get<CurrentRank>().rank; }
+
+int Rank::node() const { return context().node(); }
+int Rank::device() const { return index_ % context().topology().devices_per_node; }
+bool Rank::is_aborted() const { return dropin::Caller::current().saw_abort; }
+sim::Context& Rank::context() const { return session_.context(); }
+
+void Rank::synchronize() const {
+  if (is_aborted()) throw sim::JobAborted("a finding has ended the job");
+  dropin::Caller::current().return_address = __builtin_return_address(0);
+  context().synchronize(session_.enter_stream(stream_, device()));
+}
+
+void Rank::fail(const std::string& error, const std::string& file, int line) const {
+  context().post(sim::Fail{.error = error, .site = {file, line}});
+}
+
+void* Rank::upload_bytes(const void* from, std::size_t size) const {
+  void* const pointer = session_.allocate(dropin::Session::Kind::device, device(), size);
+  check(cudaMemcpyAsync(pointer, from, size, cudaMemcpyHostToDevice, stream_));
+  return pointer;
+}
+
+void Rank::download_bytes(void* to, const void* from, std::size_t size) const {
+  check(cudaMemcpyAsync(to, from, size, cudaMemcpyDeviceToHost, stream_));
+}
+
+}  // namespace manyrank

@@ -1,0 +1,52 @@
+#include "manyrank/run.h"
+
+#include "hosts.h"
+#include "manyrank/dropin/session.h"
+#include "manyrank/fakecomm/network.h"
+
+namespace manyrank {
+namespace {
+
+int fewest_nodes(int ranks) {
+  int nodes = 1;
+  while (ranks > 0 && (ranks % nodes != 0 || ranks / nodes > sim::kMaxDevicesPerNode)) ++nodes;
+  return nodes;
+}
+
+}  // namespace
+
+Report run(const Options& options, const std::function<void(Rank&)>& body) {
+  const int ranks = options.ranks;
+  sim::Topology topology =
+      sim::Topology::for_ranks(ranks, options.nodes != 0 ? options.nodes : fewest_nodes(ranks));
+  topology.device_memory = options.device_memory;
+  topology.poison = options.poison;
+  options.profile.check();
+
+  const Life live = [&](sim::Membership membership, int index) {
+    dropin::Session session(std::move(membership), options.profile, index);
+    dropin::Caller caller{.rank_session = &session, .device = index % topology.devices_per_node};
+    dropin::Caller* const outer = dropin::Caller::exchange(&caller);
+    const bool passed = sim::run_rank(session.context(), index, [&](sim::Context&, int) {
+      Rank rank(session, index, ranks, {"manyrank world "});
+      body(rank);
+    });
+    session.context().post(sim::Exit{.number = passed ? 0 : 1});
+    dropin::Caller::exchange(outer);
+    return passed;
+  };
+
+  if (options.host == Host::processes) {
+    return run_processes(
+        {.topology = topology, .seats = ranks, .stall_seconds = options.timeout_seconds}, live);
+  }
+  sim::LocalJob job(topology, fakecomm::make_network(), options.timeout_seconds);
+  if (options.host == Host::fibers) {
+    run_fibers(job, ranks, live);
+  } else {
+    sim::run_threads(job, ranks, [&](int rank) { live(job.join(rank), rank); });
+  }
+  return job.report();
+}
+
+}  // namespace manyrank

@@ -1,0 +1,98 @@
+"""Programs that were built against NCCL and the CUDA runtime."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from manyrank.launch.native_programs import HEADERS, LIBRARIES
+
+ROOT = Path(__file__).parents[2]
+PROGRAM = ROOT / "tests/commands/programs/sum.cpp"
+
+
+def compile_to(folder, source, *flags, compiler="c++"):
+    binary = folder / source.stem
+    libraries = [f"-L{LIBRARIES}", "-lnccl", "-lcudart", f"-Wl,-rpath-link,{LIBRARIES.parent}"]
+    command = [compiler, "-std=c++17", "-g", "-pthread", f"-I{HEADERS}", source, *flags, *libraries]
+    # conda's mpicxx would look for its compiler by a name that only an activated shell sets.
+    environment = os.environ | {"OMPI_CXX": shutil.which("c++")}
+    subprocess.run([*command, "-o", binary], check=True, env=environment)
+    return binary
+
+
+@pytest.fixture(scope="module")
+def program(tmp_path_factory):
+    return compile_to(tmp_path_factory.mktemp("sum"), PROGRAM)
+
+
+def execute(shell, *words, devices=4):
+    return shell.call("manyrank", "exec", "--devices", devices, "--", *words)
+
+
+def line_of(mark):
+    lines = PROGRAM.read_text().splitlines()
+    return next(number for number, line in enumerate(lines, 1) if line.endswith(f"// {mark}"))
+
+
+@pytest.mark.parametrize("style", ["one-thread", "threads", "processes"])
+def test_each_way_of_driving_devices(shell, program, style):
+    outcome = execute(shell, program, style).clean()
+    assert sorted(outcome.out.splitlines()) == [f"rank {rank}: 6" for rank in range(4)]
+    assert outcome.report["checked_calls"] == 4
+
+
+@pytest.mark.parametrize("style", ["one-thread", "threads", "processes"])
+@pytest.mark.parametrize(
+    ("fault", "kind"), [("count", "collective-mismatch"), ("skip", "deadlock")]
+)
+def test_findings_have_cpp_lines(shell, program, style, fault, kind):
+    finding = execute(shell, program, style, fault).finding(kind, [0, 1, 2, 3])
+    assert finding["sites"][0] == {"rank": 0, "file": str(PROGRAM), "line": line_of("call")}
+
+
+def test_a_real_mpirun(shell, tmp_path):
+    program = compile_to(tmp_path, PROGRAM, "-DWITH_MPI", compiler="mpicxx")
+    mpirun = "mpirun --allow-run-as-root --oversubscribe --mca btl self,vader --mca pml ob1 -n 4"
+    outcome = execute(shell, *mpirun.split(), program, "mpi").clean()
+    assert sorted(outcome.out.splitlines()) == [f"rank {rank}: 6" for rank in range(4)]
+
+
+def test_libdir_and_the_variable(shell, program):
+    folder = shell.call("manyrank", "libdir").out.strip()
+    outcome = shell.call(program, "threads", LD_LIBRARY_PATH=folder, MANYRANK_DEVICES="3").clean()
+    assert outcome.out.count(": 3\n") == 3
+    faulty = shell.call(program, "threads", "count", LD_LIBRARY_PATH=folder, MANYRANK_DEVICES="3")
+    faulty.finding("collective-mismatch", [0, 1, 2])
+    unasked = shell.call(program, "threads", LD_LIBRARY_PATH=folder)
+    assert unasked.status == 1
+    assert "set MANYRANK_DEVICES" in unasked.err
+
+
+def test_a_static_runtime_is_refused_with_the_cure(shell, tmp_path):
+    source = tmp_path / "static.cpp"
+    source.write_text(
+        'const char* texts[] = {"cudaErrorInsufficientDriver", "libcuda.so.1"};\nint main() {}'
+    )
+    outcome = execute(shell, "env", compile_to(tmp_path, source))
+    assert outcome.status == 2
+    assert "-cudart shared" in outcome.err
+
+
+def exported(library):
+    listing = subprocess.check_output(["nm", "-D", "--defined-only", library], text=True)
+    return set(re.findall(r" T (\w+)", listing))
+
+
+def test_the_table_of_functions_is_complete():
+    """Each function is named in the manual, or falls under one of its patterns."""
+    manual = (ROOT / "docs/functions.md").read_text()
+    words = re.findall(r"`((?:__)?(?:nccl|cuda)[\w*]+)`", manual)
+    patterns = [re.compile(word.replace("*", r"\w*")) for word in words]
+    names = exported(LIBRARIES / "libnccl.so.2") | exported(LIBRARIES / "libcudart.so.13")
+    names = {re.sub(r"^p|_pt(sz|ds)$", "", name) for name in names}
+    assert len(names) > 400
+    assert [name for name in names if not any(p.fullmatch(name) for p in patterns)] == []
