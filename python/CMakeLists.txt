@@ -25,3 +25,14 @@ if(hwy_type STREQUAL SHARED_LIBRARY)
   install(FILES $<TARGET_FILE:hwy::hwy> DESTINATION manyrank/native
           RENAME $<TARGET_SONAME_FILE_NAME:hwy::hwy>)
 endif()
+
+# The stand-ins are loaded into programs built with the system's compiler. If ours is another, such
+# as conda's, its newer C++ library must come first on their search path.
+execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libstdc++.so.6
+                OUTPUT_VARIABLE cxx_library OUTPUT_STRIP_TRAILING_WHITESPACE)
+if(IS_ABSOLUTE "${cxx_library}")
+  file(REAL_PATH ${cxx_library} cxx_library)
+  if(NOT cxx_library MATCHES "^(/usr)?/lib")
+    install(FILES ${cxx_library} DESTINATION manyrank/native/lib RENAME libstdc++.so.6)
+  endif()
+endif()

@@ -32,7 +32,7 @@ use_package() {
 }
 
 if [[ $1 == sanitizers ]]; then
-  # The longest reductions are left out: they take minutes here, and no other path.
+  # The longest reductions are left out: they are slow here, and take no path that the others do not.
   sanitize address,undefined '-*SeveralLoops*'
   TSAN_OPTIONS=halt_on_error=1 sanitize thread '-*SeveralLoops*:Kernels*'
 else

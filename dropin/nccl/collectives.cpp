@@ -77,6 +77,14 @@ ncclResult_t enqueue(const Request& request) {
   call.out = {checked_buffer(*comm, call, request.out, shape.out, "output")};
   if (call.op == Op::all_to_all && call.count == 0) return ncclSuccess;
 
+  // No finding, because programs that only measure time do this, NVIDIA's own among them.
+  if (call.op == Op::all_to_all && request.in == request.out && communicator.size() > 1) {
+    call.undefined = true;
+    session().context().post(
+        manyrank::sim::Notice{"ncclAlltoAll ran in place, where its result is undefined; the "
+                              "output was filled with 0xFF"});
+  }
+
   Caller::current().count_as_active();
   const auto stream = session().enter_stream(request.stream, communicator.device());
   return OpenGroup::get().add(comm, stream, std::move(call));

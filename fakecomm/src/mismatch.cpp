@@ -92,7 +92,7 @@ bool overlap(const Buffer& a, const Buffer& b, std::size_t width) {
 bool overlaps_wrongly(const Call& call, int rank, int size) {
   const std::size_t width = size_of(call.type);
   const Shape shape = shape_of(call, rank, size);
-  if (shape.in == 0 || shape.out == 0) return false;
+  if (shape.in == 0 || shape.out == 0 || call.undefined) return false;
   if (call.in.size() == 1 && call.out.size() == 1 && !overlap(call.in[0], call.out[0], width)) {
     return false;
   }

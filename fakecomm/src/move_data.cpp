@@ -32,6 +32,13 @@ class Mover {
     }
   }
 
+  void poison_outputs() const {
+    for (int rank = 0; rank < size_; ++rank) {
+      for (int block = 0; block < size_; ++block)
+        std::ranges::fill(output(rank, block), std::byte{0xFF});
+    }
+  }
+
   // Block `in_block` of all inputs, into the output of rank `to`.
   void reduce_to(const Plan& plan, int to, int in_block) const {
     const std::vector<kernels::Operand> inputs = operands(in_block);
@@ -103,6 +110,9 @@ void move_collective(const sim::Engine& engine, std::span<const Party> parties,
   const Op op = parties.front().call->op;
   const int root = parties.front().call->peer;
   const auto size = static_cast<int>(parties.size());
+  if (std::ranges::any_of(parties, [](const Party& party) { return party.call->undefined; })) {
+    return mover.poison_outputs();
+  }
   Plan plan;
   if (reduces(op)) {
     std::vector<int> nodes(size);

@@ -44,12 +44,12 @@ struct Stack {
 };
 
 // Notes where the stack lies.
-struct StackAllocator : boost::context::protected_fixedsize_stack {
-  explicit StackAllocator(Stack& stack)
-      : basic_protected_fixedsize_stack(kStackBytes), stack(&stack) {}
+struct StackAllocator {
+  Stack* stack;
+  boost::context::protected_fixedsize_stack pages{kStackBytes};
 
   boost::context::stack_context allocate() {
-    const auto made = basic_protected_fixedsize_stack::allocate();
+    const auto made = pages.allocate();
     *stack = {static_cast<const char*>(made.sp) - made.size, made.size};
     return made;
   }
@@ -57,10 +57,8 @@ struct StackAllocator : boost::context::protected_fixedsize_stack {
     if (__asan_unpoison_memory_region != nullptr) {
       __asan_unpoison_memory_region(static_cast<const char*>(made.sp) - made.size, made.size);
     }
-    basic_protected_fixedsize_stack::deallocate(made);
+    pages.deallocate(made);
   }
-
-  Stack* stack;
 };
 
 // Keeps, across a switch, what a fiber holds in its thread: its Caller, and the exceptions that it
@@ -132,7 +130,7 @@ void run_fibers(sim::LocalJob& job, int ranks, const Life& live) {
     fibers.reserve(ranks);
     try {
       for (int rank = 0; rank < ranks; ++rank) {
-        fibers.emplace_back(std::allocator_arg, StackAllocator(stacks[rank]), [&, rank] {
+        fibers.emplace_back(std::allocator_arg, StackAllocator{&stacks[rank]}, [&, rank] {
           const Stack last = stacks[rank].announce();
           if (!own) own = last;
           live(job.join(rank, std::make_unique<FiberDoorbell>(stacks[rank])), rank);

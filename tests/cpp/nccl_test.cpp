@@ -20,7 +20,7 @@ ncclUniqueId shared_id(Rank& rank) {
 }
 
 MANYRANK_TEST(Nccl, BadArgumentsGetTheirCodeAndAMessage, 2) {
-  float* const data = rank.upload<float>({1});
+  auto* const data = rank.upload<float>({1});
   ncclComm_t comm = rank.comm();
   EXPECT_EQ(ncclAllReduce(data, data, 1, ncclFloat, ncclSum, nullptr, nullptr),
             ncclInvalidArgument);
@@ -149,7 +149,7 @@ MANYRANK_TEST(Nccl, ARevokedCommunicatorCanOnlySplit, 3) {
 
 MANYRANK_TEST(Nccl, PreMulSumTakesAHostOrADeviceScalar, 2) {
   float scale = rank.index() == 0 ? 2 : 10;
-  float* const data = rank.upload<float>({3});
+  auto* const data = rank.upload<float>({3});
   ncclRedOp_t op{};
   ASSERT_EQ(rank.index() == 0 ? ncclRedOpCreatePreMulSum(&op, &scale, ncclFloat,
                                                          ncclScalarHostImmediate, rank.comm())
@@ -184,6 +184,16 @@ MANYRANK_TEST(Nccl, TheDeviceApiSaysThatItCannotRun, {.ranks = 1, .profile = {.v
   int version = 0;
   EXPECT_EQ(pncclGetVersion(&version), ncclSuccess);
   EXPECT_EQ(version, 22902);
+}
+
+TEST(Nccl, AllToAllInPlaceGivesPoisonAndANotice) {
+  const Report report = run_in_test({.ranks = 2}, [](Rank& rank) {
+    int* const data = rank.upload<int>({1, 2});
+    ncclAlltoAll(data, data, 1, ncclInt, rank.comm(), rank.stream());
+    EXPECT_EQ(rank.download(data, 2), (std::vector{-1, -1}));
+  });
+  EXPECT_EQ(report.exit_status(), 0);
+  EXPECT_NE(report.to_text().find("ran in place"), std::string::npos);
 }
 
 TEST(Nccl, BadBuffersAreFindings) {

@@ -210,7 +210,7 @@ TEST(Orders, WhatCannotBeReproducedIsRefusedByName) {
       {{.protocols = "LL128"}, "under LL128"}};
   for (const auto& one : cases) {
     run_in_test({.ranks = 2, .profile = one.first}, [&](Rank& rank) {
-      float* const data = rank.upload<float>({1, 2, 3});
+      auto* const data = rank.upload<float>({1, 2, 3});
       EXPECT_EQ(ncclReduceScatter(data, data + 2, 1, ncclFloat, ncclAvg, rank.comm(), nullptr),
                 ncclInvalidUsage);
       EXPECT_NE(std::string(ncclGetLastError(nullptr)).find(one.second), std::string::npos);

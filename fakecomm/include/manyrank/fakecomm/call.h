@@ -68,6 +68,9 @@ struct Call {
   int tag = 0;
   std::string layout;  // the order of the dimensions in memory; empty for row-major
 
+  // An all_to_all in place, which NCCL runs with an undefined result. All outputs are poisoned.
+  bool undefined = false;
+
   std::string label;  // the caller's name for the call, if it is not the op's
   sim::SiteId site{};
   sim::LaneId communicator{};  // filled in by Group
@@ -77,8 +80,8 @@ struct Call {
 
   static auto fields(auto& self) {
     return std::tie(self.op, self.type, self.count, self.in, self.out, self.peer, self.reduce_op,
-                    self.scale, self.scale_at, self.tag, self.layout, self.label, self.site,
-                    self.communicator);
+                    self.scale, self.scale_at, self.tag, self.layout, self.undefined, self.label,
+                    self.site, self.communicator);
   }
 };
 
