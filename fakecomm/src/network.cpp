@@ -239,7 +239,11 @@ class Network final : public sim::Fabric {
     if (!member.collectives.empty()) {
       std::vector<sim::Need>& needs = add(member.collectives.front());
       for (const Member& other : clique.members) {
-        if (other.collectives.empty()) needs.push_back(need(other));
+        if (other.collectives.empty()) {
+          needs.push_back(need(other));
+        } else if (clique.revoked && other.collectives.front().call.op != Op::split) {
+          needs.push_back({other.job_rank, other.context});  // only its host can revoke that call
+        }
       }
     }
     for (const auto* queues : {&member.sends, &member.receives}) {

@@ -129,6 +129,19 @@ TEST_P(Findings, ACycleThroughATensorOpIsOurLimitAndNoDeadlock) {
                  "may work on GPUs");
 }
 
+TEST_P(Findings, OneRankRevokesAndTheOtherWaitsOn) {
+  const int line = __LINE__ + 6;
+  const sim::Report report = run(2, [](Rank& rank) {
+    const auto data = rank.floats({1});
+    if (rank.index == 0) rank.world.revoke();
+    if (rank.index == 0) (void)rank.world.split(0, 0);
+    // Rank 0's split may not be taken for this call.
+    rank.run(rank.call(Op::all_reduce, data, data));
+    rank.read(data);
+  });
+  expect_finding(report, FindingKind::deadlock, {0, 1}, {line}, "can never come");
+}
+
 TEST_P(Findings, AFailedRankComesBeforeThoseThatWaitForIt) {
   const sim::Report report = run(3, [](Rank& rank) {
     if (rank.index == 1) throw std::runtime_error("no luck");
