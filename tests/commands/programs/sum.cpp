@@ -68,6 +68,7 @@ int main(int argc, char** argv) {
 
   if (style == "one-thread") {
     std::vector<Rank> ranks;
+    ranks.reserve(device_count());
     for (int index = 0; index < device_count(); ++index) ranks.push_back({index, fault});
     ncclGroupStart();
     for (Rank& rank : ranks) rank.join(id, device_count());
