@@ -10,7 +10,7 @@ export PIP_ROOT_USER_ACTION=ignore PIP_DISABLE_PIP_VERSION_CHECK=1
 python -m pip wheel --quiet --no-deps --wheel-dir "$scratch" "$root"
 python -m venv "$scratch/venv"
 "$scratch/venv/bin/pip" install --quiet "$scratch"/manyrank-*.whl "${1:-torch}" \
-  numpy pytest expecttest hypothesis
+  numpy pytest expecttest hypothesis 'cuda-toolkit[crt,cccl]' # the rest of the real headers
 cp -r "$root"/{examples,tests,pyproject.toml} "$scratch"
 cd "$scratch"
 export PATH=$scratch/venv/bin:$PATH MANYRANK_CACHE=$scratch/cache
