@@ -40,6 +40,12 @@ void require_pairs(const Tensors& outputs, const Tensors& inputs) {
   TORCH_CHECK_VALUE(inputs.size() == outputs.size(), "There must be one output for each input");
 }
 
+void require_flat_pair(const at::Tensor& output, const at::Tensor& input) {
+  require_contiguous(input);
+  require_contiguous(output);
+  require_same_type(output, input);
+}
+
 void require_one_per_rank(const Tensors& list, int ranks, const char* what) {
   TORCH_CHECK_VALUE(std::ssize(list) == ranks, "Incorrect ", what, " list size ", list.size(),
                     ". It should be ", ranks, ", same as size of the process group.");
@@ -187,9 +193,7 @@ WorkPtr NcclBackend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& 
   require_pairs(outputs, inputs);
   std::vector<Call> calls;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
-    require_contiguous(inputs[i]);
-    require_contiguous(outputs[i]);
-    require_same_type(outputs[i], inputs[i]);
+    require_flat_pair(outputs[i], inputs[i]);
     TORCH_CHECK_VALUE(outputs[i].numel() == inputs[i].numel() * size_,
                       "output tensor size must be equal to world_size times input tensor size");
     calls.push_back(
@@ -240,9 +244,7 @@ WorkPtr NcclBackend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& 
   require_pairs(outputs, inputs);
   std::vector<Call> calls;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
-    require_contiguous(inputs[i]);
-    require_contiguous(outputs[i]);
-    require_same_type(outputs[i], inputs[i]);
+    require_flat_pair(outputs[i], inputs[i]);
     TORCH_CHECK_VALUE(inputs[i].numel() == outputs[i].numel() * size_,
                       "input tensor must be the same size as output size times world size");
     calls.push_back(with(reduction_for(Op::reduce_scatter, outputs[i], options.reduceOp),
