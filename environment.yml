@@ -6,6 +6,7 @@ dependencies:
   - python=3.13
   - pytorch-cpu=2.14
   - click
+  - cloudpickle
   - psutil
   # Building
   - ccache
@@ -25,8 +26,10 @@ dependencies:
   - clang-tools=22.1.0
   - gtest
   - hypothesis
+  - matplotlib-base
   - mypy
   - numpy
   - openmpi
   - pytest
+  - pytest-xdist
   - ruff

@@ -15,7 +15,7 @@ foreach(file libnccl.so.2 libcudart.so.13)
   install(FILES ${CMAKE_CURRENT_BINARY_DIR}/${name} DESTINATION manyrank/native/lib)
 endforeach()
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/dropin/headers DESTINATION manyrank/native)
-foreach(folder kernels sim fakecomm)
+foreach(folder kernels sim fakecomm parity pytorch)
   install(DIRECTORY ${PROJECT_SOURCE_DIR}/${folder}/include/ DESTINATION manyrank/native/include)
 endforeach()
 

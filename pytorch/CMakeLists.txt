@@ -1,15 +1,23 @@
-# LibTorch has no stable ABI, so this folder ships as source: manyrank/extension.py compiles it for
-# the user's own torch on first use.
-install(DIRECTORY src/ DESTINATION manyrank/native/src)
+# LibTorch has no stable ABI, so a wheel has this folder as source: manyrank/extension.py compiles it
+# for the user's own torch on first use.
+if(MANYRANK_PYTHON)
+  install(DIRECTORY src/ DESTINATION manyrank/native/src)
+endif()
+if(NOT MANYRANK_TORCH)
+  return()
+endif()
 
-# The same sources as a target, for clang-tidy and editors. It is not built by default.
-if(MANYRANK_TESTS)
-  execute_process(
-    COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/python/manyrank/torch_paths.py
-    OUTPUT_VARIABLE torch_includes OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
-  file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
-  add_library(manyrank_pytorch OBJECT EXCLUDE_FROM_ALL ${sources})
-  target_include_directories(manyrank_pytorch PRIVATE src)
-  target_include_directories(manyrank_pytorch SYSTEM PRIVATE ${torch_includes})
-  target_link_libraries(manyrank_pytorch PRIVATE manyrank)
+file(GLOB sources CONFIGURE_DEPENDS
+  src/device/*.cpp src/distributed/*.cpp src/parity/*.cpp src/threads/*.cpp)
+manyrank_torch_library(torch ${sources})
+target_link_libraries(manyrank_torch PUBLIC manyrank)
+
+# The Python module's own sources as a target, for clang-tidy and editors. It is never built.
+if(MANYRANK_TESTS AND MANYRANK_PYTHON)
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  file(GLOB sources CONFIGURE_DEPENDS src/python/*.cpp)
+  add_library(manyrank_torch_module OBJECT EXCLUDE_FROM_ALL ${sources})
+  target_include_directories(manyrank_torch_module PRIVATE src)
+  target_include_directories(manyrank_torch_module SYSTEM PRIVATE ${Python_INCLUDE_DIRS})
+  target_link_libraries(manyrank_torch_module PRIVATE manyrank_torch)
 endif()

@@ -3,7 +3,7 @@
 
 environment=${MANYRANK_ENV:-$root/.env}
 build=${MANYRANK_BUILD:-$root/build}
-system_packages=(g++ ccache libhwy-dev libfmt-dev nlohmann-json3-dev libgtest-dev
+system_packages=(g++ ccache libhwy-dev libfmt-dev nlohmann-json3-dev libgtest-dev libgmock-dev
   libboost-fiber-dev libboost-context-dev libopenmpi-dev)
 
 # Runs a command, and shows its output only if it fails.
@@ -69,7 +69,8 @@ make_environment() {
 install_project() {
   echo "dev: building manyrank"
   quietly python -m pip install --no-build-isolation --no-deps --editable "$root" \
-    --config-settings "build-dir=$build" --config-settings cmake.define.MANYRANK_TESTS=ON
+    --config-settings "build-dir=$build" --config-settings cmake.define.MANYRANK_TESTS=ON \
+    --config-settings cmake.define.MANYRANK_TORCH=ON
 }
 
 update_build() {
@@ -95,7 +96,7 @@ set_up() {
   # An editable install lists the package's modules, so a new one needs a new install.
   once "$environment/dev-install" "$root/pyproject.toml" \
     <(find "$root/python/manyrank" -name '*.py' | sort) -- install_project
-  mapfile -t sources < <(find "$root"/{CMakeLists.txt,cmake,kernels,sim,fakecomm,dropin,testing,pytorch} \
+  mapfile -t sources < <(find "$root"/{CMakeLists.txt,cmake,kernels,sim,fakecomm,dropin,testing,parity,pytorch} \
     "$root"/python/{CMakeLists.txt,src} -type f | sort)
   once "$build/dev-sources" "${sources[@]}" -- update_build
   exec 9>&-

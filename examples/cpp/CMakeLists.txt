@@ -25,3 +25,6 @@ endif()
 find_package(GTest REQUIRED)
 add_executable(ring_test ring_test.cpp)
 target_link_libraries(ring_test PRIVATE manyrank::testing GTest::gtest_main)
+
+add_executable(reduction_error reduction_error.cpp)
+target_link_libraries(reduction_error PRIVATE manyrank::testing)

@@ -11,6 +11,7 @@ namespace {
 struct TypeInfo {
   std::string_view name;
   std::size_t size;
+  unsigned precision = 0;  // significant bits
 };
 
 constexpr std::array<TypeInfo, 12> kTypes{{
@@ -20,12 +21,12 @@ constexpr std::array<TypeInfo, 12> kTypes{{
     {"uint32", 4},
     {"int64", 8},
     {"uint64", 8},
-    {"float16", 2},
-    {"float32", 4},
-    {"float64", 8},
-    {"bfloat16", 2},
-    {"float8_e4m3", 1},
-    {"float8_e5m2", 1},
+    {"float16", 2, 11},
+    {"float32", 4, 24},
+    {"float64", 8, 53},
+    {"bfloat16", 2, 8},
+    {"float8_e4m3", 1, 4},
+    {"float8_e5m2", 1, 3},
 }};
 
 constexpr std::array<std::string_view, 6> kOps{"sum", "prod", "max", "min", "avg", "premul_sum"};
@@ -56,6 +57,38 @@ ElementBits to_element(DataType type, double value) {
       return static_cast<ElementBits>(static_cast<std::int64_t>(value)) &
              (~ElementBits{0} >> (64 - 8 * size_of(type)));
   }
+}
+
+double from_element(DataType type, ElementBits bits) {
+  switch (type) {
+    case DataType::float64:
+      return std::bit_cast<double>(bits);
+    case DataType::float32:
+      return std::bit_cast<float>(static_cast<std::uint32_t>(bits));
+    case DataType::bfloat16:
+      return std::bit_cast<float>(static_cast<std::uint32_t>(bits << 16U));
+    case DataType::float16:
+      return kFloat16.decode(bits);
+    case DataType::float8_e4m3:
+      return kFloat8E4m3.decode(bits);
+    case DataType::float8_e5m2:
+      return kFloat8E5m2.decode(bits);
+    case DataType::int8:
+      return static_cast<std::int8_t>(bits);
+    case DataType::int32:
+      return static_cast<std::int32_t>(bits);
+    case DataType::int64:
+      return static_cast<double>(static_cast<std::int64_t>(bits));
+    default:
+      return static_cast<double>(bits);
+  }
+}
+
+double unit_roundoff(DataType type) {
+  return is_floating(type)
+             ? 1 / static_cast<double>(std::uint64_t{1}
+                                       << kTypes.at(static_cast<std::size_t>(type)).precision)
+             : 0;
 }
 
 }  // namespace manyrank::kernels

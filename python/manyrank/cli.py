@@ -1,7 +1,9 @@
 """The `manyrank` command."""
 
 import os
+import shlex
 import shutil
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ import click
 
 from manyrank import _core
 from manyrank.launch import command, native_programs, script, supervisor
+from manyrank.parity import job as parity_job
 from manyrank.settings import MAX_RANKS, Settings, UsageError, make_settings
 
 # Options that only set a variable, which each rank reads when it makes a communicator.
@@ -84,29 +87,83 @@ def main() -> None:
     """
 
 
-@main.command(context_settings=PASS_THROUGH)
-@click.option(
-    "-n",
-    "--ranks",
-    type=int,
-    required=True,
-    help=f"Ranks in all, each with a device: at most {MAX_RANKS},"
-    f" and {_core.MAX_DEVICES_PER_NODE} on a node.",
-)
-@click.option("--nodes", type=int, default=1, help="Nodes to spread the ranks over.  [default: 1]")
-@job_options
-@click.option("-m", "--module", is_flag=True, help="SCRIPT is a module, as with python -m.")
-@click.argument("target", metavar="SCRIPT")
-@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[ARGS]...")
-def run(ranks: int, module: bool, target: str, arguments: tuple[str, ...], **options: Any) -> None:
-    """Run a Python script on N ranks, in place of torchrun."""
-    settings = checked_settings(ranks, **options)
+def script_options(function: Command) -> Command:
+    options: list[Callable[[Command], Command]] = [
+        click.option(
+            "-n",
+            "--ranks",
+            type=int,
+            required=True,
+            help=f"Ranks in all, each with a device: at most {MAX_RANKS},"
+            f" and {_core.MAX_DEVICES_PER_NODE} on a node.",
+        ),
+        click.option(
+            "--nodes", type=int, default=1, help="Nodes to spread the ranks over.  [default: 1]"
+        ),
+        job_options,
+        click.option("-m", "--module", is_flag=True, help="SCRIPT is a module, as with python -m."),
+        click.argument("target", metavar="SCRIPT"),
+        click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[ARGS]..."),
+    ]
+    for option in reversed(options):
+        function = option(function)
+    return function
+
+
+def checked_program(target: str, module: bool, arguments: tuple[str, ...]) -> script.Program:
     program = script.Program(target, module, arguments)
     if module and not program.module_exists():
         raise click.UsageError(f"there is no module named {target!r}")
     if not module and not Path(target).is_file():
         raise click.UsageError(f"there is no script {target!r}")
-    supervisor.supervise(script.ScriptJob(settings, program))
+    return program
+
+
+@main.command(context_settings=PASS_THROUGH)
+@script_options
+def run(ranks: int, module: bool, target: str, arguments: tuple[str, ...], **options: Any) -> None:
+    """Run a Python script on N ranks, in place of torchrun."""
+    settings = checked_settings(ranks, **options)
+    job = script.ScriptJob(settings, checked_program(target, module, arguments))
+    supervisor.supervise(job.run, settings.report)
+
+
+@main.command(context_settings=PASS_THROUGH)
+@click.option(
+    "--reference",
+    metavar="'ARGS'",
+    help="More arguments for the reference. They follow the script's own, and so override them.",
+)
+@click.option(
+    "--against",
+    type=click.Choice(["device", "gloo"]),
+    default="device",
+    help="The reference: one device, or the same ranks over real Gloo.  [default: device]",
+)
+@click.option(
+    "--steps", type=click.IntRange(min=1), metavar="K", help="Stop after K optimizer steps."
+)
+@script_options
+def parity(
+    ranks: int,
+    module: bool,
+    target: str,
+    arguments: tuple[str, ...],
+    reference: str | None,
+    against: str,
+    steps: int | None,
+    **options: Any,
+) -> None:
+    """Check that a script computes on N ranks what it computes on one."""
+    settings = checked_settings(ranks, **options)
+    program = checked_program(target, module, arguments)
+    try:
+        theirs = (*arguments, *shlex.split(reference or ""))
+    except ValueError as error:
+        raise click.UsageError(f"cannot read --reference {reference!r}: {error}") from None
+    request = parity_job.Request(settings, program, theirs, against == "gloo", steps)
+    folder = Path(tempfile.mkdtemp(prefix="manyrank-parity-"))
+    supervisor.supervise(lambda: parity_job.host(request, folder), settings.report, folder)
 
 
 @main.command("exec", context_settings=PASS_THROUGH)
@@ -122,7 +179,7 @@ def execute(devices: int, words: tuple[str, ...], **options: Any) -> None:
         os.environ.update(native_programs.variables_for(words))
     except UsageError as error:
         raise click.UsageError(str(error)) from None
-    supervisor.supervise(command.CommandJob(settings, words))
+    supervisor.supervise(command.CommandJob(settings, words).run, settings.report)
 
 
 @main.command()

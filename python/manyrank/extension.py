@@ -22,9 +22,9 @@ MODULE = "manyrank_torch"
 OLDEST_TORCH = (2, 11)
 NATIVE = Path(_core.__file__).parent / "native"
 
-# Each folder is one translation unit, because parsing LibTorch's headers takes most of the time.
-# Only the devices are on the path of every tensor op. The slowest unit comes first.
-UNITS = {"python": "-O0", "distributed": "-O1", "device": "-O2"}
+# The folders of each translation unit. Units are few, because parsing LibTorch's headers takes most
+# of the time. Only the devices are on the path of every tensor op. The slowest unit comes first.
+UNITS = {"python": "-O0", "distributed+parity": "-O1", "device": "-O2"}
 
 
 class BuildError(Exception):
@@ -116,8 +116,8 @@ def _build(binary: Path, version: str) -> None:
     scratch.mkdir(exist_ok=True)
 
     def compile_unit(unit: str) -> None:
-        sources = sorted((NATIVE / "src" / unit).glob("*.cpp"))
-        text = "".join(f'#include "{unit}/{source.name}"\n' for source in sources)
+        sources = sorted(s for name in unit.split("+") for s in NATIVE.glob(f"src/{name}/*.cpp"))
+        text = "".join(f'#include "{s.parent.name}/{s.name}"\n' for s in sources)
         (scratch / f"{unit}.cpp").write_text(text)
         _run([*launcher, *compiler, *flags, UNITS[unit], "-c", f"{unit}.cpp"], scratch)
 

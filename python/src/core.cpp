@@ -4,11 +4,14 @@
 
 #include "manyrank/fakecomm/network.h"
 #include "manyrank/fakecomm/profile.h"
+#include "manyrank/parity/check.h"
 #include "manyrank/sim/hosting.h"
 #include "manyrank/sim/job_server.h"
 #include "manyrank/sim/os.h"
+#include "manyrank/sim/wire.h"
 
 namespace py = pybind11;
+namespace parity = manyrank::parity;
 namespace sim = manyrank::sim;
 
 PYBIND11_MODULE(_core, module) {
@@ -39,7 +42,11 @@ PYBIND11_MODULE(_core, module) {
   // Text is bytes, because it quotes paths and errors that need not be UTF-8.
   py::class_<sim::Report>(module, "Report")
       .def_readwrite("interrupted", &sim::Report::interrupted)
-      .def_readonly("checked_calls", &sim::Report::checked_calls)
+      .def_property_readonly(
+          "first_finding",
+          [](const sim::Report& report) {
+            return py::bytes(report.findings.empty() ? "" : to_text(report.findings.front()));
+          })
       .def_property_readonly("exit_status", &sim::Report::exit_status)
       .def("to_json", [](const sim::Report& report) { return py::bytes(report.to_json()); })
       .def("to_text", [](const sim::Report& report) { return py::bytes(report.to_text()); })
@@ -47,6 +54,27 @@ PYBIND11_MODULE(_core, module) {
         report.findings.push_back(
             {.kind = sim::FindingKind::rank_failed, .message = std::move(message)});
       });
+
+  py::class_<parity::Errand>(module, "Errand")
+      .def(py::init<std::string>())
+      .def_property_readonly("guide",
+                             [](const parity::Errand& errand) { return py::bytes(errand.guide); })
+      .def_readonly("rerun", &parity::Errand::rerun)
+      .def_readwrite("rounds", &parity::Errand::rounds)
+      .def("encode", [](const parity::Errand& errand) {
+        const sim::Bytes bytes = sim::wire::encode(errand);
+        return py::bytes(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+      });
+  module.def("check_parity",
+             [](sim::Report& report, const parity::Errand& run, const std::string& scratch,
+                const py::function& reference, std::string name, bool rank_by_rank) {
+               const auto launch = [&](parity::Errand errand) {
+                 return reference(std::move(errand)).cast<std::string>();
+               };
+               parity::check(run.folder, scratch, {launch, std::move(name), rank_by_rank},
+                             report.exit_status() != 0)
+                   .add_to(report);
+             });
 
   py::class_<sim::JobServer>(module, "JobServer")
       .def(py::init(

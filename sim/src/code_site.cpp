@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <charconv>
 #include <map>
 #include <mutex>
@@ -49,6 +50,16 @@ Site look_up(const Site& site) {
 
 Site site_of_call(const void* return_address) {
   return return_address == nullptr ? Site() : remembered<const void*, &locate>(return_address);
+}
+
+Site site_outside(std::initializer_list<std::string_view> libraries) {
+  for (const void* return_address : os::call_stack()) {
+    Site site = site_of_call(return_address);
+    const std::string_view name = std::string_view(site.file).substr(site.file.rfind('/') + 1);
+    const auto is_it = [&](std::string_view library) { return name.starts_with(library); };
+    if (std::ranges::none_of(libraries, is_it)) return site;
+  }
+  return {};
 }
 
 Site source_line_of(const Site& site) {

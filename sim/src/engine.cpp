@@ -203,9 +203,12 @@ void Engine::refresh(ContextId id) {
   ContextState& context = state(id);
   std::erase_if(context.waits, [&](const Await& wait) {
     const auto unfinished = [&](Ticket ticket) { return context.transfers.contains(ticket); };
-    if (!aborted() && std::ranges::any_of(wait.tickets, unfinished)) return false;
+    const bool holds = std::ranges::any_of(wait.tickets, unfinished);
+    if (holds && !aborted()) return false;
+    // After a finding a rank still gets what was done before it, however late it asks.
+    const bool refused = aborted() && (holds || wait.tickets.empty());
     replies_.emplace_back(id, Reply{wait.id, std::exchange(context.news, {}),
-                                    aborted() ? to_text(report_.findings.front()) : ""});
+                                    refused ? to_text(report_.findings.front()) : ""});
     return true;
   });
   const bool running = context.rank >= 0 && context.has_free_thread();

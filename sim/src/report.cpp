@@ -29,10 +29,11 @@ nlohmann::ordered_json to_json(const Finding& finding) {
 }  // namespace
 
 std::string_view name_of(FindingKind kind) {
-  constexpr std::array<std::string_view, 10> kNames{
-      "collective-mismatch", "p2p-mismatch",   "group-mismatch",   "deadlock",
-      "unsupported-overlap", "invalid-buffer", "duplicate-device", "out-of-memory",
-      "rank-failed",         "stall"};
+  constexpr std::array<std::string_view, 13> kNames{
+      "collective-mismatch", "p2p-mismatch",   "group-mismatch",     "deadlock",
+      "unsupported-overlap", "invalid-buffer", "duplicate-device",   "out-of-memory",
+      "rank-failed",         "stall",          "replica-divergence", "parity-mismatch",
+      "not-comparable"};
   return kNames.at(static_cast<std::size_t>(kind));
 }
 
@@ -49,13 +50,15 @@ int Report::exit_status() const {
 std::string Report::to_json() const {
   auto list = nlohmann::ordered_json::array();
   for (const Finding& finding : findings) list.push_back(sim::to_json(finding));
-  const nlohmann::ordered_json json{{"format", kReportFormat},
-                                    {"ranks", ranks},
-                                    {"findings", list},
-                                    {"checked_calls", checked_calls},
-                                    {"unchecked_groups", unchecked_groups},
-                                    {"notices", notices},
-                                    {"interrupted", interrupted}};
+  nlohmann::ordered_json json{{"format", kReportFormat},
+                              {"ranks", ranks},
+                              {"findings", list},
+                              {"checked_calls", checked_calls},
+                              {"unchecked_groups", unchecked_groups},
+                              {"notices", notices},
+                              {"interrupted", interrupted}};
+  for (const Section& section : sections)
+    json[section.key] = nlohmann::ordered_json::parse(section.json);
   return json.dump(2, ' ', false, nlohmann::ordered_json::error_handler_t::replace) + "\n";
 }
 
@@ -65,6 +68,7 @@ std::string Report::to_text() const {
   for (const std::string& group : unchecked_groups) {
     text += fmt::format("manyrank: not checked: {}\n", group);
   }
+  for (const Section& section : sections) text += section.text;
   for (const Finding& finding : findings) {
     text += fmt::format("{}manyrank: {}\n", finding.traceback, sim::to_text(finding));
   }

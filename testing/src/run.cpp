@@ -5,23 +5,10 @@
 #include "manyrank/fakecomm/network.h"
 
 namespace manyrank {
-namespace {
-
-int fewest_nodes(int ranks) {
-  int nodes = 1;
-  while (ranks > 0 && (ranks % nodes != 0 || ranks / nodes > sim::kMaxDevicesPerNode)) ++nodes;
-  return nodes;
-}
-
-}  // namespace
 
 Report run(const Options& options, const std::function<void(Rank&)>& body) {
   const int ranks = options.ranks;
-  sim::Topology topology =
-      sim::Topology::for_ranks(ranks, options.nodes != 0 ? options.nodes : fewest_nodes(ranks));
-  topology.device_memory = options.device_memory;
-  topology.poison = options.poison;
-  options.profile.check();
+  const sim::Topology topology = topology_for(options);
 
   const Life live = [&](sim::Membership membership, int index) {
     dropin::Session session(std::move(membership), options.profile, index);

@@ -127,3 +127,15 @@ def shell(tmp_path):
         process.kill()
     assert not survivors
     assert set(os.listdir("/dev/shm")) <= shared_memory
+
+
+@pytest.fixture(scope="session")
+def built():
+    """Builds a CMake target in the folder that ./dev has set up, and returns the program."""
+    build = Path(os.environ.get("MANYRANK_BUILD", Path(__file__).parents[2] / "build"))
+
+    def program(target, folder):
+        subprocess.run(["cmake", "--build", build, "--target", target], check=True)
+        return build / folder / target
+
+    return program

@@ -1,7 +1,11 @@
 import re
+import subprocess
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zerobubble")
@@ -44,3 +48,20 @@ def test_the_planted_bug_is_named(shell):
     lines = script.read_text().splitlines()
     named = [lines[site["line"] - 1].split("(")[0].strip() for site in finding["sites"]]
     assert named == ["print", *["dist.barrier"] * 3]
+
+
+def test_the_error_of_a_bfloat16_sum_is_plotted(shell, built):
+    table = shell.call(built("manyrank_reduction_error", "tests/cpp")).out
+    errors = {int(row[0]): row[1:] for row in np.loadtxt(table.splitlines()[1:], delimiter=",")}
+    assert list(errors) == [2**power for power in range(1, 11)]
+    for ranks in (16, 1024):
+        torch.manual_seed(0)
+        gradients = (torch.randn(2048) + torch.randn(ranks, 2048)).bfloat16()
+        exact = gradients.double().sum(0)
+        ring, tree, wide = errors[ranks]
+        for error, total in ((ring, sum(gradients)), (wide, exact.bfloat16())):
+            assert error == pytest.approx((total - exact).norm() / exact.norm(), rel=0.15)
+        assert wide < tree <= ring * 1.15
+    plot = [sys.executable, EXAMPLES / "cpp/plot_reduction_error.py", shell.folder / "e.png"]
+    subprocess.run(plot, input=table, text=True, check=True)
+    assert (shell.folder / "e.png").read_bytes().startswith(b"\x89PNG")

@@ -20,7 +20,8 @@ target_compile_options(manyrank_tests PRIVATE -O1 -g1 -ffp-contract=off)
 gtest_discover_tests(manyrank_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 300)
 
 # Programs that other tests build, as targets for clang-tidy and editors.
-foreach(source examples/cpp/average.cpp examples/cpp/ring_test.cpp tests/commands/programs/sum.cpp)
+foreach(source examples/cpp/average.cpp examples/cpp/reduction_error.cpp
+               examples/cpp/ring_test.cpp tests/commands/programs/sum.cpp)
   get_filename_component(name ${source} NAME_WE)
   add_executable(manyrank_${name} EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/${source})
   target_link_libraries(manyrank_${name} PRIVATE manyrank::testing GTest::gtest_main)

@@ -1,7 +1,9 @@
 """Makes PyTorch see virtual CUDA devices. Only what must be Python is here; see pytorch/."""
 
+import functools
 import warnings
 from types import ModuleType
+from typing import Any
 
 from manyrank.settings import JobAddress
 
@@ -29,17 +31,40 @@ def install(module: ModuleType, job: JobAddress) -> None:
         cuda_only_ops,
         distributed,
         failures,
-        routing,
         unsupported,
     )
 
-    grade = module.install(job.server, job.devices, job.node, failures.file_prefixes())
-    routing.install()
+    grade = module.install(failures.file_prefixes())
+    _route_loaded_libraries()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that these override a CUDA build's kernels
         for kernels in (cuda_only_ops, attention, batch_norm):
             kernels.KERNELS.install()
-    cuda_api.install(job.devices)
-    distributed.install(job.server)
+    cuda_api.install()
+    distributed.install()
+    move_to(job)
     unsupported.install()
     failures.install(grade)
+
+
+def move_to(job: JobAddress) -> None:
+    """Makes the ranks that are forked from now on join this job."""
+    import torch
+
+    from manyrank.device import distributed
+
+    native().move_to_job(job.server, job.devices, job.node)
+    torch.cuda._cached_device_count = job.devices
+    distributed.World.server = job.server
+
+
+def _route_loaded_libraries() -> None:
+    import torch
+
+    load_library = type(torch.ops).load_library
+
+    @functools.wraps(load_library)
+    def load_and_route(self: Any, path: str) -> None:
+        native().route_new_ops(lambda: load_library(self, path))
+
+    type(torch.ops).load_library = load_and_route

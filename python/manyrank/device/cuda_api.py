@@ -39,9 +39,9 @@ class DeviceProperties:
     gcnArchName: str = ""
 
 
-def install(devices: int) -> None:
+def install() -> None:
     cuda = torch.cuda
-    for name, function in (_device_functions(devices) | _memory_functions()).items():
+    for name, function in (_device_functions() | _memory_functions()).items():
         setattr(C, f"_cuda_{name}", function)
     C._has_cuda = True
     C._has_cudnn = False
@@ -58,8 +58,7 @@ def install(devices: int) -> None:
     cuda._maybe_exchange_device = lambda index: _exchange_device(index)
     cuda._is_in_bad_fork = native().is_in_bad_fork
     cuda._get_device_properties = _properties
-    cuda._cached_device_count = devices
-    cuda._device_count_nvml = lambda: devices
+    cuda._device_count_nvml = native().device_count
     cuda._cudart = _runtime()
     cuda.graphs._cuda_isCurrentStreamCapturing = C._cuda_isCurrentStreamCapturing
     # Checks of the driver and of the build's GPU architectures.
@@ -76,11 +75,12 @@ def install(devices: int) -> None:
         _replace_tensor_types()
 
 
-def _device_functions(devices: int) -> dict[str, Any]:
+def _device_functions() -> dict[str, Any]:
     def initialize() -> None:
         # Until this runs, is_initialized() is false and DeviceMesh picks the rank's device.
         native().initialize()
-        torch.cuda.default_generators = tuple(map(native().default_generator, range(devices)))
+        devices = range(native().device_count())
+        torch.cuda.default_generators = tuple(map(native().default_generator, devices))
 
     def current_stream(index: int) -> tuple[int, int, int]:
         stream = C._accelerator_getStream(index)
@@ -92,7 +92,7 @@ def _device_functions(devices: int) -> dict[str, Any]:
     return {
         "init": initialize,
         "isInBadFork": native().is_in_bad_fork,
-        "getDeviceCount": lambda: devices,
+        "getDeviceCount": native().device_count,
         "getArchFlags": lambda: "sm_90",
         "getDevice": C._accelerator_getDeviceIndex,
         "setDevice": C._accelerator_setDeviceIndex,

@@ -21,11 +21,12 @@ BackendType = dist.ProcessGroup.BackendType
 NativeOptions = torch._C._distributed_c10d.Backend.Options
 
 
-class _World:
+class World:
     """The default process group that this process is in, as the engine knows it."""
 
     server = ""
     name = ""
+    on_gloo = False  # "nccl" groups are real Gloo ones
 
     @classmethod
     def agree_on_id(cls, store: Any) -> str:
@@ -61,15 +62,17 @@ class Options:
 def _create(
     store: Any, rank: int, size: int, name: str, members: Sequence[int], timeout: timedelta
 ) -> Any:
-    group_id = _World.agree_on_id(store)
+    if World.on_gloo:
+        return native().bridge_gloo(dist.ProcessGroupGloo(store, rank, size, timeout))
+    group_id = World.agree_on_id(store)
     members = list(members)
     title = native().group_title(members) if members else ""
     if name and not members:
         members = list(range(size))
-        _World.join(group_id, rank, size)
+        World.join(group_id, rank, size)
     # Disjoint groups may have one name, and so one store.
     backend_id = f"{group_id}/{members}"
-    return native().NcclBackend(backend_id, title, _World.name, members, rank, size, timeout)
+    return native().NcclBackend(backend_id, title, World.name, members, rank, size, timeout)
 
 
 class _IsOurBackend(type):
@@ -91,8 +94,7 @@ class ProcessGroupNCCL(metaclass=_IsOurBackend):
         return _create(store, rank, size, options.group_name, members, options._timeout)
 
 
-def install(server: str) -> None:
-    _World.server = server
+def install() -> None:
     c10d.ProcessGroupNCCL = dist.ProcessGroupNCCL = ProcessGroupNCCL
     c10d._NCCL_AVAILABLE = True
     c10d.default_pg_nccl_timeout = dist.constants.default_pg_nccl_timeout = NCCL_TIMEOUT
@@ -164,7 +166,7 @@ def _watch_other_backends() -> None:
     def register_backend(group: Any, device: torch.device, kind: Any, backend: Any = None) -> None:
         if isinstance(backend, dist.ProcessGroupGloo):
             if not dist.is_initialized() and device.type == "cuda":
-                _World.join(uuid.uuid4().hex, backend.rank(), backend.size())
+                World.join(uuid.uuid4().hex, backend.rank(), backend.size())
             ranks = list(backend.options.global_ranks_in_group or range(backend.size()))
             native().note_unchecked(native().group_title(ranks).replace("the", "the gloo", 1))
             if device.type == "cuda":

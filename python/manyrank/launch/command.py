@@ -5,7 +5,7 @@ import signal
 from collections.abc import Sequence
 
 from manyrank import _core
-from manyrank.launch.supervisor import GRACE_SECONDS, Job
+from manyrank.launch.job import GRACE_SECONDS, Job
 from manyrank.settings import Settings
 
 

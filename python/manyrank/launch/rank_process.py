@@ -12,7 +12,7 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import TYPE_CHECKING, NoReturn
@@ -27,7 +27,9 @@ if TYPE_CHECKING:
     from manyrank.launch.script import Program
 
 
-def live(program: "Program", rank: int, host: int, sinks: Sequence[int]) -> NoReturn:
+def live(
+    program: "Program", rank: int, host: int, sinks: Sequence[int], prepare: Callable[[int], None]
+) -> NoReturn:
     """`sinks` replace standard output and error."""
     status = 1
     try:
@@ -36,6 +38,7 @@ def live(program: "Program", rank: int, host: int, sinks: Sequence[int]) -> NoRe
             _become_fresh(sinks)
             device.native().take_seat(rank, published_job().node)
             failures.claim_rank()
+            prepare(rank)
             status = _run(program)
             _shut_down()
     except KeyboardInterrupt:

@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from manyrank import _core, extension
+from manyrank import _core, device, extension
+from manyrank.launch.job import Job
 from manyrank.launch.relay import Relay
-from manyrank.launch.supervisor import Job
-from manyrank.settings import NODE_VARIABLE, Settings
+from manyrank.settings import NODE_VARIABLE, Settings, published_job
 
 AGENT_STORE_VARIABLE = "TORCHELASTIC_USE_AGENT_STORE"
 
@@ -50,10 +50,11 @@ class Program:
 
 
 class ScriptJob(Job):
-    def __init__(self, settings: Settings, program: Program) -> None:
+    def __init__(self, settings: Settings, program: Program, quiet: bool = False) -> None:
         super().__init__(settings)
         self.seats = settings.topology.devices
         self._program = program
+        self._quiet = quiet
         self._ranks: dict[int, int] = {}
         self._stdouts: list[Relay] = []
         self._stderrs: list[Relay] = []
@@ -66,10 +67,11 @@ class ScriptJob(Job):
         _preload()
         from torch.distributed import TCPStore
 
+        device.move_to(published_job())
+
         listener = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
         port = listener.getsockname()[1]
         os.environ.update(_job_variables(self.settings.topology, port))
-        _limit_agent_store_to(port)
         for rank in range(self.seats):
             self._fork(rank, listener)
         gc.enable()
@@ -83,6 +85,9 @@ class ScriptJob(Job):
             master_listen_fd=listener.detach(),
         )
 
+    def prepare_rank(self, rank: int) -> None:
+        """Called in each rank, just before its program."""
+
     def child_exited(self, pid: int, status: int) -> None:
         self.server.rank_exited(self._ranks[pid], status)
 
@@ -95,23 +100,30 @@ class ScriptJob(Job):
             relay.flush(b"" if relay is unended[-1] else b"\n")
         for relay in self._stderrs:
             relay.flush(b"\n")
+        for relay in (*self._stdouts, *self._stderrs):
+            os.close(relay.source)
+        self._store = None
 
     def _fork(self, rank: int, listener: socket.socket) -> None:
         from manyrank.launch import rank_process
 
         # A lone rank keeps the terminal, for debuggers and prompts.
-        relays = [Relay(1, b"\n"), Relay(2, b"\n\r")] if self.seats > 1 else []
+        relays = [Relay(1, b"\n"), Relay(2, b"\n\r")] if self.seats > 1 and not self._quiet else []
         host = os.getpid()
         with warnings.catch_warnings():
             # The only other threads are the idle pools of numerical libraries.
             warnings.simplefilter("ignore", DeprecationWarning)
             pid = os.fork()
         if pid == 0:
+            _limit_agent_store_to(listener.getsockname()[1])
             listener.close()
             for relay in (*self._stdouts, *self._stderrs, *relays):
                 os.close(relay.source)
             os.environ.update(_rank_variables(self.settings.topology, rank))
-            rank_process.live(self._program, rank, host, [relay.sink for relay in relays])
+            sinks = [relay.sink for relay in relays]
+            if self._quiet:
+                sinks = [os.open(os.devnull, os.O_WRONLY) for _ in range(2)]
+            rank_process.live(self._program, rank, host, sinks, self.prepare_rank)
         self._ranks[pid] = rank
         self.children.add(pid)
         for relay, kept in zip(relays, (self._stdouts, self._stderrs), strict=False):

@@ -32,6 +32,7 @@ auto or_out_of_memory(Allocate&& allocate) {
 }
 
 void free_block(void* block) {
+  if (ThreadRank::free(block)) return;
   if (sim::Context* const context = job_context_if_joined()) {
     context->free(static_cast<std::byte*>(block));
   }
@@ -103,7 +104,7 @@ class DivertingAllocator final : public c10::Allocator {
     }
     void* const block = or_out_of_memory([&] {
       return context.with_memory([&](sim::DeviceMemory& memory) {
-        diverted_heap.store(&memory.heap(), std::memory_order_relaxed);
+        if (!is_thread_rank()) diverted_heap.store(&memory.heap(), std::memory_order_relaxed);
         return memory.reserve(diverted_to, size);
       });
     });
@@ -111,6 +112,7 @@ class DivertingAllocator final : public c10::Allocator {
   }
   c10::DeleterFnPtr raw_deleter() const override {
     return [](void* block) {
+      if (ThreadRank::free(block)) return;
       const sim::Heap* const heap = diverted_heap;
       if (heap != nullptr && heap->contains(block)) return free_block(block);
       ordinary()->raw_deallocate(block);

@@ -73,15 +73,14 @@ at::Generator new_generator(c10::DeviceIndex device) {
 }
 
 const at::Generator& default_generator(c10::DeviceIndex device) {
-  static const auto* const generators = [] {
-    auto* const all = new std::vector<at::Generator>;
-    for (int index = 0; index < device_count(); ++index) {
-      all->push_back(new_generator(static_cast<c10::DeviceIndex>(index)));
-      all->back().seed();
-    }
-    return all;
-  }();
-  return generators->at(resolve_device(device));
+  RankGlobals& globals = rank_globals();
+  const std::lock_guard lock(globals.mutex);
+  globals.generators.reserve(sim::kMaxDevicesPerNode);  // references must stay valid
+  while (std::ssize(globals.generators) < device_count()) {
+    const auto index = static_cast<c10::DeviceIndex>(globals.generators.size());
+    globals.generators.emplace_back(new_generator(index)).seed();
+  }
+  return globals.generators.at(resolve_device(device));
 }
 
 at::Generator draw_cpu_generator(const at::Generator& generator) {

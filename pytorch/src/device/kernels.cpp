@@ -84,17 +84,10 @@ at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
                                            c10::dtype_or_default(type));
 }
 
-// Overriding a CUDA build's kernels is the point, so the dispatcher's warning is dropped.
-class WithoutWarnings final : c10::WarningHandler {
-  void process(const c10::Warning& /*warning*/) override {}
-  c10::WarningUtils::WarningHandlerGuard guard_{this};
-};
-
-void register_kernel(const std::string& name, c10::DispatchKey key, c10::KernelFunction kernel) {
+void register_kernel(const c10::OperatorName& op, c10::DispatchKey key,
+                     c10::KernelFunction kernel) {
   static auto* const registrations = new std::vector<c10::RegistrationHandleRAII>;
-  const std::size_t dot = name.find('.');
-  const c10::OperatorName op(name.substr(0, dot),
-                             dot == std::string::npos ? "" : name.substr(dot + 1));
+  const WithoutWarnings quiet;
   registrations->push_back(c10::Dispatcher::singleton().registerImpl(
       op, key, std::move(kernel), std::nullopt, nullptr, "manyrank"));
 }
@@ -112,27 +105,19 @@ void install_kernels() {
   aten->impl("empty_strided", TORCH_FN(empty_strided));
   library("_", c10::DispatchKey::CUDA)
       ->fallback(torch::CppFunction::makeFromBoxedFunction<&run_unrouted>());
-  for (const auto key : {c10::DispatchKey::SparseCUDA, c10::DispatchKey::SparseCsrCUDA,
-                         c10::DispatchKey::NestedTensorCUDA, c10::DispatchKey::QuantizedCUDA}) {
+  for (const auto key : kOtherLayouts) {
     library("_", key)->fallback(torch::CppFunction::makeFromBoxedFunction<&refuse_layout>());
   }
 }
 
-void route_ops(const std::vector<std::string>& names, Route route, OpTraits traits) {
-  const WithoutWarnings quiet;
-  for (const std::string& name : names) {
-    register_kernel(
-        name, c10::DispatchKey::CUDA,
-        c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<RoutedKernel>(route, traits)));
-  }
+void route_op(const c10::OperatorName& op, Route route, OpTraits traits) {
+  register_kernel(
+      op, c10::DispatchKey::CUDA,
+      c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<RoutedKernel>(route, traits)));
 }
 
-void refuse_ops(const std::vector<std::string>& names, const std::string& dispatch_key) {
-  const WithoutWarnings quiet;
-  for (const std::string& name : names) {
-    register_kernel(name, c10::parseDispatchKey(dispatch_key),
-                    c10::KernelFunction::makeFromBoxedFunction<&refuse_layout>());
-  }
+void refuse_op(const c10::OperatorName& op, c10::DispatchKey key) {
+  register_kernel(op, key, c10::KernelFunction::makeFromBoxedFunction<&refuse_layout>());
 }
 
 }  // namespace manyrank::pytorch

@@ -1,12 +1,15 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
-#include <string>
-#include <vector>
 
 #include "device/host_call.h"
 
 namespace manyrank::pytorch {
+
+inline constexpr std::array kOtherLayouts{
+    c10::DispatchKey::SparseCUDA, c10::DispatchKey::SparseCsrCUDA,
+    c10::DispatchKey::NestedTensorCUDA, c10::DispatchKey::QuantizedCUDA};
 
 enum class Route : std::uint8_t {
   host,    // call_on_host
@@ -16,11 +19,17 @@ enum class Route : std::uint8_t {
   refuse,  // there is no way to run it
 };
 
-// Registers CUDA kernels for ops named like "aten::add.Tensor", over any that they have.
-// A fallback would not do: it loses to real CUDA kernels and to composite wrappers.
-void route_ops(const std::vector<std::string>& names, Route route, OpTraits traits);
+// Overriding a CUDA build's kernels is the point, so the dispatcher's warning is dropped.
+class WithoutWarnings final : c10::WarningHandler {
+  void process(const c10::Warning& /*warning*/) override {}
+  c10::WarningUtils::WarningHandlerGuard guard_{this};
+};
 
-// Replaces the kernels that a CUDA build has for sparse, nested and quantized tensors by an error.
-void refuse_ops(const std::vector<std::string>& names, const std::string& dispatch_key);
+// Registers a CUDA kernel for the op, over any that it has.
+// A fallback would not do: it loses to real CUDA kernels and to composite wrappers.
+void route_op(const c10::OperatorName& op, Route route, OpTraits traits);
+
+// Replaces the kernel that a CUDA build has for sparse, nested or quantized tensors by an error.
+void refuse_op(const c10::OperatorName& op, c10::DispatchKey key);
 
 }  // namespace manyrank::pytorch

@@ -5,6 +5,7 @@
 
 #include <array>
 #include <atomic>
+#include <map>
 #include <mutex>
 #include <thread>
 
@@ -24,6 +25,12 @@ struct Process {
   std::atomic<sim::Context*> context = nullptr;
   std::atomic<bool> used_devices = false;
   bool bad_fork = false;
+  RankGlobals globals;
+
+  // The contexts of thread ranks. One that has ended stays until its last tensor is freed.
+  std::mutex tenancy;
+  std::map<std::shared_ptr<sim::Context>, bool> has_ended;
+  std::atomic<int> thread_rank_devices = 0;
 };
 
 Process& process() {
@@ -48,6 +55,7 @@ class ThreadPresence {
   bool counted_;
 };
 
+thread_local ThreadRank* thread_rank = nullptr;
 thread_local c10::DeviceIndex thread_device = 0;
 thread_local std::array<std::int64_t, sim::kMaxDevicesPerNode> thread_streams{};
 
@@ -60,12 +68,55 @@ void forget_parent() {
   self.bad_fork = self.used_devices;
 }
 
+bool holds_nothing(sim::Context& context) {
+  return context.with_memory([](const sim::DeviceMemory& memory) { return memory.empty(); });
+}
+
+bool free_if_held(sim::Context& context, void* block) {
+  if (!context.with_memory([&](const sim::DeviceMemory& memory) { return memory.holds(block); })) {
+    return false;
+  }
+  context.free(static_cast<std::byte*>(block));
+  return true;
+}
+
 }  // namespace
+
+RankGlobals& rank_globals() {
+  return thread_rank != nullptr ? thread_rank->globals : process().globals;
+}
+
+ThreadRank::ThreadRank(std::shared_ptr<sim::Context> own) : context(std::move(own)) {
+  const std::lock_guard lock(process().tenancy);
+  process().has_ended[context] = false;
+  process().thread_rank_devices = context->topology().devices_per_node;
+  thread_rank = this;
+}
+
+ThreadRank::~ThreadRank() {
+  thread_rank = nullptr;
+  const std::lock_guard lock(process().tenancy);
+  process().has_ended[context] = true;
+  if (holds_nothing(*context)) process().has_ended.erase(context);
+}
+
+bool ThreadRank::free(void* block) {
+  if (process().thread_rank_devices == 0) return false;
+  if (thread_rank != nullptr && free_if_held(*thread_rank->context, block)) return true;
+  const std::lock_guard lock(process().tenancy);
+  auto& tenants = process().has_ended;
+  for (auto tenant = tenants.begin(); tenant != tenants.end(); ++tenant) {
+    if (!free_if_held(*tenant->first, block)) continue;
+    if (tenant->second && holds_nothing(*tenant->first)) tenants.erase(tenant);
+    return true;
+  }
+  return false;
+}
 
 void configure(JobAddress address, std::shared_ptr<sim::Embedding> embedding) {
   process().address = std::move(address);
   process().embedding = std::move(embedding);
-  pthread_atfork(nullptr, nullptr, &forget_parent);
+  [[maybe_unused]] static const int once = pthread_atfork(nullptr, nullptr, &forget_parent);
 }
 
 void take_seat(int seat, int node) {
@@ -73,13 +124,22 @@ void take_seat(int seat, int node) {
   process().address.node = node;
 }
 
-int device_count() { return process().address.devices; }
+int device_count() {
+  if (thread_rank != nullptr) return thread_rank->context->topology().devices_per_node;
+  return std::max<int>(process().address.devices, process().thread_rank_devices);
+}
 
-sim::Context* job_context_if_joined() { return process().context; }
+sim::Context* job_context_if_joined() {
+  return thread_rank != nullptr ? thread_rank->context.get() : process().context.load();
+}
 
 sim::Context& job_context() {
   Process& self = process();
-  if (sim::Context* const context = self.context) return *context;
+  if (sim::Context* const context = job_context_if_joined()) return *context;
+  TORCH_CHECK(
+      !self.address.server.empty(),
+      "This thread is no rank, so it cannot use manyrank's devices. When ranks are threads, "
+      "a thread that one of them starts is not part of it.");
   TORCH_CHECK(!self.bad_fork,
               "Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing, "
               "you must use the 'spawn' start method");
@@ -95,20 +155,24 @@ sim::Context& job_context() {
 sim::Context& device_context() {
   sim::Context& context = job_context();
   process().used_devices.store(true, std::memory_order_relaxed);
-  static thread_local const ThreadPresence presence;
+  if (thread_rank == nullptr) {
+    static thread_local const ThreadPresence presence;
+  }
   // Autograd's device threads have no user frames, and the engine could not tell when they idle.
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   return context;
 }
 
+bool is_thread_rank() { return thread_rank != nullptr; }
 bool is_in_bad_fork() { return process().bad_fork; }
 
 c10::DeviceIndex resolve_device(c10::DeviceIndex index) {
   if (index < 0) return thread_device;
   TORCH_CHECK(index < device_count(),
               "CUDA error: invalid device ordinal: there is no cuda:", static_cast<int>(index),
-              ", because node ", process().address.node, " has ", device_count(),
-              " device(s). Choose the device by local rank.");
+              ", because node ",
+              thread_rank != nullptr ? thread_rank->context->node() : process().address.node,
+              " has ", device_count(), " device(s). Choose the device by local rank.");
   return index;
 }
 
@@ -124,13 +188,11 @@ sim::Stream current_stream(c10::DeviceIndex device) {
 void set_current_stream(sim::Stream stream) { thread_streams.at(stream.device) = stream.index; }
 
 sim::Stream pooled_stream(c10::DeviceIndex device) {
-  static std::atomic<std::int64_t> taken = 0;
-  return {resolve_device(device), 1 + taken++ % kPoolSize};
+  return {resolve_device(device), 1 + rank_globals().pooled_streams++ % kPoolSize};
 }
 
 sim::Stream private_stream(c10::DeviceIndex device) {
-  static std::atomic<std::int64_t> last = kPoolSize;
-  return {resolve_device(device), ++last};
+  return {resolve_device(device), kPoolSize + ++rank_globals().private_streams};
 }
 
 }  // namespace manyrank::pytorch

@@ -1,13 +1,19 @@
 #pragma once
 
-// This process's place in the job. PyTorch's device interfaces are global, so this is too.
+// The calling thread's place in the job: its process's, unless the thread is a rank of its own.
+// PyTorch's device interfaces are global, so this is too.
 
+#include <ATen/core/Generator.h>
 #include <c10/core/Stream.h>
 
+#include <atomic>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
+#include <vector>
 
+#include "manyrank/fakecomm/profile.h"
 #include "manyrank/sim/context.h"
 
 namespace manyrank::pytorch {
@@ -19,7 +25,33 @@ struct JobAddress {
   std::optional<int> seat;
 };
 
-// Must come before everything else. Joins nothing yet, so the process can still fork ranks.
+// What a process would keep in globals, and so each thread rank keeps for itself.
+struct RankGlobals {
+  std::mutex mutex;
+  std::vector<at::Generator> generators;  // by device; made at first need
+  std::atomic<std::int64_t> pooled_streams = 0;
+  std::atomic<std::int64_t> private_streams = 0;
+  std::optional<fakecomm::Profile> profile;  // if not the environment's
+};
+RankGlobals& rank_globals();
+
+// Makes the calling thread a rank for as long as this lives.
+class ThreadRank {
+ public:
+  explicit ThreadRank(std::shared_ptr<sim::Context> context);
+  ThreadRank(const ThreadRank&) = delete;
+  ThreadRank& operator=(const ThreadRank&) = delete;
+  ~ThreadRank();
+
+  // Frees a block of any thread rank, which may have ended. False if the block is none of theirs.
+  static bool free(void* block);
+
+  const std::shared_ptr<sim::Context> context;
+  RankGlobals globals;
+};
+
+// Must come before everything else, unless ranks are threads. Joins nothing yet, so the process can
+// still fork ranks, and can be configured again for another job.
 void configure(JobAddress address, std::shared_ptr<sim::Embedding> embedding);
 void take_seat(int seat, int node);
 int device_count();
@@ -31,6 +63,7 @@ sim::Context* job_context_if_joined();
 // and this thread counts as one that may still make calls.
 sim::Context& device_context();
 bool is_in_bad_fork();
+bool is_thread_rank();
 
 // The calling thread's current device and streams. A negative index means the current device.
 c10::DeviceIndex resolve_device(c10::DeviceIndex index);

@@ -52,7 +52,8 @@ Communicators::Channel Communicators::find_or_open(Key key, fakecomm::Invitation
     const auto found = channels_.find(key);
     if (found != channels_.end()) return found->second;
   }
-  invitation.profile = fakecomm::Profile::from_environment();
+  const auto& chosen = rank_globals().profile;
+  invitation.profile = chosen ? *chosen : fakecomm::Profile::from_environment();
   return remember(key, fakecomm::Communicator(device_context(), invitation, site));
 }
 

@@ -9,12 +9,12 @@
 #include "device/allocator.h"
 #include "device/generator.h"
 #include "device/install.h"
-#include "device/kernels.h"
 #include "device/runtime.h"
 #include "distributed/gloo_bridge.h"
 #include "distributed/nccl_backend.h"
 #include "manyrank/sim/os.h"
 #include "python/embedding.h"
+#include "python/parity_module.h"
 
 namespace manyrank::pytorch {
 namespace {
@@ -33,20 +33,21 @@ void bind_job(py::module_& module) {
       .value("library", FileGrade::library)
       .value("user", FileGrade::user);
 
-  module.def("install",
-             [](std::string server, int devices, int node, PythonEmbedding::Prefixes prefixes) {
-               const auto embedding = std::make_shared<PythonEmbedding>(std::move(prefixes));
-               configure({std::move(server), devices, node}, embedding);
-               install_guard();
-               install_allocators();
-               install_hooks();
-               install_kernels();
-               install_ddp_timer();
-               sim::os::at_exit(&report_exit);
-               return py::cpp_function([embedding](const std::string& file) {
-                 return static_cast<int>(embedding->grade(file));
-               });
-             });
+  module.def("install", [module](PythonEmbedding::Prefixes prefixes) mutable {
+    const auto embedding = std::make_shared<PythonEmbedding>(std::move(prefixes));
+    install_devices();
+    install_ddp_timer();
+    sim::os::at_exit(&report_exit);
+    module.def("caller_site", [embedding] {
+      const sim::Site site = embedding->caller().site;
+      return py::make_tuple(py::bytes(site.file), site.line);
+    });
+    module.def("move_to_job", [embedding](std::string server, int devices, int node) {
+      configure({std::move(server), devices, node}, embedding);
+    });
+    return py::cpp_function(
+        [embedding](const std::string& file) { return static_cast<int>(embedding->grade(file)); });
+  });
   module.def("take_seat", &take_seat);
   module.def("has_joined", [] { return job_context_if_joined() != nullptr; });
   module.def("identify", [](std::string world, int rank, int size) {
@@ -80,23 +81,8 @@ auto accesses_during(const py::function& body) {
 }
 
 void bind_device(py::module_& module) {
-  py::enum_<Route>(module, "Route")
-      .value("host", Route::host)
-      .value("direct", Route::direct)
-      .value("resize", Route::resize)
-      .value("ignore", Route::ignore)
-      .value("refuse", Route::refuse);
-  module.def(
-      "route_ops",
-      [](const std::vector<std::string>& names, Route route, bool mixes_devices, bool copies,
-         bool indexes, bool syncs, bool floats_only) {
-        route_ops(names, route, {mixes_devices, copies, indexes, syncs, floats_only});
-      },
-      py::arg("names"), py::arg("route"), py::arg("mixes_devices") = false,
-      py::arg("copies") = false, py::arg("indexes") = false, py::arg("syncs") = false,
-      py::arg("floats_only") = false);
-  module.def("refuse_ops", &refuse_ops);
-
+  module.def("route_new_ops", [](const py::function& define) { route_new_ops(define); });
+  module.def("device_count", &device_count);
   module.def("initialize", [] { device_context(); });
   module.def("is_in_bad_fork", &is_in_bad_fork);
   module.def("default_generator",
@@ -148,4 +134,5 @@ PYBIND11_MODULE(manyrank_torch, module) {
   manyrank::pytorch::bind_job(module);
   manyrank::pytorch::bind_device(module);
   manyrank::pytorch::bind_distributed(module);
+  manyrank::pytorch::bind_parity(module);
 }

@@ -10,8 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "manyrank/fakecomm/profile.h"
-#include "manyrank/sim/report.h"
+#include "manyrank/options.h"
 
 namespace manyrank {
 
@@ -21,28 +20,6 @@ class Context;
 namespace dropin {
 class Session;
 }
-
-using fakecomm::Order;
-using fakecomm::Profile;
-using sim::Finding;
-using sim::FindingKind;
-using sim::Report;
-
-enum class Host : std::uint8_t {
-  threads,
-  fibers,     // all on one thread, for thousands of ranks; a rank must not block outside manyrank
-  processes,  // forked, so that ranks share no memory and a crash is a finding
-};
-
-struct Options {
-  int ranks = 2;
-  int nodes = 0;  // 0 is as few as hold the ranks
-  Host host = Host::threads;
-  std::uint64_t device_memory = std::uint64_t{80} << 30U;
-  bool poison = true;
-  double timeout_seconds = 60;  // until a stall; 0 is never
-  Profile profile = Profile::from_environment();
-};
 
 // One rank. Its device is selected, and it has a stream and a communicator over all ranks.
 // After a finding, NCCL and CUDA calls return errors, and the members here unwind the rank.

@@ -36,5 +36,9 @@ std::string_view name_of(ReduceOp op);
 // `value` as NCCL's host code converts a scale factor: types narrower than float32 go through
 // float32, and integers truncate.
 ElementBits to_element(DataType type, double value);
+// Exact, except for integers beyond 2^53.
+double from_element(DataType type, ElementBits bits);
+// The most that one rounding changes a normal value, relative to it. Zero for integers.
+double unit_roundoff(DataType type);
 
 }  // namespace manyrank::kernels

@@ -56,6 +56,8 @@ class DeviceMemory {
   std::span<std::byte> retire(std::byte* block);
   void release(std::span<std::byte> bytes) { heap_->free(bytes.data(), bytes.size()); }
 
+  [[nodiscard]] bool holds(const void* block) const { return blocks_.contains(block); }
+  [[nodiscard]] bool empty() const { return blocks_.empty(); }
   [[nodiscard]] bool is_uncharged(const void* block) const;
   // The device of the block that holds this byte, or -1.
   [[nodiscard]] int device_of(const void* pointer) const;

@@ -78,6 +78,8 @@ std::vector<std::size_t> wait_readable(std::span<const int> fds, int millisecond
 
 // The loaded binary that holds this code, and the code's address within that file.
 std::pair<std::string, std::uint64_t> locate_code(const void* code);
+// The return addresses of the calling thread, innermost first.
+std::vector<void*> call_stack();
 // What a program writes to standard output; nothing if it cannot run.
 std::string output_of(const std::vector<std::string>& command);
 

@@ -21,6 +21,9 @@ enum class FindingKind : std::uint8_t {
   out_of_memory,
   rank_failed,
   stall,
+  replica_divergence,
+  parity_mismatch,
+  not_comparable,
 };
 
 // The kind as users see it, such as "collective-mismatch".
@@ -42,6 +45,13 @@ struct Finding {
   std::string traceback;
 };
 
+// What a check outside the engine adds to a report.
+struct Section {
+  std::string key;
+  std::string json;
+  std::string text;
+};
+
 struct Report {
   int ranks = 0;
   std::vector<Finding> findings;  // root cause first
@@ -49,6 +59,7 @@ struct Report {
   std::set<std::string> unchecked_groups;
   std::set<std::string> notices;
   bool interrupted = false;
+  std::vector<Section> sections;
 
   // 0 clean, 1 the program failed, 3 any other finding.
   [[nodiscard]] int exit_status() const;

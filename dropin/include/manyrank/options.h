@@ -1,0 +1,38 @@
+#pragma once
+
+// What a C++ test asks of its job.
+
+#include <cstdint>
+
+#include "manyrank/fakecomm/profile.h"
+#include "manyrank/sim/report.h"
+#include "manyrank/sim/topology.h"
+
+namespace manyrank {
+
+using fakecomm::Order;
+using fakecomm::Profile;
+using sim::Finding;
+using sim::FindingKind;
+using sim::Report;
+
+enum class Host : std::uint8_t {
+  threads,
+  fibers,     // all on one thread, for thousands of ranks; a rank must not block outside manyrank
+  processes,  // forked, so that ranks share no memory and a crash is a finding
+};
+
+struct Options {
+  int ranks = 2;
+  int nodes = 0;  // 0 is as few as hold the ranks
+  Host host = Host::threads;
+  std::uint64_t device_memory = std::uint64_t{80} << 30U;
+  bool poison = true;
+  double timeout_seconds = 60;  // until a stall; 0 is never
+  Profile profile = Profile::from_environment();
+};
+
+// Throws std::invalid_argument for options that make no sense.
+sim::Topology topology_for(const Options& options);
+
+}  // namespace manyrank

@@ -1,0 +1,77 @@
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "manyrank/parity/check.h"
+#include "manyrank/sim/explanation.h"
+
+namespace manyrank::parity {
+namespace {
+
+constexpr std::size_t kNamesShown = 4;
+
+std::string_view title_of(Phase phase) {
+  if (phase == Phase::recorded) return "recorded";
+  return phase == Phase::gradient ? "gradients" : "parameters";
+}
+
+std::string table_of(const Verdict& verdict) {
+  const auto is_judged = [](const sim::Finding& finding) {
+    return finding.kind == sim::FindingKind::parity_mismatch;
+  };
+  if (verdict.rows.empty() || !std::ranges::all_of(verdict.findings, is_judged)) return "";
+  constexpr std::string_view kLine = "  {:10}  {:>7}  {:>5}  {:>10}  {:>9}  {}\n";
+  std::string text =
+      fmt::format(kLine, "", "tensors", "steps", "difference", "tolerance", "closest call");
+  for (const Row& row : verdict.rows) {
+    const bool equal = row.where.empty();
+    text += fmt::format(kLine, title_of(row.phase), row.tensors, row.steps,
+                        equal ? "0" : fmt::format("{:.1e}", row.difference),
+                        equal ? "" : fmt::format("{:.1e}", row.tolerance),
+                        equal ? "all equal" : row.where);
+  }
+  if (!verdict.passed()) return text;
+  if (std::vector<std::string> names = verdict.in_the_noise; !names.empty()) {
+    names.resize(std::min(names.size(), kNamesShown));
+    text += fmt::format("  {} all rounding noise, and only held to its size: {}{}\n",
+                        verdict.in_the_noise.size() == 1
+                            ? "1 gradient is"
+                            : fmt::format("{} gradients are", verdict.in_the_noise.size()),
+                        fmt::join(names, ", "), names == verdict.in_the_noise ? "" : ", ...");
+  }
+  return text +
+         fmt::format("manyrank: parity with {}; replicas agree bit for bit\n", verdict.reference);
+}
+
+}  // namespace
+
+std::string Verdict::to_text() const {
+  std::string text = table_of(*this);
+  for (const sim::Finding& finding : findings)
+    text += fmt::format("manyrank: {}\n", sim::to_text(finding));
+  return text;
+}
+
+void Verdict::add_to(sim::Report& report) const {
+  // Agreement up to a failure is no parity.
+  const bool is_complete = report.exit_status() == 0;
+  report.findings.insert(report.findings.begin(), findings.begin(), findings.end());
+  nlohmann::ordered_json json{{"passed", passed() && is_complete},
+                              {"reference", reference},
+                              {"reruns", reruns},
+                              {"in_the_noise", in_the_noise}};
+  for (const Row& row : rows) {
+    json[std::string(title_of(row.phase))] = {{"tensors", row.tensors},
+                                              {"steps", row.steps},
+                                              {"difference", row.difference},
+                                              {"tolerance", row.tolerance},
+                                              {"closest_call", row.where}};
+  }
+  report.sections.push_back({"parity",
+                             json.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace),
+                             is_complete ? table_of(*this) : ""});
+}
+
+}  // namespace manyrank::parity

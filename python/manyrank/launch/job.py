@@ -1,0 +1,113 @@
+"""One job, as its host sees it: the engine, and the children that use it."""
+
+import contextlib
+import os
+import selectors
+import signal
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+
+from manyrank import _core
+from manyrank.launch.cleanup import clear_up
+from manyrank.launch.signals import Stopped
+from manyrank.settings import Settings, publish_job
+
+# What a program gets to act on a stop signal, or to show a rank's failure in its own way.
+GRACE_SECONDS = 3.0
+
+
+class Job(ABC):
+    """What the host does for any job. Subclasses say what to start, and when it is over."""
+
+    seats = 0
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.children: set[int] = set()
+        self.server: _core.JobServer
+        self._selector: selectors.BaseSelector
+
+    @abstractmethod
+    def start(self) -> None:
+        """Starts the children, then the server."""
+
+    @abstractmethod
+    def child_exited(self, pid: int, status: int) -> None:
+        """`status` is negative for a signal."""
+
+    @abstractmethod
+    def conclude(self, report: _core.Report) -> None:
+        """Called once every process is gone, before the report is shown."""
+
+    def grace_after(self, report: _core.Report) -> float:
+        """How long the children may go on after a finding."""
+        return 0.0
+
+    def watch(self, fd: int, on_readable: Callable[[], bool]) -> None:
+        """Calls back whenever there is data, until the callback returns False."""
+        self._selector.register(fd, selectors.EVENT_READ, on_readable)
+
+    def run(self) -> _core.Report:
+        """Leaves no process and no thread, so the host can run another job. May raise Stopped."""
+        self._selector = selectors.PollSelector()
+        topology = self.settings.topology
+        self.server = _core.JobServer(
+            topology, self.seats, release_ranks=False, timeout=self.settings.timeout
+        )
+        publish_job(self.server.address, topology)
+        try:
+            self.start()
+            with self._woken_by_signals():
+                self.watch(self.server.verdict_fd, lambda: False)
+                self._wait(until=lambda: self.server.report().exit_status != 0)
+                self._linger(self.grace_after(self.server.report()))
+            report = self.server.stop()
+            clear_up()
+        except Stopped as stop:
+            stop.report = self.server.report()
+            stop.report.interrupted = True
+            for pid in self.children:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, stop.number)
+            self._linger(GRACE_SECONDS)
+            clear_up()
+            self.conclude(stop.report)
+            raise
+        self.conclude(report)
+        return report
+
+    @contextlib.contextmanager
+    def _woken_by_signals(self) -> Iterator[None]:
+        readable, writable = os.pipe()
+        os.set_blocking(writable, False)
+        handler = signal.signal(signal.SIGCHLD, lambda number, frame: None)
+        signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
+        self.watch(readable, lambda: bool(os.read(readable, 4096)))
+        try:
+            yield
+        finally:
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, handler)
+            self._selector.unregister(readable)
+            os.close(readable)
+            os.close(writable)
+
+    def _linger(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        self._wait(until=lambda: time.monotonic() >= deadline, tick=0.05)
+
+    def _wait(self, until: Callable[[], bool], tick: float | None = None) -> None:
+        self._reap()
+        while self.children and not until():
+            for key, _ in self._selector.select(tick):
+                if not key.data():
+                    self._selector.unregister(key.fd)
+            self._reap()
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] in self.children:
+                    self.children.remove(ended[0])
+                    self.child_exited(ended[0], os.waitstatus_to_exitcode(ended[1]))

@@ -1,0 +1,103 @@
+"""The runs of one `manyrank parity`, one after another in one host."""
+
+import dataclasses
+import os
+import random
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from manyrank import _core
+from manyrank.launch.job import GRACE_SECONDS
+from manyrank.launch.script import Program, ScriptJob
+from manyrank.launch.signals import Stopped
+from manyrank.settings import Settings
+
+# What the reference's reruns are for, by the first of each kind.
+RERUN_NEWS = {
+    1: "measuring the reference's rounding noise",
+    3: "found a difference; measuring the noise again, to be sure",
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    settings: Settings
+    program: Program
+    reference_arguments: Sequence[str]
+    against_gloo: bool
+    steps: int | None
+
+
+class RecordedJob(ScriptJob):
+    def __init__(self, request: Request, errand: _core.Errand, seed: int) -> None:
+        self._request, self._errand, self._seed = request, errand, seed
+        self._is_reference = bool(errand.guide)
+        settings, program = request.settings, request.program
+        if self._is_reference:
+            program = dataclasses.replace(program, arguments=request.reference_arguments)
+            if not request.against_gloo:
+                alone = _core.Topology(1)
+                alone.poison = settings.topology.poison
+                # The point of sharding is that the model does not fit on one device.
+                alone.device_memory = max(alone.device_memory, settings.topology.device_memory)
+                settings = dataclasses.replace(settings, topology=alone)
+        super().__init__(settings, program, quiet=self._is_reference)
+        self._news = os.dup(2)
+
+    def prepare_rank(self, rank: int) -> None:
+        import torch
+
+        from manyrank.device import distributed, native
+        from manyrank.parity.observer import Observer
+
+        # Whatever the script leaves unseeded must not pass for rounding noise in the reruns.
+        if self._is_reference or self._request.against_gloo:
+            seed = self._seed + rank
+            random.seed(seed)
+            torch.manual_seed(seed)
+            if numpy_random := sys.modules.get("numpy.random"):
+                numpy_random.seed(seed)
+        if self._is_reference and self._request.against_gloo:
+            distributed.World.on_gloo = True
+        recorder = native().Recorder(self._errand.encode(), rank)
+        Observer(recorder, self._request.steps, self._news if rank == 0 else None).install()
+
+    def grace_after(self, report: _core.Report) -> float:
+        """Lets the other ranks record the step that they are in."""
+        return GRACE_SECONDS
+
+    def conclude(self, report: _core.Report) -> None:
+        super().conclude(report)
+        os.close(self._news)
+
+
+def host(request: Request, folder: Path) -> _core.Report:
+    seed = random.randrange(1 << 31)
+    name = "real Gloo" if request.against_gloo else "one device"
+    ranks = request.settings.topology.devices
+    _say(f"recording {ranks} rank{'s' * (ranks != 1)}")
+    errand = _core.Errand(os.fsencode(folder / "run"))
+    report = RecordedJob(request, errand, seed).run()
+
+    def run_reference(errand: _core.Errand) -> bytes:
+        if news := RERUN_NEWS.get(errand.rerun) if errand.rerun else f"recording {name}":
+            _say(news)
+        if request.against_gloo:
+            errand.rounds = 0  # a rank that left would break its peers' connections
+        return RecordedJob(request, errand, seed).run().first_finding
+
+    try:
+        _core.check_parity(
+            report, errand, os.fsencode(folder), run_reference, name, request.against_gloo
+        )
+    except Stopped as stop:
+        report.interrupted = True
+        stop.report = report
+        raise
+    return report
+
+
+def _say(text: str) -> None:
+    print(f"manyrank: {text}", file=sys.stderr, flush=True)

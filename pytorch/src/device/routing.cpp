@@ -1,0 +1,98 @@
+// Says, for every op, how it runs on a virtual device.
+
+#include <algorithm>
+#include <map>
+#include <optional>
+#include <set>
+#include <sstream>
+
+#include "device/install.h"
+#include "device/kernels.h"
+
+namespace manyrank::pytorch {
+namespace {
+
+struct Way {
+  Route route;
+  OpTraits traits;
+};
+
+// Other ops with a CPU kernel go to the host with no traits.
+std::map<std::string, Way> special_ways() {
+  std::map<std::string, Way> ways;
+  const auto add = [&](Way way, const char* names) {
+    std::istringstream words(names);
+    for (std::string name; words >> name;) ways.emplace("aten::" + name, way);
+  };
+  // They must keep the real storage.
+  add({Route::direct},
+      "as_strided view _reshape_alias unfold view_as_real view_as_complex is_set_to "
+      "set_.source_Storage set_.source_Storage_storage_offset set_.source_Tensor");
+  add({Route::resize}, "resize_");
+  add({Route::ignore}, "record_stream");
+  // Composites that would pick a backend by device.
+  add({Route::host}, "convolution _convolution convolution_backward");
+  add({Route::host, {.mixes_devices = true}}, "_ctc_loss.Tensor _ctc_loss_backward.Tensor");
+  add({Route::host, {.mixes_devices = true, .copies = true}}, "copy_");
+  add({Route::host, {.indexes = true}}, "index.Tensor index.Tensor_out _index_put_impl_");
+  add({Route::host, {.syncs = true}},
+      "_local_scalar_dense equal nonzero nonzero.out masked_select masked_select.out bincount "
+      "_unique _unique2 unique_dim unique_consecutive");
+  add({Route::host, {.floats_only = true}},
+      "mm mm.out addmm addmm.out addmm_ bmm bmm.out baddbmm baddbmm.out baddbmm_ addmv addmv.out "
+      "dot");
+  return ways;
+}
+
+// The first three call back into process groups, and take device tensors as they are. The others
+// have kernels of our own.
+bool is_left_alone(const std::string& name) {
+  return name.starts_with("c10d::") || name.starts_with("_c10d_functional") ||
+         name.starts_with("_dtensor::") || name == "aten::empty.memory_format" ||
+         name == "aten::empty_strided";
+}
+
+std::optional<Way> plain_way(const c10::OperatorHandle& op) {
+  using enum c10::DispatchKey;
+  if (op.hasKernelForDispatchKey(CPU)) return Way{Route::host};
+  if (!op.hasKernelForDispatchKey(CUDA)) return std::nullopt;
+  const bool is_composite = op.hasKernelForDispatchKey(CompositeExplicitAutograd) ||
+                            op.hasKernelForDispatchKey(CompositeImplicitAutograd);
+  return Way{is_composite ? Route::direct : Route::refuse};
+}
+
+void route(bool apply) {
+  static auto* const known = new std::set<std::string>;
+  const std::map<std::string, Way> special = special_ways();
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& id : dispatcher.getAllOpNames()) {
+    const std::string name = c10::toString(id);
+    const auto op = dispatcher.findOp(id);
+    if (!known->insert(name).second || !apply || !op || is_left_alone(name)) continue;
+    const auto listed = special.find(name);
+    if (const auto way = listed != special.end() ? listed->second : plain_way(*op)) {
+      route_op(id, way->route, way->traits);
+    }
+    for (const c10::DispatchKey key : kOtherLayouts) {
+      if (op->hasKernelForDispatchKey(key)) refuse_op(id, key);
+    }
+  }
+}
+
+}  // namespace
+
+void route_new_ops(const std::function<void()>& define) {
+  route(/*apply=*/false);
+  define();
+  route(/*apply=*/true);
+}
+
+void install_devices() {
+  install_guard();
+  install_allocators();
+  install_hooks();
+  install_kernels();
+  route(/*apply=*/true);
+}
+
+}  // namespace manyrank::pytorch

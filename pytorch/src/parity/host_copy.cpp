@@ -1,0 +1,42 @@
+#include "parity/host_copy.h"
+
+#include <ATen/ops/empty.h>
+
+#include "device/runtime.h"
+
+namespace manyrank::parity {
+namespace {
+
+using kernels::DataType;
+
+std::pair<at::ScalarType, DataType> stored_as(at::ScalarType type) {
+  TORCH_CHECK_TYPE(!isComplexType(type), "Pass a complex tensor to parity through view_as_real");
+  if (type == at::kDouble) return {type, DataType::float64};
+  if (type == at::kHalf) return {type, DataType::float16};
+  if (type == at::kBFloat16) return {type, DataType::bfloat16};
+  if (isFloatingType(type)) return {at::kFloat, DataType::float32};
+  return {at::kLong, DataType::int64};
+}
+
+// A virtual device copies at once, and a sync would order work that the program has left unordered.
+bool may_skip_sync() { return pytorch::job_context_if_joined() != nullptr; }
+
+}  // namespace
+
+HostCopy::HostCopy(const at::Tensor& tensor)
+    : plain_(c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset |
+             c10::python_ks),
+      tensor_(tensor) {
+  const auto [scalar, type] = stored_as(tensor.scalar_type());
+  type_ = type;
+  host_ = at::empty(tensor.sizes(), at::TensorOptions(scalar).device(at::kCPU));
+  host_.copy_(tensor, may_skip_sync());
+}
+
+std::span<std::byte> HostCopy::bytes() const {
+  return {static_cast<std::byte*>(host_.mutable_data_ptr()), host_.nbytes()};
+}
+
+void HostCopy::write_back() const { tensor_.copy_(host_, may_skip_sync()); }
+
+}  // namespace manyrank::parity

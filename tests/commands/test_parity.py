@@ -1,0 +1,182 @@
+"""`manyrank parity` on scripts that know nothing of it."""
+
+import re
+import textwrap
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+TRAINING = """\
+import manyrank
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+rank = join()
+size = dist.get_world_size()
+
+def mlp(*middle, seed=0):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(6, 10), nn.Tanh(), *middle, nn.Linear(10, 4)).cuda()
+
+def batch(step, shard=rank, shards=size):
+    x = torch.randn(24, 6, generator=torch.Generator().manual_seed(step))
+    return x.chunk(shards)[shard].cuda()
+
+def train(model, data=batch, loss=lambda y: y.square().mean(), fix=lambda: None, steps=3, lr=0.01):
+    optimizer = torch.optim.Adam(model.parameters(), lr=lr)
+    for step in range(steps):
+        optimizer.zero_grad()
+        loss(model(data(step))).backward()
+        fix()
+        optimizer.step()  # step
+
+"""
+
+
+def parity(shell, ranks, body, *options, arguments=(), **variables):
+    script = shell.write(TRAINING + textwrap.dedent(body))
+    words = ["manyrank", "parity", "-n", ranks, *options, script, *arguments]
+    return shell.call(*words, **variables)
+
+
+def assert_passed(outcome, tensors=None):
+    section = outcome.clean().report["parity"]
+    assert section["passed"]
+    assert section["gradients"]["tensors"] == tensors or tensors is None
+    assert "manyrank: parity with " in outcome.err
+    return section
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "-n 8 --reference=--pp=1 parallel3d.py",
+        "-n 4 fsdp1.py",
+        *(
+            pytest.param(words, marks=pytest.mark.slow)
+            for words in [
+                "-n 4 ddp.py",
+                "-n 4 fsdp2.py",
+                "-n 4 tensor_parallel.py",
+                "-n 2 pipeline.py",
+            ]
+        ),
+    ],
+)
+def test_the_examples_pass(shell, words):
+    *options, script = words.split()
+    options = [one + " --tp=1" if one.endswith("--pp=1") else one for one in options]
+    assert_passed(shell.call("manyrank", "parity", *options, EXAMPLES / script))
+
+
+def test_a_sum_where_a_mean_was_meant_shows_through_adam(shell):
+    body = """
+        model = mlp()
+        train(model, fix=lambda: [dist.all_reduce(p.grad) for p in model.parameters()])
+    """
+    finding = parity(shell, 4, body).finding("parity-mismatch", [0, 1, 2, 3])
+    assert "at step 1, the gradient of 0.weight" in finding["message"]
+    assert "4.0 times the reference, the world size: a sum where a mean" in finding["message"]
+    assert shell.sites(finding) == [(rank, shell.line("step")) for rank in range(4)]
+
+
+def test_a_learning_rate_that_follows_the_world_size(shell):
+    finding = parity(shell, 2, "train(DDP(mlp()), lr=0.01 * size)").finding(
+        "parity-mismatch", [0, 1]
+    )
+    assert "after step 1, the parameter 0.weight" in finding["message"]
+    assert "look at the learning rate" in finding["message"]
+
+
+def test_it_adds_no_collective_and_leaves_no_files(shell):
+    (shell.folder / "scratch").mkdir()
+    body = "train(DDP(mlp())); print('done')"
+    checked = parity(shell, 2, body, TMPDIR=str(shell.folder / "scratch"))
+    assert_passed(checked, tensors=4)
+    assert checked.out == "done\ndone\n"
+    plain = shell.call("manyrank", "run", "-n", 2, "script.py")
+    assert checked.report["checked_calls"] == plain.report["checked_calls"]
+    assert list((shell.folder / "scratch").glob("manyrank*")) == []
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("train(DDP(mlp(seed=size)))", "the initial weights differ"),
+        ("train(DDP(mlp(nn.BatchNorm1d(10))))", "BatchNorm1d uses batch statistics"),
+        ("train(DDP(mlp(nn.Dropout(0.5))))", "Dropout draws random numbers"),
+        ("train(DDP(mlp()), lambda step: batch(step, rank, 4))", "the global batch size differs"),
+        ("DDP(mlp())(batch(0)).sum().backward()", "no optimizer step"),
+        ("train(DDP(mlp(*[nn.Identity()] * size)))", "has no counterpart"),
+        ("assert size > 1; train(DDP(mlp()))", "the run on one device failed"),
+    ],
+)
+def test_runs_that_cannot_be_compared_say_why(shell, body, cause):
+    outcome = parity(shell, 2, body)
+    assert outcome.status == 3, outcome.err
+    [finding] = outcome.report["findings"]
+    assert finding["kind"] == "not-comparable"
+    assert cause in finding["message"]
+    assert not outcome.report["parity"]["passed"]
+
+
+def test_replicas_are_checked_even_then(shell):
+    outcome = parity(shell, 2, "train(mlp(nn.Dropout(0.5)))")
+    outcome.finding("replica-divergence", [0, 1])
+
+
+def test_against_gloo_takes_batch_statistics_as_they_are(shell):
+    body = "train(DDP(mlp(nn.BatchNorm1d(10))))"
+    section = assert_passed(parity(shell, 3, body, "--against", "gloo"), tensors=6)
+    assert section["reference"] == "real Gloo"
+
+
+RECORDED = """
+    model = DDP(mlp())
+    def loss(y):
+        manyrank.record("output", y, dim=0)
+        manyrank.record("loss", y.square().mean(), reduce={!r})  # loss
+        return y.square().mean()
+    train(model, loss=loss)
+"""
+
+
+def test_recorded_tensors_are_joined_or_reduced(shell):
+    section = assert_passed(parity(shell, 3, RECORDED.format("mean")))
+    assert (section["recorded"]["tensors"], section["recorded"]["steps"]) == (2, 3)
+    finding = parity(shell, 3, RECORDED.format("sum")).finding("parity-mismatch", [0, 1, 2])
+    assert "loss differs" in finding["message"]
+    assert shell.sites(finding)[0] == (0, shell.line("loss"))
+
+
+def test_two_models_with_the_same_names_stay_apart(shell):
+    body = "train(DDP(mlp())); train(DDP(mlp(seed=1)), loss=lambda y: y.square().sum())"
+    finding = parity(shell, 2, body).finding("parity-mismatch", [0, 1])
+    assert "the gradient of 0.weight of model 2" in finding["message"]
+
+
+def test_steps_cuts_an_endless_run_short(shell):
+    section = assert_passed(parity(shell, 2, "train(DDP(mlp()), steps=10**9)", "--steps", 4))
+    assert section["gradients"]["steps"] == 4
+
+
+def test_a_hang_is_reported_and_is_no_pass(shell):
+    outcome = parity(shell, 2, "train(DDP(mlp()), steps=2 + rank)")
+    outcome.finding("deadlock", [0, 1])
+    assert not outcome.report["parity"]["passed"]
+
+
+@pytest.mark.slow
+def test_memory_does_not_grow_with_the_steps(shell):
+    body = """
+        import resource
+        torch.manual_seed(0)
+        model = DDP(nn.Sequential(nn.Linear(6, 300), nn.Linear(300, 300)).cuda())
+        peak = lambda: print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+        train(model, fix=peak if rank == 0 else lambda: None, steps=120)
+    """
+    outcome = parity(shell, 2, body)
+    assert_passed(outcome)
+    peaks = [int(kib) for kib in re.findall(r"\d+", outcome.out)]
+    assert peaks[-1] - peaks[20] < 8 * 1024  # the steps between them record 70 MiB
