@@ -11,10 +11,19 @@ python -m pip wheel --quiet --no-deps --wheel-dir "$scratch" "$root"
 python -m venv "$scratch/venv"
 "$scratch/venv/bin/pip" install --quiet "$scratch"/manyrank-*.whl "${1:-torch}" \
   numpy pytest expecttest hypothesis 'cuda-toolkit[crt,cccl]' # the rest of the real headers
-cp -r "$root"/{examples,tests,pyproject.toml} "$scratch"
+cp -r "$root"/{corpus,examples,tests,pyproject.toml} "$scratch"
 cd "$scratch"
 export PATH=$scratch/venv/bin:$PATH MANYRANK_CACHE=$scratch/cache
 
 manyrank run -n 8 examples/parallel3d.py --dtype float64
 manyrank exec --devices 2 -- python -m pytest -q tests/device tests/cuda_build
 manyrank run -n 4 -m pytest -q -x -p no:cacheprovider tests/distributed
+
+# The C++ example with its real NCCL path. Without a GPU, only the other two communicators can run.
+cmake -S "$root/examples/cpp/transformer" -B cpp -G Ninja --log-level=WARNING \
+  -DLIBTORCH_ROOT="$(echo "$scratch"/venv/lib/python*/site-packages/torch)"
+cmake --build cpp -- --quiet
+[[ $(nm -DC --undefined-only cpp/manyrank/parallel/libmanyrank_parallel.so) == *ProcessGroupNCCL* ]]
+cpp/transformer --ranks 8 --pp 2 --tp 2 --zero 3 --check simulated
+GLOO_SOCKET_IFNAME=lo torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 3 --no-python \
+  cpp/transformer --comm gloo --zero 3 --check gloo

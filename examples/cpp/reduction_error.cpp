@@ -13,6 +13,7 @@
 namespace {
 
 constexpr std::size_t kCount = 2048;
+constexpr int kNodeSize = 8;  // the tree is a chain within each node
 
 using Bfloat16 = std::uint16_t;
 
@@ -55,9 +56,11 @@ std::vector<Bfloat16> sum_in_float32(manyrank::Rank& rank, const std::vector<Bfl
 // The norm of the error, relative to that of the exact sum.
 double error_of(const std::vector<std::vector<Bfloat16>>& gradients, const char* algorithms,
                 decltype(sum_in_float32) reduce) {
+  const auto ranks = static_cast<int>(gradients.size());
   std::vector<Bfloat16> sum;
   const manyrank::Report report =
-      manyrank::run({.ranks = static_cast<int>(gradients.size()),
+      manyrank::run({.ranks = ranks,
+                     .nodes = (ranks + kNodeSize - 1) / kNodeSize,
                      .host = manyrank::Host::fibers,
                      .profile = {.algorithms = algorithms}},
                     [&](manyrank::Rank& rank) { sum = reduce(rank, gradients[rank.index()]); });

@@ -33,13 +33,15 @@ std::string table_of(const Verdict& verdict) {
                         equal ? "all equal" : row.where);
   }
   if (!verdict.passed()) return text;
-  if (std::vector<std::string> names = verdict.in_the_noise; !names.empty()) {
+  if (!verdict.in_the_noise.empty()) {
+    const std::set distinct(verdict.in_the_noise.begin(), verdict.in_the_noise.end());
+    std::vector names(distinct.begin(), distinct.end());
     names.resize(std::min(names.size(), kNamesShown));
-    text += fmt::format("  {} all rounding noise, and only held to its size: {}{}\n",
+    text += fmt::format("  {} rounding noise, and judged by size alone: {}{}\n",
                         verdict.in_the_noise.size() == 1
                             ? "1 gradient is"
                             : fmt::format("{} gradients are", verdict.in_the_noise.size()),
-                        fmt::join(names, ", "), names == verdict.in_the_noise ? "" : ", ...");
+                        fmt::join(names, ", "), names.size() == distinct.size() ? "" : ", ...");
   }
   return text +
          fmt::format("manyrank: parity with {}; replicas agree bit for bit\n", verdict.reference);

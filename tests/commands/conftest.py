@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -116,6 +117,11 @@ class Shell:
             time.sleep(0.05)
 
 
+def is_abandoned(name):
+    openmp = re.fullmatch(r"__KMP_REGISTERED_LIB_(\d+)_\d+", name)
+    return os.path.exists(f"/dev/shm/{name}") and not (openmp and psutil.pid_exists(int(openmp[1])))
+
+
 @pytest.fixture
 def shell(tmp_path):
     """Every test also checks that nothing is left behind."""
@@ -126,7 +132,11 @@ def shell(tmp_path):
     for process in survivors:
         process.kill()
     assert not survivors
-    assert set(os.listdir("/dev/shm")) <= shared_memory
+    # Under pytest-xdist, some files are those of another test's processes.
+    new, deadline = set(os.listdir("/dev/shm")) - shared_memory, time.monotonic() + 60
+    while left := [name for name in new if is_abandoned(name)]:
+        assert time.monotonic() < deadline, left
+        time.sleep(0.05)
 
 
 @pytest.fixture(scope="session")
@@ -135,7 +145,8 @@ def built():
     build = Path(os.environ.get("MANYRANK_BUILD", Path(__file__).parents[2] / "build"))
 
     def program(target, folder):
-        subprocess.run(["cmake", "--build", build, "--target", target], check=True)
+        command = ["flock", build / "lock", "cmake", "--build", build, "--target", target]
+        subprocess.run(command, check=True)
         return build / folder / target
 
     return program

@@ -1,6 +1,7 @@
 """`manyrank parity` on scripts that know nothing of it."""
 
 import re
+import shlex
 import textwrap
 from pathlib import Path
 
@@ -51,8 +52,9 @@ def assert_passed(outcome, tensors=None):
 @pytest.mark.parametrize(
     "words",
     [
-        "-n 8 --reference=--pp=1 parallel3d.py",
+        "-n 8 --reference '--pp 1 --tp 1' parallel3d.py",
         "-n 4 fsdp1.py",
+        "-n 4 --against gloo parallel3d.py",
         *(
             pytest.param(words, marks=pytest.mark.slow)
             for words in [
@@ -65,8 +67,7 @@ def assert_passed(outcome, tensors=None):
     ],
 )
 def test_the_examples_pass(shell, words):
-    *options, script = words.split()
-    options = [one + " --tp=1" if one.endswith("--pp=1") else one for one in options]
+    *options, script = shlex.split(words)
     assert_passed(shell.call("manyrank", "parity", *options, EXAMPLES / script))
 
 
@@ -180,3 +181,38 @@ def test_memory_does_not_grow_with_the_steps(shell):
     assert_passed(outcome)
     peaks = [int(kib) for kib in re.findall(r"\d+", outcome.out)]
     assert peaks[-1] - peaks[20] < 8 * 1024  # the steps between them record 70 MiB
+
+
+def many_seeds(shell, *words):
+    script = Path(__file__).parent / "programs/many_seeds.py"
+    return shell.call("manyrank", "parity", "-n", 4, script, *words)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "words",
+    [
+        *(f"{one} {kind}" for one in ("ddp", "fsdp", "tp") for kind in ("float32", "bfloat16")),
+        *("ddp float64", "ddp mixed", "fsdp mixed", "ddp scaled"),
+    ],
+)
+def test_no_false_alarm_over_twenty_seeds(shell, words):
+    assert_passed(many_seeds(shell, *words.split()), tensors=20 * 31)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "ddp float32 --error 0.001",
+        "fsdp bfloat16 --error 0.1",
+        *(
+            pytest.param(words, marks=pytest.mark.slow)
+            for words in ["tp bfloat16 --error -0.1", "fsdp mixed --error 0.1"]
+        ),
+    ],
+)
+def test_one_slightly_wrong_gradient_is_caught(shell, words):
+    finding = many_seeds(shell, *words.split(), "--seeds", 1).finding(
+        "parity-mismatch", [0, 1, 2, 3]
+    )
+    assert "at step 1, the gradient of 1.v.weight" in finding["message"]

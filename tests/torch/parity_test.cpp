@@ -65,7 +65,7 @@ TEST(Parity, NoFalseAlarmInTwentySeedsOfEachType) {
     for (int seed = 0; seed < 20; ++seed) {
       const Report report = Experiment{type, seed, 2 + seed % 4}.check();
       EXPECT_TRUE(is_clean(report)) << type << " seed " << seed;
-      EXPECT_THAT(report.to_text(), HasSubstr("only held to its size: 1.bias\n"));
+      EXPECT_THAT(report.to_text(), HasSubstr("judged by size alone: 1.bias\n"));
     }
   }
 }

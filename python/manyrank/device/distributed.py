@@ -114,6 +114,18 @@ def install() -> None:
     _keep_stores_off_name_servers()
 
 
+def use_gloo_for_nccl() -> None:
+    World.on_gloo = True
+    initialize = c10d.init_process_group
+
+    # With a bound device, meshes would split their groups, which only NCCL does on a GPU.
+    @functools.wraps(initialize)
+    def initialize_unbound(*args: Any, device_id: Any = None, **options: Any) -> None:
+        initialize(*args, **options)
+
+    c10d.init_process_group = dist.init_process_group = initialize_unbound
+
+
 def _register_plugins() -> None:
     """For releases in which the built-in backends are plugins too."""
 

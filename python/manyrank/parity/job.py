@@ -60,7 +60,7 @@ class RecordedJob(ScriptJob):
             if numpy_random := sys.modules.get("numpy.random"):
                 numpy_random.seed(seed)
         if self._is_reference and self._request.against_gloo:
-            distributed.World.on_gloo = True
+            distributed.use_gloo_for_nccl()
         recorder = native().Recorder(self._errand.encode(), rank)
         Observer(recorder, self._request.steps, self._news if rank == 0 else None).install()
 

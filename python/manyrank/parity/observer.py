@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -26,8 +26,9 @@ SECONDS_BETWEEN_NEWS = 10.0
 class Subject:
     """A tensor that is followed from step to step."""
 
-    members: list[tuple[Member, int]]  # each with the number of its model
+    members: list[Member]
     role: Role
+    model: int = 0
     steps: int = 0
 
 
@@ -72,7 +73,7 @@ class Observer:
         member = Member(name, layout)
         if tensor.is_leaf and tensor.requires_grad:
             self._declared[tensor] = member
-        self._write(Subject([(member, 0)], Role.NAMED), Phase.RECORDED, tensor)
+        self._write(Subject([member], Role.NAMED), Phase.RECORDED, tensor)
 
     def _before_step(self, tensors: list[Tensor]) -> None:
         frozen = self._meet([tensor for tensor in tensors if tensor not in self._subjects])
@@ -110,38 +111,41 @@ class Observer:
         if not tensors:
             return []
         models = Models()
+        by_model: dict[int, list[Subject]] = defaultdict(list)
         for index, tensor in enumerate(tensors):
-            members = (
-                [self._declared[tensor]] if tensor in self._declared else models.members(tensor)
-            )
+            members = self._members_of(tensor, models)
+            subject = Subject(members or [], Role.NAMED)
             if members is None:
-                self._subjects[tensor] = self._subject(
-                    [Member(f"optimizer[{index}]")], Role.ANONYMOUS
-                )
-            else:
-                self._subjects[tensor] = self._subject(members, Role.NAMED)
+                subject = Subject([Member(f"optimizer[{index}]")], Role.ANONYMOUS)
+            self._subjects[tensor] = subject
+            by_model[id(models.root(tensor))].append(subject)
+        for subjects in by_model.values():
+            self._number(subjects)
         roots = {id(root): root for root in map(models.root, tensors) if root is not None}
         return [
             one for root in roots.values() for one in root.parameters() if not one.requires_grad
         ]
 
-    def _subject(self, members: list[Member], role: Role) -> Subject:
-        numbered = []
-        for member in members:
-            key = (member.name, role == Role.BYSTANDER)
-            numbered.append((member, self._names_taken[key]))
-            self._names_taken[key] += 1
-        return Subject(numbered, role)
+    def _members_of(self, tensor: Tensor, models: Models) -> list[Member] | None:
+        return [self._declared[tensor]] if tensor in self._declared else models.members(tensor)
+
+    def _number(self, subjects: list[Subject]) -> None:
+        """A model gets one number for all its names, since a stage has only some of the last's."""
+        keys = [(m.name, one.role == Role.BYSTANDER) for one in subjects for m in one.members]
+        model = max((self._names_taken[key] for key in keys), default=0)
+        for subject in subjects:
+            subject.model = model
+        for key in keys:
+            self._names_taken[key] = model + 1
 
     def _write_bystanders(self, tensors: Iterable[Tensor]) -> None:
         models = None
         for tensor in {id(one): one for one in tensors if one not in self._subjects}.values():
             if tensor not in self._bystanders:
                 models = models or Models()
-                members = (
-                    [self._declared[tensor]] if tensor in self._declared else models.members(tensor)
-                )
-                self._bystanders[tensor] = self._subject(members or [], Role.BYSTANDER)
+                subject = Subject(self._members_of(tensor, models) or [], Role.BYSTANDER)
+                self._number([subject])
+                self._bystanders[tensor] = subject
             # ZeRO-3 leaves parameters with no memory between uses.
             if not tensor.is_meta and layouts.local_of(tensor).untyped_storage().nbytes():
                 self._write(self._bystanders[tensor], Phase.BEFORE, tensor)
@@ -151,7 +155,8 @@ class Observer:
     ) -> None:
         file, line = native().caller_site()
         local = layouts.local_of(tensor)
-        for member, model in subject.members:
+        model = subject.model
+        for member in subject.members:
             layout = member.layout or layouts.layout_of(tensor)
             if layout is None:
                 continue

@@ -1,0 +1,1 @@
+"""Mistakes that people make in distributed code, each beside its corrected twin."""

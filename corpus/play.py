@@ -1,0 +1,28 @@
+"""One rank of one case: manyrank run -n 4 -m corpus.play NAME [--fixed]"""
+
+import argparse
+import os
+
+import torch
+import torch.distributed as dist
+
+from corpus import training  # noqa: F401
+from corpus.case import CASES, device
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", choices=CASES, metavar="NAME")
+    parser.add_argument("--fixed", action="store_true", help="run the corrected twin")
+    arguments = parser.parse_args()
+    chosen = CASES[arguments.name]
+    if not chosen.joins:
+        if device() == "cuda":
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        dist.init_process_group("nccl" if device() == "cuda" else "gloo")
+    chosen.body(int(os.environ["RANK"]), arguments.fixed)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
