@@ -49,7 +49,7 @@ def case(
     nodes: int = 1,
     joins: bool = False,
 ) -> Callable[[Body], Body]:
-    """`blamed` are the finding's ranks, by default all. With `joins`, the body makes its own group."""
+    """`blamed` are the finding's ranks, by default all. With `joins`, the body joins by itself."""
 
     def register(body: Body) -> Body:
         named = list(range(ranks) if blamed is None else blamed)

@@ -136,8 +136,8 @@ class Trial {
   }
 
   [[nodiscard]] sim::Finding describe(const std::string& hint, const std::string& others) const {
-    double limit = tolerance_.allowed().largest;
-    if (difference_.largest <= limit) limit = difference_.largest / 2;
+    // A wrong scale may pass in each element alone, and must still name every rank that has it.
+    const double limit = std::min(tolerance_.allowed().largest, difference_.largest / 4);
     sim::Explanation explanation;
     for (std::size_t piece = 0; piece < pieces_.size(); ++piece) {
       const auto offsets = placement_.offsets(piece);

@@ -1,5 +1,18 @@
 """Run distributed PyTorch on N virtual GPUs. Importing this package changes nothing."""
 
-from manyrank.parity import record
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from manyrank.parity import record
 
 __all__ = ["record"]
+
+# Every `import torch` imports this package, so these are loaded only when they are asked for.
+_HOMES = {"record": "parity"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'manyrank' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"manyrank.{_HOMES[name]}"), name)
