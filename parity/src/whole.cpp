@@ -178,7 +178,7 @@ std::int64_t count_of(const Shape& shape) {
 std::string name_shape(const Shape& shape) { return fmt::format("[{}]", fmt::join(shape, ", ")); }
 
 std::string name_offset(std::int64_t offset, const Shape& shape) {
-  const std::string flat = fmt::format("offset {}", offset);
+  std::string flat = fmt::format("offset {}", offset);
   if (shape.size() < 2) return flat;
   Shape index(shape.size());
   for (std::size_t dim = shape.size(); dim-- > 0; offset /= shape[dim]) {
@@ -188,7 +188,7 @@ std::string name_offset(std::int64_t offset, const Shape& shape) {
 }
 
 std::string name_tensor(const Key& key) {
-  const std::string name =
+  std::string name =
       key.model == 0 ? key.name : fmt::format("{} of model {}", key.name, key.model + 1);
   if (key.phase == Phase::recorded) return name;
   return (key.phase == Phase::gradient ? "the gradient of " : "the parameter ") + name;
