@@ -5,9 +5,11 @@ manyrank_component(fakecomm
   src/mismatch.cpp
   src/move_data.cpp
   src/network.cpp
+  src/observe.cpp
   src/plan.cpp
   src/profile.cpp
-  src/rendezvous.cpp)
+  src/rendezvous.cpp
+  src/traffic.cpp)
 target_link_libraries(manyrank_fakecomm
   PUBLIC manyrank_sim manyrank_kernels
   PRIVATE fmt::fmt-header-only)

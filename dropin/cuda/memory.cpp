@@ -18,14 +18,14 @@ void allocate(Session& session, void** pointer, Kind kind, std::size_t size) {
   *pointer = session.allocate(kind, Caller::current().device, size);
 }
 
-void release(Session& session, void* pointer, bool pinned, bool synchronizes) {
+void release(Session& session, void* pointer, bool pinned, std::optional<sim::Stream> pool = {}) {
   if (pointer == nullptr) return;
   const auto block = session.find(pointer);
   if (!block || block->begin != pointer || (block->kind == Kind::pinned) != pinned) {
     throw Error(cudaErrorInvalidValue, "this is not the start of a live block of that kind");
   }
-  if (synchronizes) session.context().synchronize_device(block->device);
-  session.free(*block);
+  if (!pool) session.context().synchronize_device(block->device);
+  session.free(*block, pool);
 }
 
 void check_range(Session& session, const void* pointer, std::size_t size, bool on_device) {
@@ -54,11 +54,13 @@ void copy(Session& session, void* to, const void* from, std::size_t size, int ki
   const auto source = session.find(from);
   const bool within_devices =
       target && source && target->kind == Kind::device && source->kind == Kind::device;
-  if (!target || (blocks && !within_devices)) session.context().synchronize(stream);
+  const bool holds_host = !target || (blocks && !within_devices);
+  if (holds_host) session.context().synchronize(stream);
   const std::array<sim::Access, 2> accesses{
       {{sim::address_of(from), size, false}, {sim::address_of(to), size, true}}};
   session.context().access(stream, "memcpy", accesses);
   std::memmove(to, from, size);
+  if (holds_host) session.context().synchronize(stream);
 }
 
 void copy_between(Session& session, void* to, int to_device, const void* from, int from_device,
@@ -84,9 +86,8 @@ cudaError_t cudaMalloc(void** pointer, size_t size) {
 }
 
 cudaError_t cudaMallocAsync(void** pointer, size_t size, cudaStream_t stream) {
-  return guarded(__func__, [&](Session& s) {
-    output(pointer) = s.allocate(Kind::device, enter(s, stream).device, size);
-  });
+  return guarded(__func__,
+                 [&](Session& s) { output(pointer) = s.allocate(enter(s, stream), size); });
 }
 
 cudaError_t cudaMallocManaged(void** pointer, size_t size, unsigned int /*flags*/) {
@@ -110,18 +111,17 @@ cudaError_t cudaHostGetDevicePointer(void** on_device, void* on_host, unsigned i
 }
 
 cudaError_t cudaFree(void* pointer) {
-  return guarded(__func__, [&](Session& s) { release(s, pointer, false, true); });
+  return guarded(__func__, [&](Session& s) { release(s, pointer, false); });
 }
 
 cudaError_t cudaFreeAsync(void* pointer, cudaStream_t stream) {
   return guarded(__func__, [&](Session& session) {
-    enter(session, stream);
-    release(session, pointer, false, false);
+    release(session, pointer, false, enter(session, stream));
   });
 }
 
 cudaError_t cudaFreeHost(void* pointer) {
-  return guarded(__func__, [&](Session& s) { release(s, pointer, true, true); });
+  return guarded(__func__, [&](Session& s) { release(s, pointer, true); });
 }
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {

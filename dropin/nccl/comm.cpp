@@ -89,6 +89,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
     const auto self = Comm::of(comm);
     output(state) = ncclRemoteError;  // stands if the job has ended
     if (self->forming && self->forming->is_ready()) self->finish_forming();
+    if (self->formed && self->formed->has_failed()) return;
     *state = self->formed ? self->async_error : ncclInProgress;
   });
 }

@@ -56,15 +56,16 @@ ncclResult_t manyrank::nccl::translate_exception(const char* function) noexcept 
 }
 
 const char* ncclGetErrorString(ncclResult_t result) {
-  constexpr std::array kTexts{"no error",
-                              "unhandled cuda error",
-                              "unhandled system error",
-                              "internal error",
-                              "invalid argument",
-                              "invalid usage",
-                              "remote error: a manyrank finding has ended the job",
-                              "NCCL operation in progress",
-                              "timeout"};
+  constexpr std::array kTexts{
+      "no error",
+      "unhandled cuda error",
+      "unhandled system error",
+      "internal error",
+      "invalid argument",
+      "invalid usage",
+      "remote error: a fault on demand, or a manyrank finding has ended the job",
+      "NCCL operation in progress",
+      "timeout"};
   const auto index = static_cast<std::size_t>(raw(result));
   return index < kTexts.size() ? kTexts[index] : "unknown result code";
 }

@@ -48,7 +48,10 @@ ncclResult_t OpenGroup::launch() {
   if (std::ranges::any_of(self_balance_, [](const auto& entry) { return entry.second != 0; })) {
     throw Error(ncclInvalidUsage, "a send to oneself needs its receive in the same group");
   }
-  for (auto& [device, group] : by_device_) group.launch();
+  for (auto& [device, group] : by_device_) {
+    group.allow_timing_only();
+    group.launch();
+  }
   for (const Creation& creation : creations_) creation.begin();
   for (const Creation& creation : creations_) {
     if (!creation.finish) return ncclInProgress;

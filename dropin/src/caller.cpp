@@ -63,6 +63,7 @@ std::string find_or_host_job() {
   }
   options.topology.poison = variable("MANYRANK_POISON") != "0";
   options.stall_seconds = number_in("MANYRANK_TIMEOUT", options.stall_seconds);
+  options.controls = sim::Controls::from_environment();
   std::string report = variable("MANYRANK_REPORT");
   if (!report.empty()) report = std::filesystem::absolute(report);
 
@@ -84,6 +85,7 @@ Session& process_session() {
     auto* const session = new Session(
         sim::join_job(process.address, number_in("MANYRANK_NODE", 0), {}), std::move(profile), {});
     session->context().post(sim::CountThread{-1});  // threads count themselves
+    sim::os::write_stack_on_signal(session->context().offer_stack());
     process.session = session;
   } catch (const std::invalid_argument& error) {
     throw NoDevices(error.what());
@@ -98,6 +100,7 @@ Session& process_session() {
 // Registered when the library loads, so that it runs after the program's own exit handlers.
 const bool kReportsExit = (sim::os::at_exit([](int status) {
                              if (Session* const session = Process::get().session) {
+                               session->context().flush();
                                session->context().post(sim::Exit{.number = status});
                              }
                              sim::finish_hosting(status);

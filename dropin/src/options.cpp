@@ -21,4 +21,25 @@ sim::Topology topology_for(const Options& options) {
   return topology;
 }
 
+Report run_jobs(const Options& options, const std::function<Report(const Controls&)>& run) {
+  if (options.explore < 0)
+    throw std::invalid_argument("the number of seeds to explore is negative");
+  Controls controls = options.controls;
+  controls.check(options.ranks);
+  controls.serial |= options.explore != 0;
+  Report report = run(controls);
+  for (int tried = 1; tried < options.explore && report.findings.empty(); ++tried) {
+    ++controls.seed;
+    report = run(controls);
+  }
+  if (controls.serial && !report.findings.empty()) {
+    report.notices.insert("to replay this order, set MANYRANK_SERIAL=1 MANYRANK_SEED=" +
+                          std::to_string(controls.seed));
+  }
+  if (const std::string errors = report.write("", controls.trace, controls.html); !errors.empty()) {
+    throw std::runtime_error(errors + report.to_text());
+  }
+  return report;
+}
+
 }  // namespace manyrank

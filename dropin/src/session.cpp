@@ -1,6 +1,8 @@
 #include "manyrank/dropin/session.h"
 
+#include <array>
 #include <atomic>
+#include <csignal>
 
 #include "manyrank/sim/os.h"
 
@@ -28,6 +30,11 @@ class NativeEmbedding final : public sim::Embedding {
     const bool was_borrowed = std::exchange(borrowed, false);
     Embedding::block(attempt);
     if (was_borrowed) dropin::Caller::current().session().context().post(sim::CountThread{-1});
+  }
+
+  sim::Site site(bool /*while_freeing*/) override { return dropin::Caller::current().site(); }
+  void die() override {
+    if (dropin::Caller::current().rank_session == nullptr) (void)std::raise(SIGKILL);
   }
 
  private:
@@ -59,6 +66,17 @@ void* Session::allocate(Kind kind, int device, std::size_t size) {
   return begin;
 }
 
+void* Session::allocate(sim::Stream stream, std::size_t size) {
+  if (size == 0) return nullptr;
+  std::byte* const begin = context_.allocate(stream, size);
+  // Another stream may use the block only after this point.
+  context_.access(stream, "cudaMallocAsync",
+                  std::array{sim::Access{sim::address_of(begin), size, true}});
+  const std::lock_guard lock(mutex_);
+  blocks_[begin] = {begin, size, stream.device, Kind::device};
+  return begin;
+}
+
 std::optional<Session::Block> Session::find(const void* pointer) {
   const std::lock_guard lock(mutex_);
   const auto after = blocks_.upper_bound(pointer);
@@ -68,9 +86,10 @@ std::optional<Session::Block> Session::find(const void* pointer) {
   return block;
 }
 
-void Session::free(const Block& block) {
+void Session::free(const Block& block, std::optional<sim::Stream> pool) {
   const std::lock_guard lock(mutex_);
-  if (blocks_.erase(block.begin) != 0) context_.free(block.begin);
+  if (blocks_.erase(block.begin) == 0) return;
+  pool ? context_.free(*pool, block.begin) : context_.free(block.begin);
 }
 
 void Session::free_all_on(int device) {

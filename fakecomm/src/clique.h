@@ -28,6 +28,7 @@ struct Member {
   std::deque<Posted> collectives;
   std::map<int, std::deque<Posted>> sends;     // by peer
   std::map<int, std::deque<Posted>> receives;  // by peer
+  bool failed = false;                         // by a fault on demand
 };
 
 // A communicator as the network sees it: all of its members at once.
@@ -39,6 +40,8 @@ struct Clique {
   bool revoked = false;
   int arrived = 0;  // members with a collective posted
   std::uint64_t collectives_done = 0;
+  std::uint64_t id = 0;
+  bool has_failed_member = false;
 
   [[nodiscard]] int size() const { return static_cast<int>(members.size()); }
   // " in group 'tp'", or nothing for the job's main communicator.

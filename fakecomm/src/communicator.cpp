@@ -153,6 +153,8 @@ void Group::add(const Communicator& communicator, sim::Stream stream, Call call)
     transfer_.accesses.push_back({out.address, out.count * width, true});
   }
   if (call.scale_at != sim::Address{}) transfer_.accesses.push_back({call.scale_at, width, false});
+  transfer_.parts.push_back({transfer_.accesses.size(), name_of(call.op), call.site,
+                             is_p2p(call.op) && call.peer == communicator.rank_});
   transfer_.site = call.site;
   call.communicator = communicator.lane_;
   calls_.push_back(std::move(call));

@@ -151,34 +151,39 @@ std::optional<sim::Finding> check_collective(const sim::Engine& engine, const Cl
                             difference.advice);
 }
 
-std::optional<sim::Finding> check_pair(const sim::Engine& engine, const Clique& clique, int sender,
-                                       const Call& send, int receiver, const Call& receive) {
-  Difference difference;
-  if (send.tag != receive.tag) {
-    difference = {"tag", "NCCL ignores tags: receive in the order of sending."};
-  } else if (send.type != receive.type) {
-    difference = {"type", "Receive into a tensor of the type that is sent."};
-  } else if (send.count != receive.count) {
-    difference = {"size", "Receive into a tensor of the size that is sent."};
-  } else if (send.layout != receive.layout) {
-    difference = {"memory layout", "NCCL sends raw memory: make both tensors contiguous."};
-  } else {
-    return std::nullopt;
+bool may_pair(sim::Engine& engine, const Clique& clique, int sender, const Call& send, int receiver,
+              const Call& receive) {
+  const auto remark = [&](std::string_view what, const char* advice) {
+    sim::Remark made{FindingKind::p2p_mismatch,
+                     fmt::format("a send and its receive{} differ in {}", clique.where(), what),
+                     {},
+                     advice};
+    for (const auto& [rank, call] : {std::pair(sender, &send), std::pair(receiver, &receive)}) {
+      const Member& member = clique.members[rank];
+      made.rows.push_back(
+          {member.job_rank, engine.site(member.context, call->site), describe(clique, *call)});
+    }
+    return made;
+  };
+  if (send.tag != receive.tag &&
+      engine.weigh(remark("tag", "NCCL ignores tags: receive in the order of sending."),
+                   sim::Severity::error)) {
+    return false;
   }
-  sim::Explanation explanation;
-  for (const auto& [rank, call] : {std::pair(sender, &send), std::pair(receiver, &receive)}) {
-    const Member& member = clique.members[rank];
-    explanation.add(member.job_rank, engine.site(member.context, call->site),
-                    describe(clique, *call));
+  if (send.type != receive.type || send.count != receive.count) {
+    engine.report(send.type != receive.type
+                      ? remark("type", "Receive into a tensor of the type that is sent.")
+                      : remark("size", "Receive into a tensor of the size that is sent."));
+    return false;
   }
-  return explanation.finish(
-      FindingKind::p2p_mismatch,
-      fmt::format("a send and its receive{} differ in {}", clique.where(), difference.what),
-      difference.advice);
+  return send.layout == receive.layout ||
+         !engine.weigh(
+             remark("memory layout", "NCCL sends raw memory: make both tensors contiguous."),
+             sim::Severity::error);
 }
 
-std::optional<sim::Finding> check_buffers(const sim::Engine& engine, const Clique& clique, int rank,
-                                          const Call& call) {
+std::optional<sim::Remark> check_buffers(const sim::Engine& engine, const Clique& clique, int rank,
+                                         const Call& call) {
   const Member& member = clique.members[rank];
   const std::size_t width = size_of(call.type);
   const auto is_foreign = [&](const Buffer& buffer) {
@@ -196,11 +201,12 @@ std::optional<sim::Finding> check_buffers(const sim::Engine& engine, const Cliqu
   } else {
     return std::nullopt;
   }
-  sim::Explanation explanation;
-  explanation.add(member.job_rank, engine.site(member.context, call.site), describe(clique, call));
-  return explanation.finish(FindingKind::invalid_buffer,
-                            fmt::format("rank {} passes {}", member.job_rank, problem.what),
-                            problem.advice);
+  return sim::Remark{
+      FindingKind::invalid_buffer,
+      fmt::format(" passes {}", problem.what),
+      {{member.job_rank, engine.site(member.context, call.site), describe(clique, call)}},
+      std::string(problem.advice),
+      fmt::format(" pass {}", problem.what)};
 }
 
 sim::Finding use_after_destroy(const sim::Engine& engine, sim::ContextId context,

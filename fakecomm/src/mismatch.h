@@ -16,12 +16,13 @@ std::string describe(const Clique& clique, const Call& call);
 // Compares the oldest posted collective of each member that has one.
 std::optional<sim::Finding> check_collective(const sim::Engine& engine, const Clique& clique);
 
-std::optional<sim::Finding> check_pair(const sim::Engine& engine, const Clique& clique, int sender,
-                                       const Call& send, int receiver, const Call& receive);
+// Reports what differs. False if that is an error.
+bool may_pair(sim::Engine& engine, const Clique& clique, int sender, const Call& send, int receiver,
+              const Call& receive);
 
 // One rank's buffers must be its device memory, and overlap only as NCCL's in-place forms do.
-std::optional<sim::Finding> check_buffers(const sim::Engine& engine, const Clique& clique, int rank,
-                                          const Call& call);
+std::optional<sim::Remark> check_buffers(const sim::Engine& engine, const Clique& clique, int rank,
+                                         const Call& call);
 
 sim::Finding use_after_destroy(const sim::Engine& engine, sim::ContextId context, sim::SiteId site);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <numeric>
 
 #include "combine.h"
 #include "manyrank/fakecomm/plan.h"
@@ -40,15 +41,19 @@ class Mover {
   }
 
   // Block `in_block` of all inputs, into the output of rank `to`.
-  void reduce_to(const Plan& plan, int to, int in_block) const {
+  // True if it has overflowed.
+  [[nodiscard]] bool reduce_to(const Plan& plan, int to, int in_block) const {
     const std::vector<kernels::Operand> inputs = operands(in_block);
+    const bool watched = can_overflow() && is_finite(inputs[to].data, 0, first_.count);
     for (Segment segment : plan.segments) {
       segment.last = plan.position_of(to, segment.channel);
       combine(plan, segment, first_, inputs, output(to, 0).data());
     }
+    return watched && has_overflowed(output(to, 0).data(), inputs, to, 0, first_.count);
   }
 
-  void all_reduce(const Plan& plan) const {
+  [[nodiscard]] bool all_reduce(const Plan& plan) const {
+    bool overflowed = false;
     const std::vector<kernels::Operand> inputs = operands(0);
     std::vector<std::byte*> outputs;
     outputs.reserve(size_);
@@ -57,16 +62,39 @@ class Mover {
     for (const Segment& segment : plan.segments) {
       for (std::uint64_t begin = segment.begin; begin < segment.end; begin += piece) {
         const std::uint64_t end = std::min(begin + piece, segment.end);
+        const bool watched = can_overflow() && is_finite(inputs[0].data, begin, end);
         combine(plan, {begin, end, segment.last, segment.channel}, first_, inputs, outputs[0]);
+        overflowed |= watched && has_overflowed(outputs[0], inputs, 0, begin, end);
         for (int rank = 1; rank < size_; ++rank) {
           std::memcpy(outputs[rank] + begin * width_, outputs[0] + begin * width_,
                       (end - begin) * width_);
         }
       }
     }
+    return overflowed;
   }
 
  private:
+  [[nodiscard]] bool can_overflow() const {
+    return is_floating(first_.type) && first_.reduce_op != ReduceOp::max &&
+           first_.reduce_op != ReduceOp::min;
+  }
+  [[nodiscard]] bool is_finite(const std::byte* data, std::uint64_t begin,
+                               std::uint64_t end) const {
+    return kernels::all_finite(first_.type, data + begin * width_, end - begin);
+  }
+  // The result may have replaced the input of `owner`, which the caller has therefore looked at
+  // before. The others are read again only if the result is not finite.
+  [[nodiscard]] bool has_overflowed(const std::byte* result,
+                                    std::span<const kernels::Operand> inputs, int owner,
+                                    std::uint64_t begin, std::uint64_t end) const {
+    if (is_finite(result, begin, end)) return false;
+    for (int rank = 0; rank < size_; ++rank) {
+      if (rank != owner && !is_finite(inputs[rank].data, begin, end)) return false;
+    }
+    return true;
+  }
+
   [[nodiscard]] std::span<std::byte> bytes(int rank, const Buffer& buffer) const {
     if (buffer.count == 0) return {};
     const std::size_t size = buffer.count * width_;
@@ -104,14 +132,15 @@ class Mover {
 
 }  // namespace
 
-void move_collective(const sim::Engine& engine, std::span<const Party> parties,
-                     const Profile& profile, std::uint64_t sequence) {
+std::vector<int> move_collective(const sim::Engine& engine, std::span<const Party> parties,
+                                 const Profile& profile, std::uint64_t sequence) {
   const Mover mover(engine, parties);
   const Op op = parties.front().call->op;
   const int root = parties.front().call->peer;
   const auto size = static_cast<int>(parties.size());
   if (std::ranges::any_of(parties, [](const Party& party) { return party.call->undefined; })) {
-    return mover.poison_outputs();
+    mover.poison_outputs();
+    return {};
   }
   Plan plan;
   if (reduces(op)) {
@@ -119,12 +148,16 @@ void move_collective(const sim::Engine& engine, std::span<const Party> parties,
     std::ranges::transform(parties, nodes.begin(), &Party::node);
     plan = make_plan(profile, *parties.front().call, nodes, sequence);
   }
-  if (op == Op::all_reduce) return mover.all_reduce(plan);
-  if (op == Op::reduce) return mover.reduce_to(plan, root, 0);
+  std::vector<int> overflowed;
+  if (op == Op::all_reduce && mover.all_reduce(plan)) {
+    overflowed.resize(size);
+    std::iota(overflowed.begin(), overflowed.end(), 0);
+  }
+  if (op == Op::reduce && mover.reduce_to(plan, root, 0)) return {root};
   for (int rank = 0; rank < size; ++rank) {
     switch (op) {
       case Op::reduce_scatter:
-        mover.reduce_to(plan, rank, rank);
+        if (mover.reduce_to(plan, rank, rank)) overflowed.push_back(rank);
         break;
       case Op::broadcast:
         mover.copy(root, 0, rank, 0);
@@ -142,9 +175,10 @@ void move_collective(const sim::Engine& engine, std::span<const Party> parties,
         }
         break;
       default:
-        return;
+        return overflowed;
     }
   }
+  return overflowed;
 }
 
 void move_pair(const sim::Engine& engine, Party sender, Party receiver) {

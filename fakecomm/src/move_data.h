@@ -16,9 +16,9 @@ struct Party {
 };
 
 // Carries out calls that have been matched and checked. The parties are in rank order, and
-// `sequence` counts the communicator's collectives.
-void move_collective(const sim::Engine& engine, std::span<const Party> parties,
-                     const Profile& profile, std::uint64_t sequence);
+// `sequence` counts the communicator's collectives. Returns the ranks whose result has overflowed.
+std::vector<int> move_collective(const sim::Engine& engine, std::span<const Party> parties,
+                                 const Profile& profile, std::uint64_t sequence);
 void move_pair(const sim::Engine& engine, Party sender, Party receiver);
 
 }  // namespace manyrank::fakecomm

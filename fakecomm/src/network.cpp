@@ -9,6 +9,7 @@
 #include "manyrank/sim/wire.h"
 #include "mismatch.h"
 #include "move_data.h"
+#include "observe.h"
 #include "rendezvous.h"
 
 namespace manyrank::fakecomm {
@@ -38,6 +39,14 @@ class Network final : public sim::Fabric {
     }
   }
 
+  void sever(Engine& engine, sim::ContextId context, sim::LaneId lane) override {
+    const auto seat = seats_.find({context, lane});
+    if (seat == seats_.end()) return;
+    Clique& clique = *seat->second.clique;
+    clique.has_failed_member = seat->second.member().failed = true;
+    for (const Member& member : clique.members) mark_broken(engine, clique, member);
+  }
+
   [[nodiscard]] std::vector<sim::StuckCall> explain(const Engine& engine,
                                                     TransferId transfer) const override {
     if (auto opening = rendezvous_.explain(engine, transfer)) return {*opening};
@@ -50,7 +59,7 @@ class Network final : public sim::Fabric {
 
   [[nodiscard]] std::optional<sim::Finding> diagnose(const Engine& engine) const override {
     for (const auto& [key, seat] : seats_) {
-      if (seat.rank != 0 || seat.clique->revoked) continue;
+      if (seat.rank != 0 || seat.clique->revoked || seat.clique->has_failed_member) continue;
       if (auto finding = check_collective(engine, *seat.clique)) return finding;
     }
     return std::nullopt;
@@ -70,7 +79,7 @@ class Network final : public sim::Fabric {
   void start(Engine& engine, TransferId transfer, const sim::Submit& request, Open open) {
     auto formed = rendezvous_.arrive(engine, transfer, request, std::move(open));
     if (!formed) return;
-    found(std::move(formed->clique));
+    found(engine, std::move(formed->clique));
     const auto size = static_cast<int>(formed->transfers.size());
     for (int rank = 0; rank < size; ++rank) {
       engine.finish(formed->transfers[rank], sim::wire::encode(Place{rank, size}));
@@ -101,7 +110,7 @@ class Network final : public sim::Fabric {
     for (Call& call : calls) {
       const Seat& seat = seats_.at({transfer.context, call.communicator});
       if (auto finding = check_buffers(engine, *seat.clique, seat.rank, call)) {
-        engine.report(*finding);
+        return engine.report(*finding);
       }
       if (engine.aborted()) return;
       post(engine, seat, {transfer, std::move(call)});
@@ -123,7 +132,10 @@ class Network final : public sim::Fabric {
     return true;
   }
 
-  void found(Clique clique) {
+  void found(Engine& engine, Clique clique) {
+    clique.id = ++cliques_;
+    for (const Member& member : clique.members)
+      engine.claim_device(member.context, member.job_rank, member.node, member.device);
     const auto shared = std::make_shared<Clique>(std::move(clique));
     for (int rank = 0; rank < shared->size(); ++rank) {
       seats_[{shared->members[rank].context, shared->members[rank].lane}] = {shared, rank};
@@ -144,18 +156,29 @@ class Network final : public sim::Fabric {
       member.collectives.push_back(std::move(posted));
       if (seat.clique->arrived == seat.clique->size()) match_collective(engine, *seat.clique);
     }
+    if (seat.clique->has_failed_member) mark_broken(engine, *seat.clique, member);
+  }
+
+  static void mark_broken(Engine& engine, const Clique& clique, const Member& member) {
+    if (!member.collectives.empty()) engine.mark_broken(member.collectives.front().transfer);
+    for (const auto* queues : {&member.sends, &member.receives}) {
+      for (const auto& [peer, queue] : *queues) {
+        if (member.failed || clique.members[peer].failed)
+          engine.mark_broken(queue.front().transfer);
+      }
+    }
   }
 
   void match_pair(Engine& engine, Clique& clique, int from, int to) {
     Member& sender = clique.members[from];
     Member& receiver = clique.members[to];
+    if (sender.failed || receiver.failed) return;
     if (!sender.sends.contains(to) || !receiver.receives.contains(from)) return;
     const Posted send = take(sender.sends, to);
     const Posted receive = take(receiver.receives, from);
-    if (auto finding = check_pair(engine, clique, from, send.call, to, receive.call)) {
-      return engine.report(*finding);
-    }
+    if (!may_pair(engine, clique, from, send.call, to, receive.call)) return;
     move_pair(engine, {sender.context, &send.call}, {receiver.context, &receive.call});
+    announce_pair(engine, clique, from, send, to, receive);
     complete(engine, send.transfer);
     complete(engine, receive.transfer);
   }
@@ -170,7 +193,9 @@ class Network final : public sim::Fabric {
 
   void match_collective(Engine& engine, Clique& clique) {
     const auto splits = [](const Member& m) { return m.collectives.front().call.op == Op::split; };
-    if (clique.revoked && !std::ranges::all_of(clique.members, splits)) return;
+    if ((clique.revoked || clique.has_failed_member) &&
+        !std::ranges::all_of(clique.members, splits))
+      return;
     if (auto finding = check_collective(engine, clique)) return engine.report(*finding);
     std::vector<Party> parties;
     parties.reserve(clique.members.size());
@@ -178,11 +203,13 @@ class Network final : public sim::Fabric {
       parties.push_back({member.context, &member.collectives.front().call, member.node});
     }
     std::vector<sim::Bytes> results(clique.size());
+    std::vector<int> overflowed;
     if (parties.front().call->op == Op::split) {
-      results = split(clique);
+      results = split(engine, clique);
     } else {
-      move_collective(engine, parties, clique.profile, clique.collectives_done);
+      overflowed = move_collective(engine, parties, clique.profile, clique.collectives_done);
     }
+    announce_collective(engine, clique, overflowed);
     ++clique.collectives_done;
     for (int rank = 0; rank < clique.size(); ++rank) {
       std::deque<Posted>& queue = clique.members[rank].collectives;
@@ -193,7 +220,7 @@ class Network final : public sim::Fabric {
   }
 
   // Founds the children, and returns each member's Place.
-  std::vector<sim::Bytes> split(const Clique& parent) {
+  std::vector<sim::Bytes> split(Engine& engine, const Clique& parent) {
     const auto wish = [&](int rank) -> const Split& {
       return parent.members[rank].collectives.front().split;
     };
@@ -211,7 +238,7 @@ class Network final : public sim::Fabric {
         child.members.push_back(
             {member.context, wish(rank).child, member.job_rank, member.node, member.device});
       }
-      found(std::move(child));
+      found(engine, std::move(child));
     }
     return places;
   }
@@ -241,14 +268,16 @@ class Network final : public sim::Fabric {
       for (const Member& other : clique.members) {
         if (other.collectives.empty()) {
           needs.push_back(need(other));
-        } else if (clique.revoked && other.collectives.front().call.op != Op::split) {
+        } else if ((clique.revoked || other.failed) &&
+                   other.collectives.front().call.op != Op::split) {
           needs.push_back({other.job_rank, other.context});  // only its host can revoke that call
         }
       }
     }
     for (const auto* queues : {&member.sends, &member.receives}) {
       for (const auto& [peer, queue] : *queues) {
-        add(queue.front()).push_back(need(clique.members[peer]));
+        const Member& other = clique.members[peer];
+        add(queue.front()).push_back(member.failed ? need(member) : need(other));
       }
     }
   }
@@ -256,6 +285,7 @@ class Network final : public sim::Fabric {
   Rendezvous rendezvous_;
   std::map<std::pair<sim::ContextId, sim::LaneId>, Seat> seats_;
   std::map<TransferId, Active> active_;
+  std::uint64_t cliques_ = 0;
 };
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <bit>
+#include <cstring>
 
 #include "minifloat.h"
 
@@ -89,6 +90,41 @@ double unit_roundoff(DataType type) {
              ? 1 / static_cast<double>(std::uint64_t{1}
                                        << kTypes.at(static_cast<std::size_t>(type)).precision)
              : 0;
+}
+
+namespace {
+
+// Infinities and NaNs have all the bits of `mask`. With no early exit, the loop is vectorised.
+template <typename Bits>
+bool none_has(Bits mask, const std::byte* data, std::size_t count) {
+  Bits found = 0;
+  for (std::size_t i = 0; i < count; ++i) {
+    Bits bits = 0;
+    std::memcpy(&bits, data + i * sizeof(Bits), sizeof(Bits));
+    found |= static_cast<Bits>((bits & mask) == mask);
+  }
+  return found == 0;
+}
+
+}  // namespace
+
+bool all_finite(DataType type, const std::byte* data, std::size_t count) {
+  switch (type) {
+    case DataType::float64:
+      return none_has<std::uint64_t>(0x7FF0000000000000, data, count);
+    case DataType::float32:
+      return none_has<std::uint32_t>(0x7F800000, data, count);
+    case DataType::float16:
+      return none_has<std::uint16_t>(0x7C00, data, count);
+    case DataType::bfloat16:
+      return none_has<std::uint16_t>(0x7F80, data, count);
+    case DataType::float8_e4m3:
+      return none_has<std::uint8_t>(0x7F, data, count);
+    case DataType::float8_e5m2:
+      return none_has<std::uint8_t>(0x7C, data, count);
+    default:
+      return true;
+  }
 }
 
 }  // namespace manyrank::kernels

@@ -56,10 +56,19 @@ std::string Verdict::to_text() const {
   return text;
 }
 
-void Verdict::add_to(sim::Report& report) const {
+void Verdict::add_to(sim::Report& report, const std::vector<sim::Rule>& rules) const {
   // Agreement up to a failure is no parity.
   const bool is_complete = report.exit_status() == 0;
-  report.findings.insert(report.findings.begin(), findings.begin(), findings.end());
+  std::ptrdiff_t errors = 0;
+  for (const sim::Finding& finding : findings) {
+    std::vector<sim::Site> sites;
+    for (const sim::RankSite& one : finding.sites) sites.push_back(one.site);
+    const sim::Severity severity = severity_under(rules, finding.kind, sim::Severity::error, sites);
+    if (severity == sim::Severity::silent) report.silenced.emplace(name_of(finding.kind));
+    if (severity == sim::Severity::warning) report.warnings.push_back(finding);
+    if (severity == sim::Severity::error)
+      report.findings.insert(report.findings.begin() + errors++, finding);
+  }
   nlohmann::ordered_json json{{"passed", passed() && is_complete},
                               {"reference", reference},
                               {"reruns", reruns},

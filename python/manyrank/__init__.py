@@ -4,12 +4,20 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from manyrank.api import inject, run
+    from manyrank.findings import FindingError, FindingWarning
     from manyrank.parity import record
 
-__all__ = ["record"]
+__all__ = ["FindingError", "FindingWarning", "inject", "record", "run"]
 
 # Every `import torch` imports this package, so these are loaded only when they are asked for.
-_HOMES = {"record": "parity"}
+_HOMES = {
+    "FindingError": "findings",
+    "FindingWarning": "findings",
+    "inject": "api",
+    "record": "parity",
+    "run": "api",
+}
 
 
 def __getattr__(name: str) -> Any:

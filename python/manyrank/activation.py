@@ -29,6 +29,6 @@ def _activate() -> None:
         raise SystemExit(2) from None
     if asked:
         report = os.fsencode(asked.report or "")
-        address = _core.host_until_exit(asked.topology, asked.timeout, report)
+        address = _core.host_until_exit(asked.topology, asked.timeout, asked.controls, report)
         settings.publish_job(address, asked.topology)
     device.install(native, settings.published_job())

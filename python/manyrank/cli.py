@@ -3,6 +3,7 @@
 import os
 import shlex
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -11,14 +12,14 @@ from typing import Any
 import click
 
 from manyrank import _core
-from manyrank.launch import command, native_programs, script, supervisor
+from manyrank.launch import command, explore, native_programs, script, supervisor
 from manyrank.parity import job as parity_job
-from manyrank.settings import MAX_RANKS, Settings, UsageError, make_settings
+from manyrank.settings import MAX_RANKS, Settings, UsageError, make_settings, without_seats
 
 # Options that only set a variable, which each rank reads when it makes a communicator.
 PROFILE_OPTIONS = {
     "order": ("MANYRANK_ORDER", "nccl|exact|shuffled", "How reductions are ordered."),
-    "seed": ("MANYRANK_SEED", "N", "The seed of --order shuffled."),
+    "seed": ("MANYRANK_SEED", "N", "The seed of --serial and of --order shuffled."),
     "algo": ("NCCL_ALGO", "LIST", "As NCCL_ALGO; the tree is 'ring;allreduce:tree'."),
     "proto": ("NCCL_PROTO", "LIST", "As NCCL_PROTO."),
     "channels": ("NCCL_MAX_NCHANNELS", "N", "As NCCL_MAX_NCHANNELS."),
@@ -60,6 +61,30 @@ def job_options(function: Command) -> Command:
             default=None,
             help="Fill fresh device memory with NaN, so that reading it shows.  [default: poison]",
         ),
+        click.option("--trace", metavar="FILE", help="Write a timeline there, for Perfetto."),
+        click.option(
+            "--html", metavar="FILE", help="Write a page with the findings and a timeline."
+        ),
+        click.option(
+            "--silence",
+            metavar="RULE",
+            multiple=True,
+            help="Leave out findings: KIND, KIND@FILE or KIND@FILE:LINE.",
+        ),
+        click.option("--warn", metavar="RULE", multiple=True, help="Make those errors warnings."),
+        click.option(
+            "--fatal",
+            metavar="RULE",
+            multiple=True,
+            help="Make those warnings errors; 'warnings' is all of them.",
+        ),
+        click.option(
+            "--fault",
+            "faults",
+            metavar="FAULT",
+            multiple=True,
+            help="Like kill:rank=1:at=3 or comm-error:..., at a rank's third NCCL call; or oom:..., at its third allocation.",
+        ),
     ]
     for name, (_, metavar, text) in PROFILE_OPTIONS.items():
         options.append(click.option(f"--{name.replace('_', '-')}", metavar=metavar, help=text))
@@ -100,6 +125,9 @@ def script_options(function: Command) -> Command:
         click.option(
             "--nodes", type=int, default=1, help="Nodes to spread the ranks over.  [default: 1]"
         ),
+        click.option(
+            "--serial", is_flag=True, help="Run one rank at a time, in an order drawn from --seed."
+        ),
         job_options,
         click.option("-m", "--module", is_flag=True, help="SCRIPT is a module, as with python -m."),
         click.argument("target", metavar="SCRIPT"),
@@ -120,12 +148,37 @@ def checked_program(target: str, module: bool, arguments: tuple[str, ...]) -> sc
 
 
 @main.command(context_settings=PASS_THROUGH)
+@click.option(
+    "--explore",
+    "seeds",
+    type=click.IntRange(min=1),
+    metavar="K",
+    help="Try --serial with K seeds, and say how to replay the first failure.",
+)
+@click.option("--threads", is_flag=True, help="Make the ranks threads of one process.")
 @script_options
-def run(ranks: int, module: bool, target: str, arguments: tuple[str, ...], **options: Any) -> None:
+def run(
+    ranks: int,
+    module: bool,
+    target: str,
+    arguments: tuple[str, ...],
+    seeds: int | None,
+    **options: Any,
+) -> None:
     """Run a Python script on N ranks, in place of torchrun."""
     settings = checked_settings(ranks, **options)
-    job = script.ScriptJob(settings, checked_program(target, module, arguments))
-    supervisor.supervise(job.run, settings.report)
+    program = checked_program(target, module, arguments)
+
+    def run_once() -> _core.Report:
+        return script.ScriptJob(settings, program).run()
+
+    if seeds is None:
+        supervisor.supervise(run_once, settings)
+    settings.controls.serial = True
+    own_words, words = sys.argv[2 : -1 - len(arguments)], [target, *arguments]
+    supervisor.supervise(
+        lambda: explore.explore(settings, seeds, run_once, own_words, words), settings
+    )
 
 
 @main.command(context_settings=PASS_THROUGH)
@@ -163,7 +216,7 @@ def parity(
         raise click.UsageError(f"cannot read --reference {reference!r}: {error}") from None
     request = parity_job.Request(settings, program, theirs, against == "gloo", steps)
     folder = Path(tempfile.mkdtemp(prefix="manyrank-parity-"))
-    supervisor.supervise(lambda: parity_job.host(request, folder), settings.report, folder)
+    supervisor.supervise(lambda: parity_job.host(request, folder), settings, folder)
 
 
 @main.command("exec", context_settings=PASS_THROUGH)
@@ -176,10 +229,11 @@ def execute(devices: int, words: tuple[str, ...], **options: Any) -> None:
     if shutil.which(words[0]) is None:
         raise click.UsageError(f"there is no command {words[0]!r}, or it is not executable")
     try:
+        without_seats(settings)
         os.environ.update(native_programs.variables_for(words))
     except UsageError as error:
         raise click.UsageError(str(error)) from None
-    supervisor.supervise(command.CommandJob(settings, words).run, settings.report)
+    supervisor.supervise(command.CommandJob(settings, words).run, settings)
 
 
 @main.command()

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from manyrank import _core
 from manyrank.activation import DEVICES_VARIABLE, JOB_VARIABLE
 
 MAX_RANKS = 512
+MAX_THREAD_RANKS = 64
 DEFAULT_TIMEOUT = 600.0
 
 MEMORY_VARIABLE = "MANYRANK_MEMORY"
@@ -16,6 +18,10 @@ POISON_VARIABLE = "MANYRANK_POISON"
 REPORT_VARIABLE = "MANYRANK_REPORT"
 TIMEOUT_VARIABLE = "MANYRANK_TIMEOUT"
 NODE_VARIABLE = "MANYRANK_NODE"
+SEED_VARIABLE = "MANYRANK_SEED"
+
+File = str | os.PathLike[str]
+Names = str | Sequence[str]
 
 
 class UsageError(Exception):
@@ -27,6 +33,8 @@ class Settings:
     topology: _core.Topology
     report: Path | None
     timeout: float
+    controls: _core.Controls
+    threads: bool
 
 
 @dataclass(frozen=True)
@@ -39,40 +47,74 @@ class JobAddress:
 def make_settings(
     ranks: int,
     nodes: int = 1,
-    memory: str | None = None,
-    report: str | None = None,
-    timeout: str | None = None,
+    memory: str | int | None = None,
+    report: File | None = None,
+    timeout: str | float | None = None,
     poison: bool | None = None,
+    silence: Names = (),
+    warn: Names = (),
+    fatal: Names = (),
+    faults: Names = (),
+    serial: bool = False,
+    trace: File | None = None,
+    html: File | None = None,
+    threads: bool = False,
 ) -> Settings:
     """Checks a request. What it leaves out comes from the environment."""
-    if not 1 <= ranks <= MAX_RANKS:
-        raise UsageError(f"a job has from 1 to {MAX_RANKS} ranks or devices, not {ranks}")
-    if not 1 <= nodes <= ranks:
+    if not isinstance(ranks, int) or not 1 <= ranks <= MAX_RANKS:
+        raise UsageError(f"a job has from 1 to {MAX_RANKS} ranks or devices, not {ranks!r}")
+    if threads and ranks > MAX_THREAD_RANKS:
+        raise UsageError(f"at most {MAX_THREAD_RANKS} ranks can be threads, not {ranks}")
+    if not isinstance(nodes, int) or not 1 <= nodes <= ranks:
         raise UsageError(f"{ranks} ranks need from 1 to {ranks} nodes, not {nodes}")
     memory = _or_variable(memory, MEMORY_VARIABLE)
     try:
         _core.check_profile()
         topology = _core.Topology(ranks, nodes)
+        controls = _core.Controls()
+        for name, given in {
+            "silence": silence,
+            "warn": warn,
+            "fatal": fatal,
+            "faults": faults,
+        }.items():
+            items = map(os.fsencode, [given] if isinstance(given, str) else given)
+            setattr(controls, name, b",".join([getattr(controls, name), *items]))
+        controls.check(ranks)
         if memory is not None:
             topology.device_memory = _core.parse_size(memory.encode(errors="replace"))
     except ValueError as error:
         raise UsageError(str(error)) from None
+    controls.serial |= serial
+    controls.trace = os.fsencode(
+        _writable("trace", trace or os.fsdecode(controls.trace) or None) or ""
+    )
+    controls.html = os.fsencode(_writable("page", html or os.fsdecode(controls.html) or None) or "")
     topology.poison = os.environ.get(POISON_VARIABLE) != "0" if poison is None else poison
     return Settings(
         topology,
-        _writable(_or_variable(report, REPORT_VARIABLE)),
+        _writable("report", _or_variable(report, REPORT_VARIABLE)),
         _seconds(_or_variable(timeout, TIMEOUT_VARIABLE)),
+        controls,
+        threads,
     )
 
 
 def from_environment() -> Settings:
     text = os.environ[DEVICES_VARIABLE]
     try:
-        return make_settings(int(text))
+        return without_seats(make_settings(int(text)))
     except ValueError:
         raise UsageError(f"{DEVICES_VARIABLE} must be a number of devices, not {text!r}") from None
     except UsageError as error:
         raise UsageError(f"with {DEVICES_VARIABLE}={text}: {error}") from None
+
+
+def without_seats(settings: Settings) -> Settings:
+    """For a job whose ranks another program starts."""
+    if settings.controls.serial:
+        raise UsageError("a serial run needs ranks that manyrank starts: use `manyrank run`")
+    return settings
 
 
 def publish_job(server: str, topology: _core.Topology) -> None:
@@ -88,21 +130,22 @@ def published_job() -> JobAddress:
     return JobAddress(server, int(devices), int(os.environ.get(NODE_VARIABLE, "0")))
 
 
-def _or_variable(value: str | None, variable: str) -> str | None:
-    return (os.environ.get(variable) or None) if value is None else value
+def _or_variable(value: object, variable: str) -> str | None:
+    return (os.environ.get(variable) or None) if value is None else str(value)
 
 
-def _writable(name: str | None) -> Path | None:
+def _writable(what: str, given: File | None) -> Path | None:
     """Refuses now what would fail after the run."""
-    if name is None:
+    if given is None:
         return None
+    name = os.fspath(given)
     path = Path(name).absolute()
     if path.is_dir():
-        raise UsageError(f"cannot write the report to {name!r}: it is a folder")
+        raise UsageError(f"cannot write the {what} to {name!r}: it is a folder")
     if not path.parent.is_dir():
-        raise UsageError(f"cannot write the report to {name!r}: there is no folder {path.parent}")
+        raise UsageError(f"cannot write the {what} to {name!r}: there is no folder {path.parent}")
     if not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise UsageError(f"cannot write the report to {name!r}: permission denied")
+        raise UsageError(f"cannot write the {what} to {name!r}: permission denied")
     return path
 
 

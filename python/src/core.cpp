@@ -18,15 +18,19 @@ PYBIND11_MODULE(_core, module) {
   using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
   module.attr("MAX_DEVICES_PER_NODE") = sim::kMaxDevicesPerNode;
+  py::list kinds;
+  for (const std::string_view name : sim::kind_names()) kinds.append(name);
+  module.attr("KINDS") = kinds;
   module.def("parse_size", &sim::parse_size);
   module.def("adopt_orphans", &sim::os::adopt_orphans);
   module.def("signal_when_orphaned", &sim::os::signal_when_orphaned);
   module.def("remove_openmp_leftovers", &sim::os::remove_openmp_leftovers);
   module.def("resolve_names_locally", &sim::os::resolve_names_locally);
   module.def("host_until_exit", [](const sim::Topology& topology, double timeout,
-                                   std::string report_path) {
-    return sim::host_until_exit({.topology = topology, .stall_seconds = timeout},
-                                manyrank::fakecomm::make_network(), std::move(report_path));
+                                   const sim::Controls& controls, std::string report_path) {
+    return sim::host_until_exit(
+        {.topology = topology, .stall_seconds = timeout, .controls = controls},
+        manyrank::fakecomm::make_network(), std::move(report_path));
   });
   module.def("check_profile", [] { manyrank::fakecomm::Profile::from_environment(); });
   module.def("finish_hosting", &sim::finish_hosting);
@@ -39,6 +43,23 @@ PYBIND11_MODULE(_core, module) {
       .def_readwrite("device_memory", &sim::Topology::device_memory)
       .def_readwrite("poison", &sim::Topology::poison);
 
+  py::class_<sim::Controls> controls(module, "Controls");
+  controls.def(py::init(&sim::Controls::from_environment))
+      .def_readwrite("serial", &sim::Controls::serial)
+      .def_readwrite("seed", &sim::Controls::seed)
+      .def("check", &sim::Controls::check)
+      .def("rules_only", &sim::Controls::rules_only);
+  for (const auto& [name, member] : {std::pair("silence", &sim::Controls::silence),
+                                     {"warn", &sim::Controls::warn},
+                                     {"fatal", &sim::Controls::fatal},
+                                     {"faults", &sim::Controls::faults},
+                                     {"trace", &sim::Controls::trace},
+                                     {"html", &sim::Controls::html}}) {
+    controls.def_property(
+        name, [member](const sim::Controls& self) { return py::bytes(self.*member); },
+        [member](sim::Controls& self, std::string text) { self.*member = std::move(text); });
+  }
+
   // Text is bytes, because it quotes paths and errors that need not be UTF-8.
   py::class_<sim::Report>(module, "Report")
       .def_readwrite("interrupted", &sim::Report::interrupted)
@@ -50,6 +71,12 @@ PYBIND11_MODULE(_core, module) {
       .def_property_readonly("exit_status", &sim::Report::exit_status)
       .def("to_json", [](const sim::Report& report) { return py::bytes(report.to_json()); })
       .def("to_text", [](const sim::Report& report) { return py::bytes(report.to_text()); })
+      .def("write",
+           [](const sim::Report& report, const std::string& path, const sim::Controls& asked) {
+             return py::bytes(report.write(path, asked.trace, asked.html));
+           })
+      .def("add_notice",
+           [](sim::Report& report, std::string text) { report.notices.insert(std::move(text)); })
       .def("add_failure", [](sim::Report& report, std::string message) {
         report.findings.push_back(
             {.kind = sim::FindingKind::rank_failed, .message = std::move(message)});
@@ -65,30 +92,34 @@ PYBIND11_MODULE(_core, module) {
         const sim::Bytes bytes = sim::wire::encode(errand);
         return py::bytes(reinterpret_cast<const char*>(bytes.data()), bytes.size());
       });
-  module.def("check_parity",
-             [](sim::Report& report, const parity::Errand& run, const std::string& scratch,
-                const py::function& reference, std::string name, bool rank_by_rank) {
-               const auto launch = [&](parity::Errand errand) {
-                 return reference(std::move(errand)).cast<std::string>();
-               };
-               parity::check(run.folder, scratch, {launch, std::move(name), rank_by_rank},
-                             report.exit_status() != 0)
-                   .add_to(report);
-             });
+  module.def("check_parity", [](sim::Report& report, const parity::Errand& run,
+                                const std::string& scratch, const py::function& reference,
+                                std::string name, bool rank_by_rank, const sim::Controls& asked) {
+    const auto launch = [&](parity::Errand errand) {
+      return reference(std::move(errand)).cast<std::string>();
+    };
+    parity::check(run.folder, scratch, {launch, std::move(name), rank_by_rank},
+                  report.exit_status() != 0)
+        .add_to(report, asked.rules());
+  });
 
   py::class_<sim::JobServer>(module, "JobServer")
-      .def(py::init(
-               [](const sim::Topology& topology, int seats, bool release_ranks, double timeout) {
-                 return std::make_unique<sim::JobServer>(
-                     sim::ServerOptions{.topology = topology,
-                                        .seats = seats,
-                                        .release_ranks = release_ranks,
-                                        .stall_seconds = timeout},
-                     manyrank::fakecomm::make_network());
-               }),
-           py::arg("topology"), py::arg("seats"), py::arg("release_ranks"), py::arg("timeout"))
+      .def(py::init([](const sim::Topology& topology, int seats, bool release_ranks, double timeout,
+                       const sim::Controls& asked, bool stalls_when_idle) {
+             return std::make_unique<sim::JobServer>(
+                 sim::ServerOptions{.topology = topology,
+                                    .seats = seats,
+                                    .release_ranks = release_ranks,
+                                    .stall_seconds = timeout,
+                                    .controls = asked,
+                                    .stalls_when_idle = stalls_when_idle},
+                 manyrank::fakecomm::make_network());
+           }),
+           py::arg("topology"), py::arg("seats"), py::arg("release_ranks"), py::arg("timeout"),
+           py::arg("controls"), py::arg("stalls_when_idle"))
       .def_property_readonly("address", &sim::JobServer::address)
       .def_property_readonly("verdict_fd", &sim::JobServer::verdict_fd)
+      .def("has_verdict", &sim::JobServer::has_verdict, WithoutGil())
       .def("start", &sim::JobServer::start)
       .def("stop", &sim::JobServer::stop, WithoutGil())
       .def("report", &sim::JobServer::report, WithoutGil())

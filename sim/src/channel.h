@@ -6,6 +6,7 @@
 #include <cstring>
 #include <optional>
 
+#include "manyrank/sim/controls.h"
 #include "manyrank/sim/os.h"
 #include "manyrank/sim/topology.h"
 #include "manyrank/sim/wire.h"
@@ -23,11 +24,14 @@ struct Hello {
 // Comes with the descriptor of the job's Ledger, all nodes in a row.
 struct Welcome {
   Topology topology;
-  static auto fields(auto& self) { return std::tie(self.topology); }
+  Controls controls;
+  static auto fields(auto& self) { return std::tie(self.topology, self.controls); }
 };
 
-inline constexpr std::size_t kHeapHeader = 4096;
-static_assert(kMaxDevicesPerNode * sizeof(std::int64_t) <= kHeapHeader);
+// After the Ledger there is room for the text of a stack.
+inline constexpr std::size_t kStackOffset = 4096;
+inline constexpr std::size_t kHeapHeader = std::size_t{1} << 20U;
+static_assert(kMaxDevicesPerNode * sizeof(std::int64_t) <= kStackOffset);
 
 // Whole messages over a stream socket. One thread may send while another reads.
 class Channel {

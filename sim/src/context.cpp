@@ -1,6 +1,12 @@
 #include "manyrank/sim/context.h"
 
+#include <unistd.h>
+
 #include <algorithm>
+
+#include "shadow.h"
+#include "span_log.h"
+#include "stream_check.h"
 
 namespace manyrank::sim {
 namespace {
@@ -8,6 +14,7 @@ namespace {
 // A rank that never waits asks for news after this many transfers or bytes, so that it can forget
 // finished transfers and reuse their memory.
 constexpr std::size_t kTransfersPerNews = 64;
+constexpr std::size_t kSpansPerMessage = 256;
 constexpr std::size_t kBytesPerNews = std::size_t{32} << 20U;
 
 bool conflict(std::span<const Access> some, std::span<const Access> others) {
@@ -24,15 +31,31 @@ Context::Context(Membership membership, std::shared_ptr<Embedding> embedding)
       embedding_(std::move(embedding)),
       topology_(membership.topology),
       node_(membership.node),
-      memory_(std::move(membership.memory)) {}
+      is_serial_(membership.controls.serial),
+      stack_file_(std::move(membership.stack_file)),
+      memory_(std::move(membership.memory)),
+      shadow_(std::make_unique<Shadow>()),
+      spans_(membership.controls.wants_timeline() ? std::make_unique<SpanLog>() : nullptr),
+      faults_(membership.controls.fault_list()) {}
 
-std::byte* Context::allocate(int device, std::size_t size) {
+Context::~Context() = default;
+
+std::byte* Context::allocate(int device, std::size_t size) { return allocate(device, size, {}); }
+
+std::byte* Context::allocate(Stream stream, std::size_t size) {
+  return allocate(stream.device, size, stream);
+}
+
+std::byte* Context::allocate(int device, std::size_t size, std::optional<Stream> home) {
   if (size == 0) return nullptr;
   Lock lock(mutex_);
+  count_allocation(lock, device, size);
   std::byte* const block = memory_.reserve(device, size);
   try {
     memory_.charge(block, device);
-  } catch (const OutOfMemory&) {
+    check_new_block(lock, block, size, device, home);
+  } catch (...) {
+    if (!lock) lock.lock();
     memory_.release(memory_.retire(block));
     throw;
   }
@@ -41,10 +64,22 @@ std::byte* Context::allocate(int device, std::size_t size) {
   return block;
 }
 
+bool Context::adopt(Stream stream, std::byte* block, std::size_t size) {
+  Lock lock(mutex_);
+  if (!memory_.is_uncharged(block)) return false;
+  count_allocation(lock, stream.device, size);
+  memory_.charge(block, stream.device);
+  check_new_block(lock, block, size, stream.device, stream);
+  return true;
+}
+
 void Context::free(std::byte* block) {
   if (block == nullptr) return;
-  const Lock lock(mutex_);
+  Lock lock(mutex_);
   const std::span<std::byte> bytes = memory_.retire(block);
+  const std::optional<Stream> haunted =
+      shadow_->remove_block(address_of(block), host_,
+                            [&](Stream stream) -> const Event& { return streams_[stream].tail; });
   const Access whole{address_of(block), bytes.size(), true};
   Orphan orphan;
   for (auto& [ticket, transfer] : pending_) {
@@ -53,15 +88,22 @@ void Context::free(std::byte* block) {
     transfer.orphans.push_back(orphan);
   }
   if (!orphan) memory_.release(bytes);
+  if (!haunted) return;
+  lock.unlock();
+  const SiteId site = intern(embedding_->site(/*while_freeing=*/true));
+  lock.lock();
+  shadow_->name_graves(*haunted, site);
 }
 
 Event Context::record(Stream stream) {
   const Lock lock(mutex_);
+  close_span();
   return streams_[stream].tail;
 }
 
 void Context::wait(Stream stream, const Event& event) {
   const Lock lock(mutex_);
+  close_span();
   streams_[stream].tail.include(event);
   asked_about_.include(event);
 }
@@ -72,6 +114,8 @@ void Context::synchronize(const Event& event) {
   if (auto tickets = unfinished(event); !tickets.empty()) {
     hold(lock, std::move(tickets), Hold::host_sync);
   }
+  close_span();
+  host_.include(event);
 }
 
 void Context::synchronize_device(int device) {
@@ -87,9 +131,11 @@ void Context::synchronize_device(int device) {
 
 void Context::catch_up(Stream stream) {
   Lock lock(mutex_);
-  if (auto tickets = unfinished(streams_[stream].tail); !tickets.empty()) {
+  const Event tail = streams_[stream].tail;
+  if (auto tickets = unfinished(tail); !tickets.empty()) {
     hold(lock, std::move(tickets), Hold::tensor_op);
   }
+  host_.include(tail);  // what runs now may tell the host so
 }
 
 bool Context::query(const Event& event) {
@@ -99,12 +145,33 @@ bool Context::query(const Event& event) {
     return false;
   }
   if (!unfinished(event).empty()) hold(lock, {}, Hold::host_sync);
-  return unfinished(event).empty();
+  if (!unfinished(event).empty()) return false;
+  close_span();
+  host_.include(event);
+  return true;
 }
 
 void Context::access(Stream stream, std::string_view what, std::span<const Access> accesses) {
+  const SiteId site = intern(embedding_->site(/*while_freeing=*/false));
   Lock lock(mutex_);
   if (observer_) observer_(stream, what, accesses);
+  const Step step{++last_step_};
+  Event& tail = streams_[stream].tail;
+  if (spans_) {
+    if (spans_->size() >= kSpansPerMessage) flush_spans();
+    spans_->add({stream,
+                 step,
+                 {},
+                 site,
+                 std::string(what),
+                 embedding_->is_in_backward(),
+                 memory_.stats(stream.device).bytes.current},
+                {tail, host_});
+  }
+  std::vector<Flag> races = note_uses(stream, step, what, site, accesses, tail);
+  tail.include(stream, {}, step);
+  raise(lock, std::move(races));
+
   std::vector<Ticket> tickets;
   for (const auto& [ticket, transfer] : pending_) {
     if (conflict(accesses, transfer.accesses)) tickets.push_back(ticket);
@@ -119,6 +186,8 @@ void Context::observe(AccessObserver observer) {
 
 Event Context::submit(Transfer transfer) {
   Lock lock(mutex_);
+  count_call(lock, transfer.lanes);
+  if (transfer.parts.size() > 1) raise(lock, races_within(transfer));
   for (const Stream stream : transfer.streams) {
     const std::set<Ticket>& queue = streams_[stream].pending;
     if (queue.size() >= kQueueDepth) hold(lock, {*queue.begin()}, Hold::queue_full);
@@ -131,26 +200,59 @@ Event Context::submit(Transfer transfer) {
 
   Event point;
   for (const Stream stream : transfer.streams) point.include(streams_[stream].tail);
+  for (const LaneId lane : transfer.lanes) point.include(lane_tails_[lane]);
   const Ticket ticket{++last_ticket_};
-  link_->post(Submit{ticket, unfinished(point), std::move(transfer.lanes), transfer.site,
-                     std::move(transfer.payload)});
-  for (const Stream stream : transfer.streams) point.include(stream, ticket);
+  const Step step{++last_step_};
+  const Stream first = transfer.streams.front();
+  if (transfer.parts.empty())
+    transfer.parts = {{transfer.accesses.size(), "transfer", transfer.site}};
+  std::vector<Flag> races;
+  std::size_t begin = 0;
+  for (const Transfer::Part& part : transfer.parts) {
+    const auto own = std::span(transfer.accesses).subspan(begin, part.accesses_end - begin);
+    std::ranges::move(note_uses(first, step, part.what, part.site, own, point, true),
+                      std::back_inserter(races));
+    begin = part.accesses_end;
+  }
+  if (spans_) {
+    spans_->add({first, step, ticket, transfer.site, std::string(transfer.parts.front().what),
+                 false, memory_.stats(first.device).bytes.current},
+                {point, host_});
+    flush_spans();
+  }
+  link_->post(Submit{ticket, unfinished(point), transfer.lanes, transfer.site,
+                     std::move(transfer.payload), first.device});
+  if (spans_) spans_->skip();
+  for (const Stream stream : transfer.streams) point.include(stream, ticket, step);
+  for (const LaneId lane : transfer.lanes) lane_tails_[lane] = point;
   for (const Stream stream : transfer.streams) {
     streams_[stream].tail = point;
     streams_[stream].pending.insert(ticket);
   }
-  pending_[ticket] = {std::move(transfer.streams), std::move(transfer.accesses), {}};
+  pending_[ticket] = {
+      std::move(transfer.streams), std::move(transfer.accesses), {}, std::move(transfer.lanes)};
+  raise(lock, std::move(races));
+  if (is_serial_) hold(lock, {}, Hold::host_sync);
   return point;
 }
 
 Bytes Context::exchange(std::vector<LaneId> lanes, SiteId site, Bytes payload) {
-  return end_exchange(begin_exchange(std::move(lanes), site, std::move(payload)), site);
+  Bytes result = end_exchange(begin_exchange(lanes, site, std::move(payload)), site);
+  const Lock lock(mutex_);
+  for (const LaneId lane : lanes) {
+    if (const auto tail = lane_tails_.extract(lane)) host_.include(tail.mapped());
+  }
+  return result;
 }
 
 Ticket Context::begin_exchange(std::vector<LaneId> lanes, SiteId site, Bytes payload) {
   const Lock lock(mutex_);
-  const Ticket ticket{++last_ticket_};
-  link_->post(Submit{ticket, {}, std::move(lanes), site, std::move(payload)});
+  return queue_exchange({{}, {}, std::move(lanes), site, std::move(payload)});
+}
+
+Ticket Context::queue_exchange(Submit request) {
+  const Ticket ticket = request.ticket = Ticket{++last_ticket_};
+  link_->post(std::move(request));
   pending_[ticket] = {};
   return ticket;
 }
@@ -174,6 +276,16 @@ LaneId Context::new_lane() {
   return LaneId{++last_lane_};
 }
 
+void Context::take_turn() {
+  Lock lock(mutex_);
+  if (is_serial_) hold(lock, {}, Hold::host_sync);
+}
+
+int Context::offer_stack(int thread) {
+  post(OfferStack{getpid(), thread});
+  return stack_file_.get();
+}
+
 SiteId Context::intern(const Site& site) {
   if (!site.known()) return {};
   const Lock lock(mutex_);
@@ -191,7 +303,9 @@ std::vector<Ticket> Context::unfinished(const Event& event) const {
 }
 
 void Context::hold(Lock& lock, std::vector<Ticket> tickets, Hold reason, SiteId site) {
+  if (is_dead_) throw JobAborted("this rank has been killed on demand");
   const WaitId id{++last_wait_};
+  flush_spans();
   lock.unlock();
   const Embedding::Caller caller = tickets.empty() ? Embedding::Caller() : embedding_->caller();
   if (site == SiteId{}) site = intern(caller.site);
@@ -211,6 +325,7 @@ void Context::hold(Lock& lock, std::vector<Ticket> tickets, Hold reason, SiteId 
     throw;
   }
   lock.lock();
+  if (spans_) spans_->skip();
   if (!reply) return;
   absorb(*reply);
   if (!reply->abort_reason.empty()) throw JobAborted(reply->abort_reason);
@@ -218,6 +333,8 @@ void Context::hold(Lock& lock, std::vector<Ticket> tickets, Hold reason, SiteId 
 
 void Context::absorb(Reply& reply) {
   bytes_since_news_ = 0;
+  broken_ = std::move(reply.broken);
+  struck_ |= reply.struck;
   for (Completion& completion : reply.finished) {
     auto transfer = pending_.extract(completion.ticket);
     for (const Stream stream : transfer.mapped().streams) {

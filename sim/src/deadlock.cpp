@@ -19,7 +19,7 @@ std::string_view describe(Hold hold) {
       return "is held in a tensor op on the same memory";
     case Hold::queue_full:
       return "is held because the stream's queue is full";
-    case Hold::host_sync:
+    default:
       break;
   }
   return "is held until the device catches up";
@@ -31,7 +31,8 @@ class Scene {
   Scene(const Engine& engine, const WaitGraph& graph, bool stuck_only) : engine_(engine) {
     std::map<ContextId, std::vector<const StuckCall*>> by_context;
     for (const auto& [transfer, calls] : graph.calls()) {
-      if (stuck_only && graph.can_finish(transfer)) continue;
+      if ((stuck_only && graph.can_finish(transfer)) || engine.context(transfer.context).excused)
+        continue;
       for (const StuckCall& call : calls) by_context[transfer.context].push_back(&call);
     }
     std::vector<ContextId> order;
@@ -41,6 +42,13 @@ class Scene {
     for (const ContextId id : order) add_waiter(id, by_context[id]);
     for (const auto& [rank, id] : needed_) {
       if (std::ranges::count(waiting, rank) == 0) add_absentee(rank, id);
+    }
+  }
+
+  void add_all_that_run() {
+    for (std::size_t index = 0; index < engine_.context_count(); ++index) {
+      const auto id = static_cast<ContextId>(index);
+      if (engine_.context(id).running) add_absentee(engine_.context(id).rank, id);
     }
   }
 
@@ -81,7 +89,7 @@ class Scene {
     const std::string calls = counted(context.checked_calls, "NCCL call");
     if (context.finished) finished.push_back(rank);
     explanation.add(rank, {},
-                    context.finished ? "finished after " + calls
+                    context.finished ? (context.excused ? "died after " : "finished after ") + calls
                                      : fmt::format("busy outside NCCL, after {}", calls));
   }
 
@@ -100,7 +108,7 @@ bool owner_is_stuck(const Engine& engine, const WaitGraph& graph) {
   return std::ranges::any_of(graph.calls(), [&](const auto& entry) {
     const TransferId transfer = entry.first;
     return !graph.can_finish(transfer) && !graph.can_go_on(transfer.context) &&
-           engine.context(transfer.context).rank >= 0;
+           engine.context(transfer.context).rank >= 0 && !engine.context(transfer.context).excused;
   });
 }
 
@@ -138,11 +146,15 @@ std::optional<Finding> find_deadlock(const Engine& engine, bool trust_bystanders
       "together.");
 }
 
-std::optional<Finding> describe_stall(const Engine& engine, double seconds) {
+std::optional<Finding> describe_stall(const Engine& engine, double seconds, bool even_if_idle) {
   const WaitGraph graph(engine, {});
-  if (graph.calls().empty()) return std::nullopt;
+  const bool is_idle = std::ranges::all_of(graph.calls(), [&](const auto& entry) {
+    return engine.context(entry.first.context).excused;
+  });
+  if (is_idle && !even_if_idle) return std::nullopt;
   if (auto mismatch = engine.fabric().diagnose(engine)) return mismatch;
-  const Scene scene(engine, graph, /*stuck_only=*/false);
+  Scene scene(engine, graph, /*stuck_only=*/false);
+  if (is_idle) scene.add_all_that_run();
   return scene.explanation.finish(
       FindingKind::stall, fmt::format("no NCCL call was made or finished for {:g} s", seconds),
       "See what the missing ranks wait for (Gloo, a store, a file), or raise --timeout if they "

@@ -10,6 +10,6 @@ namespace manyrank::sim {
 std::optional<Finding> find_deadlock(const Engine& engine, bool trust_bystanders);
 
 // The watchdog's finding. Nothing if no transfer is unfinished: then the ranks merely compute.
-std::optional<Finding> describe_stall(const Engine& engine, double seconds);
+std::optional<Finding> describe_stall(const Engine& engine, double seconds, bool even_if_idle);
 
 }  // namespace manyrank::sim

@@ -1,49 +1,15 @@
 #include "manyrank/sim/engine.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 
-#include "deadlock.h"
-#include "manyrank/sim/explanation.h"
-#include "manyrank/sim/os.h"
+#include "checks.h"
 
 namespace manyrank::sim {
-namespace {
 
-Finding exception_finding(int rank, Fail failure) {
-  Explanation explanation;
-  explanation.add(rank, failure.site, std::move(failure.error));
-  if (failure.kind == FindingKind::invalid_buffer) {
-    return explanation.finish(
-        failure.kind, fmt::format("rank {} passes a bad buffer", rank),
-        "Pass memory of the communicator's device, large enough for the count.");
-  }
-  Finding finding =
-      failure.kind == FindingKind::out_of_memory
-          ? explanation.finish(failure.kind, fmt::format("rank {} ran out of memory", rank),
-                               "Use less device memory, or raise the cap with --memory.")
-          : explanation.finish(failure.kind, fmt::format("rank {} failed", rank),
-                               "Fix this error first; what other ranks did next follows from it.");
-  finding.traceback = std::move(failure.traceback);
-  return finding;
-}
-
-Finding exit_finding(const ContextState& context, Exit exit) {
-  std::string how = "died without exiting: it crashed or was killed";
-  if (exit.cause == Exit::Cause::status) how = fmt::format("exited with status {}", exit.number);
-  if (exit.cause == Exit::Cause::signal) how = "was killed by " + os::signal_name(exit.number);
-  const Site& last = context.sites.at(static_cast<std::size_t>(context.last_site));
-  Explanation explanation;
-  explanation.add(context.rank, last, last.known() ? "its last NCCL call" : "made no NCCL call");
-  return explanation.finish(FindingKind::rank_failed, fmt::format("rank {} {}", context.rank, how),
-                            "Find out why this rank ended; what other ranks did follows from it.");
-}
-
-}  // namespace
-
-Engine::Engine(std::unique_ptr<Fabric> fabric, int seats)
-    : fabric_(std::move(fabric)), seats_(seats) {
+Engine::Engine(std::unique_ptr<Fabric> fabric, int seats, const std::optional<Controls>& controls)
+    : fabric_(std::move(fabric)),
+      seats_(seats),
+      checks_(std::make_unique<Checks>(controls.value_or(Controls()), controls.has_value())) {
   report_.ranks = seats;
   for (int rank = 0; rank < seats; ++rank) {
     const ContextId id = add_context();
@@ -52,6 +18,10 @@ Engine::Engine(std::unique_ptr<Fabric> fabric, int seats)
     refresh(id);
   }
 }
+
+Engine::Engine(Engine&&) noexcept = default;
+Engine& Engine::operator=(Engine&&) noexcept = default;
+Engine::~Engine() = default;
 
 ContextId Engine::add_context() {
   contexts_.emplace_back();
@@ -66,24 +36,16 @@ void Engine::handle(ContextId id, Request request) {
   if (state(id).finished) return;
   std::visit([&](auto& alternative) { apply(id, std::move(alternative)); }, request);
   start_ready_transfers();
+  report_hazards();
+  if (!checks_->gathers) decide();
+  if (turn_ == id && (state(id).finished || !state(id).waits.empty())) turn_.reset();
   refresh(id);
-  if (running_ranks_ == 0 && !aborted()) {
-    if (auto finding = find_deadlock(*this, /*trust_bystanders=*/true)) report(*finding);
-  }
+  if (checks_->serial && !turn_ && !aborted()) pass_turn();
+  if (running_ranks_ == 0) look_for_deadlock(/*trust_bystanders=*/true);
 }
 
 std::vector<std::pair<ContextId, Reply>> Engine::take_replies() {
   return std::exchange(replies_, {});
-}
-
-void Engine::settle() {
-  if (aborted()) return;
-  if (auto finding = find_deadlock(*this, /*trust_bystanders=*/false)) report(*finding);
-}
-
-void Engine::declare_stall(double seconds) {
-  if (aborted()) return;
-  if (auto finding = describe_stall(*this, seconds)) report(*finding);
 }
 
 void Engine::apply(ContextId id, DefineSite request) {
@@ -93,6 +55,7 @@ void Engine::apply(ContextId id, DefineSite request) {
 void Engine::apply(ContextId id, Identify request) {
   if (!state(id).seated) state(id).rank = request.rank;
   report_.ranks = std::max(report_.ranks, request.size);
+  checks_->groups.enrol(id, request);
   ranks_[{std::move(request.world), request.rank}] = id;
 }
 
@@ -107,6 +70,7 @@ void Engine::apply(ContextId id, Submit request) {
   for (const Ticket other : request.after) context.transfers.at(other).dependents.push_back(ticket);
   if (request.after.empty()) ready_.push_back({id, ticket});
   if (request.site != SiteId{}) context.last_site = request.site;
+  if (request.device >= 0) checks_->order.queue({id, ticket}, request.device);
   context.transfers[ticket].request = std::move(request);
 }
 
@@ -114,7 +78,7 @@ void Engine::apply(ContextId id, Await request) { state(id).waits.push_back(std:
 
 void Engine::apply(ContextId id, Withdraw request) {
   for (Await& wait : state(id).waits) {
-    if (wait.id == request.id) wait.tickets.clear();
+    if (wait.id == request.id) wait = {wait.id, {}, Hold::withdrawn};
   }
 }
 
@@ -138,24 +102,7 @@ void Engine::apply(ContextId /*id*/, Notice request) {
   report_.notices.insert(std::move(request.text));
 }
 
-void Engine::apply(ContextId id, Fail request) {
-  const int rank = request.rank >= 0 ? request.rank : state(id).rank;
-  if (aborted() || rank < 0) return;
-  ended_by_exception_ = true;
-  report(exception_finding(rank, std::move(request)));
-}
-
-void Engine::apply(ContextId id, Exit request) {
-  ContextState& context = state(id);
-  context.finished = true;
-  context.waits.clear();
-  if (context.rank < 0 || (request.cause == Exit::Cause::status && request.number == 0)) return;
-  // The peers of a killed rank can raise (through Gloo, say) before its death is known.
-  if (request.cause == Exit::Cause::signal && std::exchange(ended_by_exception_, false)) {
-    report_.findings.insert(report_.findings.begin(), exit_finding(context, request));
-  }
-  report(exit_finding(context, request));
-}
+void Engine::apply(ContextId /*id*/, Pause request) { pauses_ += request.change; }
 
 void Engine::start_ready_transfers() {
   while (!ready_.empty() && !aborted()) {
@@ -166,6 +113,11 @@ void Engine::start_ready_transfers() {
     found->second.started = true;
     // The fabric may finish the transfer, and so destroy it, while it still reads the request.
     const Submit& queued = found->second.request;
+    if (queued.severs) {
+      fabric_->sever(*this, id.context, queued.lanes.at(0));
+      finish(id);
+      continue;
+    }
     const Submit request{
         queued.ticket, {}, queued.lanes, queued.site, std::move(found->second.request.payload)};
     fabric_->start(*this, id, request);
@@ -189,32 +141,80 @@ void Engine::finish(TransferId transfer, Bytes result) {
       context.lane_tails.erase(tail);
     }
   }
+  context.broken.erase(transfer.ticket);
+  checks_->order.finish(transfer);
   context.news.push_back({transfer.ticket, std::move(result)});
   refresh(transfer.context);
 }
 
-void Engine::report(Finding finding) {
-  if (aborted()) return;
-  report_.findings.push_back(std::move(finding));
-  for (std::size_t id = 0; id < contexts_.size(); ++id) refresh(static_cast<ContextId>(id));
+void Engine::mark_broken(TransferId transfer) {
+  state(transfer.context).broken.insert(transfer.ticket);
+  refresh(transfer.context);
+}
+
+bool Engine::waits_for_broken(const ContextState& context, std::vector<Ticket> tickets) {
+  for (std::set<Ticket> seen; !context.broken.empty() && !tickets.empty();) {
+    const auto transfer = context.transfers.find(tickets.back());
+    tickets.pop_back();
+    if (transfer == context.transfers.end() || !seen.insert(transfer->first).second) continue;
+    if (context.broken.contains(transfer->first)) return true;
+    std::ranges::copy(transfer->second.request.after, std::back_inserter(tickets));
+  }
+  return false;
+}
+
+bool Engine::still_holds(const ContextState& context, const Await& wait) {
+  if (wait.hold == Hold::verdict) return context.halted;
+  if (wait.hold == Hold::watchful && waits_for_broken(context, wait.tickets)) return false;
+  return std::ranges::any_of(wait.tickets,
+                             [&](Ticket ticket) { return context.transfers.contains(ticket); });
 }
 
 void Engine::refresh(ContextId id) {
   ContextState& context = state(id);
+  const bool lacks_turn = checks_->serial && context.seated && turn_ != id;
   std::erase_if(context.waits, [&](const Await& wait) {
-    const auto unfinished = [&](Ticket ticket) { return context.transfers.contains(ticket); };
-    const bool holds = std::ranges::any_of(wait.tickets, unfinished);
-    if (holds && !aborted()) return false;
+    const bool holds = still_holds(context, wait);
+    if ((holds || (lacks_turn && wait.hold != Hold::withdrawn)) && !aborted()) return false;
     // After a finding a rank still gets what was done before it, however late it asks.
     const bool refused = aborted() && (holds || wait.tickets.empty());
-    replies_.emplace_back(id, Reply{wait.id, std::exchange(context.news, {}),
-                                    refused ? to_text(report_.findings.front()) : ""});
+    replies_.emplace_back(id, Reply{wait.id,
+                                    std::exchange(context.news, {}),
+                                    refused ? to_text(report_.findings.front()) : "",
+                                    {context.broken.begin(), context.broken.end()},
+                                    std::exchange(context.struck, false)});
     return true;
   });
-  const bool running = context.rank >= 0 && context.has_free_thread();
+  const bool running = context.rank >= 0 && context.has_free_thread() && !context.halted;
   running_ranks_ += static_cast<int>(running) - static_cast<int>(context.running);
   context.running = running;
   if (context.finished && context.transfers.empty()) context.memory.reset();
+}
+
+// The first turn comes once all ranks wait for one, so that the seed alone decides.
+bool Engine::pass_turn() {
+  std::vector<ContextId> ready;
+  for (int seat = 0; seat < seats_; ++seat) {
+    const ContextState& rank = contexts_[seat];
+    if (!has_had_turn_ && rank.running) return false;
+    if (std::ranges::any_of(rank.waits,
+                            [&](const Await& wait) { return !still_holds(rank, wait); })) {
+      ready.push_back(static_cast<ContextId>(seat));
+    }
+  }
+  if (ready.empty()) return false;
+  const ContextId next = ready[checks_->draws() % ready.size()];
+  turn_ = next;
+  has_had_turn_ = true;
+  refresh(next);
+  return true;
+}
+
+void Engine::lend_turn() {
+  if (!turn_ || !pass_turn()) return;
+  report_.notices.insert(
+      "a rank slept or waited outside NCCL, so the next one ran beside it: this order may not "
+      "repeat");
 }
 
 void Engine::count_checked_call(ContextId id) {

@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <cstdio>
-#include <fstream>
 #include <iostream>
 #include <utility>
 
@@ -15,6 +14,7 @@ namespace {
 struct Hosted {
   JobServer server;
   std::string report_path;
+  Controls controls;
   pid_t host;
   std::time_t start = std::time(nullptr);
 };
@@ -26,7 +26,13 @@ Hosted* hosted = nullptr;
 
 std::string host_until_exit(const ServerOptions& options, std::unique_ptr<Fabric> fabric,
                             std::string report_path) {
-  hosted = new Hosted{{options, std::move(fabric)}, std::move(report_path), getpid()};
+  options.controls.check(options.topology.devices());
+  if (options.controls.serial) {
+    throw std::invalid_argument(
+        "MANYRANK_SERIAL needs ranks that manyrank starts: use `manyrank run`");
+  }
+  hosted =
+      new Hosted{{options, std::move(fabric)}, std::move(report_path), options.controls, getpid()};
   hosted->server.start();
   return hosted->server.address();
 }
@@ -43,11 +49,9 @@ void finish_hosting(int status) {
     final_status = status;
   }
   std::cerr << report.to_text() << std::flush;
-  if (!job.report_path.empty() &&
-      !(std::ofstream(job.report_path) << report.to_json() << std::flush)) {
-    std::cerr << "manyrank: cannot write the report to " << job.report_path << '\n';
-    if (final_status == 0) final_status = 1;
-  }
+  const std::string errors = report.write(job.report_path, job.controls.trace, job.controls.html);
+  std::cerr << errors << std::flush;
+  if (!errors.empty() && final_status == 0) final_status = 1;
   os::remove_openmp_leftovers(job.start);
   if (final_status == status) return;
   (void)std::fflush(nullptr);

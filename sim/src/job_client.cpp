@@ -87,20 +87,25 @@ Membership join_job(const std::string& address, int node, std::optional<int> sea
   if (!socket) throw JobAborted(kJobGone);
   Channel channel(std::move(socket));
 
-  const os::Fd heap_file = os::shared_memory(kHeapReservation);
+  os::Fd heap_file = os::shared_memory(kHeapReservation);
   os::Mapping pages = os::Mapping::up_to(heap_file, kHeapReservation);
   channel.send(Hello{node, seat.value_or(-1), address_of(pages.data()), pages.size()}, heap_file);
   std::optional<Welcome> welcome;
   while (!(welcome = channel.next<Welcome>())) fill(channel);
 
+  os::seek(heap_file, kStackOffset);
   const Topology topology = welcome->topology;
   const std::size_t devices = topology.devices_per_node;
   os::Mapping ledger(channel.take_attachment(), topology.devices() * sizeof(std::int64_t));
   const Ledger node_row = ledger_at(ledger.data(), node * devices, devices);
   const Ledger own_row = ledger_at(pages.data(), 0, devices);
-  return {std::make_unique<SocketLink>(std::move(channel), std::move(ledger)), topology, node,
+  return {std::make_unique<SocketLink>(std::move(channel), std::move(ledger)),
+          topology,
+          node,
           DeviceMemory(std::make_shared<Heap>(std::move(pages), kHeapHeader), topology, node_row,
-                       own_row)};
+                       own_row),
+          welcome->controls,
+          std::move(heap_file)};
 }
 
 }  // namespace manyrank::sim

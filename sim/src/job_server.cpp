@@ -1,5 +1,6 @@
 #include "manyrank/sim/job_server.h"
 
+#include <algorithm>
 #include <mutex>
 #include <thread>
 
@@ -19,8 +20,9 @@ class JobServer::Impl {
  public:
   Impl(const ServerOptions& options, std::unique_ptr<Fabric> fabric)
       : options_(options),
-        engine_(std::move(fabric), options.seats),
-        watchdog_(options.stall_seconds),
+        engine_(std::move(fabric), options.seats, options.controls),
+        watchdog_(options.stall_seconds, options.stalls_when_idle,
+                  [this](ContextId id, OfferStack offer) { return stack_of(id, offer); }),
         ledger_file_(os::shared_memory(ledger_bytes())),
         ledger_(ledger_file_, ledger_bytes()) {
     std::tie(listener_, address_) = os::listen_local();
@@ -38,7 +40,7 @@ class JobServer::Impl {
     thread_.join();
     const std::lock_guard lock(mutex_);
     for (Peer& peer : peers_) read(peer);
-    engine_.settle();
+    engine_.conclude();
     peers_.clear();
     listener_ = {};
   }
@@ -55,9 +57,14 @@ class JobServer::Impl {
 
   [[nodiscard]] Report report() {
     const std::lock_guard lock(mutex_);
-    Report report = engine_.report();
+    Report report = engine_.full_report();
     if (report.ranks == 0) report.ranks = options_.topology.devices();
     return report;
+  }
+
+  [[nodiscard]] bool has_verdict() {
+    const std::lock_guard lock(mutex_);
+    return engine_.aborted();
   }
 
   [[nodiscard]] const std::string& address() const { return address_; }
@@ -95,8 +102,10 @@ class JobServer::Impl {
         }
         watchdog_.check(engine_);
       } catch (const std::exception& error) {
-        engine_.report({.kind = FindingKind::rank_failed,
-                        .message = std::string("manyrank's engine failed: ") + error.what()});
+        engine_.report(
+            Finding{.kind = FindingKind::rank_failed,
+                    .message = std::string("manyrank's engine failed: ") + error.what()});
+        engine_.decide();
       }
       deliver();
       std::erase_if(peers_, [](const Peer& peer) { return peer.gone; });
@@ -134,12 +143,20 @@ class JobServer::Impl {
     peer.node = hello.node;
     peer.context = hello.seat >= 0 ? static_cast<ContextId>(hello.seat) : engine_.add_context();
     engine_.attach(*peer.context, peer.space);
-    peer.channel.send(Welcome{options_.topology}, ledger_file_);
+    peer.channel.send(Welcome{options_.topology, options_.controls}, ledger_file_);
   }
 
   void handle(ContextId id, Request request) {
-    watchdog_.hear(request);
+    watchdog_.hear(engine_, id, request);
     engine_.handle(id, std::move(request));
+  }
+
+  std::string stack_of(ContextId id, OfferStack offer) {
+    const auto peer = std::ranges::find(peers_, id, &Peer::context);
+    if (peer == peers_.end() || peer->gone ||
+        !os::signal_thread(offer.process, offer.thread, os::stack_signal()))
+      return "";
+    return await_stack([&] { return peer->space->stack(); });
   }
 
   void deliver() {
@@ -185,6 +202,7 @@ Report JobServer::stop() {
 
 const std::string& JobServer::address() const { return impl_->address(); }
 int JobServer::verdict_fd() const { return impl_->verdict_fd(); }
+bool JobServer::has_verdict() const { return impl_->has_verdict(); }
 Report JobServer::report() const { return impl_->report(); }
 void JobServer::rank_exited(int seat, Exit exit) { impl_->rank_exited(seat, exit); }
 

@@ -1,6 +1,9 @@
 #include "manyrank/sim/local_job.h"
 
+#include <algorithm>
 #include <condition_variable>
+#include <cstring>
+#include <ranges>
 #include <thread>
 
 #include "manyrank/sim/engine.h"
@@ -45,16 +48,32 @@ class ThreadDoorbell final : public Doorbell {
   bool rung_ = false;
 };
 
+std::string stack_of_thread(ContextId /*id*/, OfferStack offer) {
+  constexpr std::size_t kRoom = std::size_t{64} << 10U;
+  const os::Fd file = os::shared_memory(kRoom);
+  const os::Mapping view(file, kRoom);
+  const auto* const text = reinterpret_cast<const char*>(view.data());
+  os::write_stack_on_signal(file.get());
+  std::string stack;
+  if (os::signal_thread(offer.process, offer.thread, os::stack_signal())) {
+    stack = await_stack([&] { return std::string(text, strnlen(text, kRoom)); });
+  }
+  os::write_stack_on_signal(-1);
+  return stack;
+}
+
 }  // namespace
 
 class LocalJob::Impl {
  public:
-  Impl(const Topology& topology, std::unique_ptr<Fabric> fabric, double stall_seconds)
+  Impl(const Topology& topology, std::unique_ptr<Fabric> fabric, double stall_seconds,
+       const Controls& controls)
       : topology_(topology),
+        controls_(controls),
         heap_(std::make_shared<Heap>(os::Mapping::up_to({}, kHeapReservation), 0)),
         ledger_(topology.devices()),
-        engine_(std::move(fabric), topology.devices()),
-        watchdog_(stall_seconds),
+        engine_(std::move(fabric), topology.devices(), controls),
+        watchdog_(stall_seconds, false, &stack_of_thread),
         mailboxes_(topology.devices()) {
     const auto space = std::make_shared<LocalSpace>(heap_);
     for (int rank = 0; rank < topology.devices(); ++rank) {
@@ -68,16 +87,17 @@ class LocalJob::Impl {
     const int node = rank / topology_.devices_per_node;
     const std::size_t devices = topology_.devices_per_node;
     return {std::make_unique<LocalLink>(*this, rank), topology_, node,
-            DeviceMemory(heap_, topology_, Ledger(ledger_).subspan(node * devices, devices))};
+            DeviceMemory(heap_, topology_, Ledger(ledger_).subspan(node * devices, devices)),
+            controls_};
   }
 
   void post(int rank, Request request) {
     const bool polls = !Watchdog::is_progress(request);
     {
       const std::lock_guard lock(mutex_);
-      watchdog_.hear(request);
+      watchdog_.hear(engine_, static_cast<ContextId>(rank), request);
       engine_.handle(static_cast<ContextId>(rank), std::move(request));
-      if (polls) watchdog_.check(engine_);
+      if (polls || engine_.has_suspects()) watchdog_.check(engine_);
       deliver();
     }
     if (polls) mailboxes_[rank].doorbell->give_way();
@@ -98,9 +118,20 @@ class LocalJob::Impl {
     return std::move(reply.mapped());
   }
 
+  void decide() {
+    const std::lock_guard lock(mutex_);
+    engine_.decide();
+    deliver();
+  }
+
   Report report() {
     const std::lock_guard lock(mutex_);
-    return engine_.report();
+    const auto has_finished = [&](int rank) {
+      return engine_.context(static_cast<ContextId>(rank)).finished;
+    };
+    if (std::ranges::all_of(std::views::iota(0, topology_.devices()), has_finished))
+      engine_.conclude();
+    return engine_.full_report();
   }
 
  private:
@@ -130,6 +161,7 @@ class LocalJob::Impl {
   }
 
   Topology topology_;
+  Controls controls_;
   std::shared_ptr<Heap> heap_;
   std::vector<std::atomic<std::int64_t>> ledger_;
   std::mutex mutex_;
@@ -138,8 +170,9 @@ class LocalJob::Impl {
   std::vector<Mailbox> mailboxes_;
 };
 
-LocalJob::LocalJob(const Topology& topology, std::unique_ptr<Fabric> fabric, double stall_seconds)
-    : impl_(std::make_unique<Impl>(topology, std::move(fabric), stall_seconds)) {}
+LocalJob::LocalJob(const Topology& topology, std::unique_ptr<Fabric> fabric, double stall_seconds,
+                   const Controls& controls)
+    : impl_(std::make_unique<Impl>(topology, std::move(fabric), stall_seconds, controls)) {}
 
 LocalJob::~LocalJob() = default;
 
@@ -149,13 +182,16 @@ Membership LocalJob::join(int rank, std::unique_ptr<Doorbell> doorbell) {
 
 void LocalJob::fail(int rank, std::string error) {
   impl_->post(rank, Fail{.error = std::move(error)});
+  impl_->decide();
 }
 
 Report LocalJob::report() const { return impl_->report(); }
 
 bool run_rank(Context& context, int rank, const RankBody& body) {
   try {
+    context.take_turn();
     body(context, rank);
+    context.flush();
     return true;
   } catch (const OutOfMemory& error) {
     context.post(Fail{.kind = FindingKind::out_of_memory, .error = error.what()});
@@ -164,6 +200,7 @@ bool run_rank(Context& context, int rank, const RankBody& body) {
   } catch (...) {
     context.post(Fail{.error = "an exception that is no std::exception"});
   }
+  context.flush();
   return false;
 }
 

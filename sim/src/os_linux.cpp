@@ -1,5 +1,4 @@
 #include <dlfcn.h>
-#include <execinfo.h>
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <link.h>
@@ -235,13 +234,6 @@ std::pair<std::string, std::uint64_t> locate_code(const void* code) {
   const char* const name = binary->l_name[0] != '\0' ? binary->l_name : "/proc/self/exe";
   return {std::filesystem::canonical(name, ignored),
           reinterpret_cast<std::uintptr_t>(code) - binary->l_addr};
-}
-
-std::vector<void*> call_stack() {
-  std::vector<void*> frames(128);
-  frames.resize(backtrace(frames.data(), static_cast<int>(frames.size())));
-  frames.erase(frames.begin());  // this one, which a sanitizer may have made its own
-  return frames;
 }
 
 std::string output_of(const std::vector<std::string>& command) {

@@ -35,6 +35,11 @@ class RemoteSpace final : public AddressSpace {
     return {reinterpret_cast<std::atomic<std::int64_t>*>(views_.front().data()), devices};
   }
 
+  [[nodiscard]] std::string stack() const {
+    const auto* const text = reinterpret_cast<const char*>(views_.front().data()) + kStackOffset;
+    return {text, strnlen(text, kHeapHeader - kStackOffset)};
+  }
+
  private:
   static constexpr std::size_t kFirstView = std::size_t{1} << 30U;
 

@@ -2,7 +2,13 @@
 
 #include <fmt/format.h>
 
+#include <fmt/ranges.h>
+
+#include <algorithm>
 #include <array>
+#include <cerrno>
+#include <cstring>
+#include <fstream>
 #include <nlohmann/json.hpp>
 
 #include "manyrank/sim/explanation.h"
@@ -12,13 +18,20 @@ namespace {
 
 constexpr int kReportFormat = 1;
 
-nlohmann::ordered_json to_json(const Finding& finding) {
+constexpr std::array<std::string_view, 18> kKindNames{
+    "collective-mismatch", "p2p-mismatch",   "group-mismatch",     "deadlock",
+    "unsupported-overlap", "invalid-buffer", "duplicate-device",   "out-of-memory",
+    "rank-failed",         "stall",          "replica-divergence", "parity-mismatch",
+    "not-comparable",      "stream-race",    "use-after-free",     "order-hazard",
+    "foreign-device",      "overflow"};
+
+nlohmann::ordered_json to_json(const Finding& finding, std::string_view severity) {
   auto sites = nlohmann::ordered_json::array();
   for (const auto& [rank, site] : finding.sites) {
     sites.push_back({{"rank", rank}, {"file", site.file}, {"line", site.line}});
   }
   nlohmann::ordered_json json{{"kind", name_of(finding.kind)},
-                              {"severity", "error"},
+                              {"severity", severity},
                               {"ranks", finding.ranks},
                               {"message", finding.message},
                               {"sites", sites}};
@@ -28,13 +41,15 @@ nlohmann::ordered_json to_json(const Finding& finding) {
 
 }  // namespace
 
-std::string_view name_of(FindingKind kind) {
-  constexpr std::array<std::string_view, 13> kNames{
-      "collective-mismatch", "p2p-mismatch",   "group-mismatch",     "deadlock",
-      "unsupported-overlap", "invalid-buffer", "duplicate-device",   "out-of-memory",
-      "rank-failed",         "stall",          "replica-divergence", "parity-mismatch",
-      "not-comparable"};
-  return kNames.at(static_cast<std::size_t>(kind));
+std::string_view name_of(FindingKind kind) { return kKindNames.at(static_cast<std::size_t>(kind)); }
+
+std::span<const std::string_view> kind_names() { return kKindNames; }
+
+FindingKind kind_named(std::string_view name) {
+  const auto* const found = std::ranges::find(kKindNames, name);
+  if (found != kKindNames.end()) return static_cast<FindingKind>(found - kKindNames.begin());
+  throw std::invalid_argument(
+      fmt::format("there is no kind '{}'. The kinds are {}", name, fmt::join(kKindNames, ", ")));
 }
 
 std::string to_text(const Finding& finding) {
@@ -49,7 +64,8 @@ int Report::exit_status() const {
 
 std::string Report::to_json() const {
   auto list = nlohmann::ordered_json::array();
-  for (const Finding& finding : findings) list.push_back(sim::to_json(finding));
+  for (const Finding& finding : findings) list.push_back(sim::to_json(finding, "error"));
+  for (const Finding& finding : warnings) list.push_back(sim::to_json(finding, "warning"));
   nlohmann::ordered_json json{{"format", kReportFormat},
                               {"ranks", ranks},
                               {"findings", list},
@@ -57,6 +73,7 @@ std::string Report::to_json() const {
                               {"unchecked_groups", unchecked_groups},
                               {"notices", notices},
                               {"interrupted", interrupted}};
+  if (!silenced.empty()) json["silenced"] = silenced;
   for (const Section& section : sections)
     json[section.key] = nlohmann::ordered_json::parse(section.json);
   return json.dump(2, ' ', false, nlohmann::ordered_json::error_handler_t::replace) + "\n";
@@ -68,6 +85,10 @@ std::string Report::to_text() const {
   for (const std::string& group : unchecked_groups) {
     text += fmt::format("manyrank: not checked: {}\n", group);
   }
+  for (const std::string& one : silenced) text += fmt::format("manyrank: silenced: {}\n", one);
+  for (const Finding& finding : warnings) {
+    text += fmt::format("manyrank: warning: {}\n", sim::to_text(finding));
+  }
   for (const Section& section : sections) text += section.text;
   for (const Finding& finding : findings) {
     text += fmt::format("{}manyrank: {}\n", finding.traceback, sim::to_text(finding));
@@ -77,8 +98,24 @@ std::string Report::to_text() const {
     return text + fmt::format("manyrank: interrupted after {}\n", counted(checked_calls, "call"));
   }
   if (checked_calls == 0) return text + "manyrank: nothing was checked: no NCCL call was made\n";
-  return text + fmt::format("manyrank: no findings in {} on {}\n",
+  return text + fmt::format("manyrank: {} in {} on {}\n",
+                            warnings.empty() ? "no findings" : counted(warnings.size(), "warning"),
                             counted(checked_calls, "NCCL call"), counted(ranks, "rank"));
+}
+
+std::string Report::write(const std::string& json_path, const std::string& trace_path,
+                          const std::string& html_path) const {
+  std::string errors;
+  const auto save = [&](std::string_view what, const std::string& path, const std::string& text) {
+    if (std::ofstream(path) << text << std::flush) return;
+    errors +=
+        fmt::format("manyrank: cannot write the {} to {}: {}\n", what, path, std::strerror(errno));
+  };
+  if (!json_path.empty()) save("report", json_path, to_json());
+  if (!trace_path.empty())
+    save("trace", trace_path, trace.empty() ? R"({"traceEvents":[]})" : trace);
+  if (!html_path.empty()) save("page", html_path, to_html());
+  return errors;
 }
 
 }  // namespace manyrank::sim

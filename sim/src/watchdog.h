@@ -1,8 +1,12 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
+#include <map>
 
 #include "manyrank/sim/engine.h"
+#include "manyrank/sim/os.h"
+#include "stacks.h"
 
 namespace manyrank::sim {
 
@@ -10,34 +14,91 @@ namespace manyrank::sim {
 class Watchdog {
  public:
   static constexpr double kSettleSeconds = 5;
+  // What the other ranks get to reach an error that one has made.
+  static constexpr double kGatherSeconds = 2;
+  // In a serial job, a rank that has hardly used the CPU for this long is taken to be waiting.
+  static constexpr double kIdleSeconds = 0.5;
+  static constexpr double kIdleShare = 0.05;
+
+  // Asks a thread for its stack, and returns what it writes.
+  using ReadStack = std::function<std::string(ContextId, OfferStack)>;
 
   // With `stall_seconds` of 0, no wait is too long.
-  explicit Watchdog(double stall_seconds) : stall_seconds_(stall_seconds) {}
+  Watchdog(double stall_seconds, bool even_if_idle, ReadStack read_stack)
+      : stall_seconds_(stall_seconds),
+        even_if_idle_(even_if_idle),
+        read_stack_(std::move(read_stack)) {}
 
   // Asking for news is no progress: a rank that polls forever must still be reported.
   static bool is_progress(const Request& request) {
     const auto* wait = std::get_if<Await>(&request);
-    return wait == nullptr || !wait->tickets.empty();
+    return wait != nullptr ? !wait->tickets.empty() : !std::holds_alternative<AddSpans>(request);
   }
 
-  void hear(const Request& request) {
+  // Call before the engine gets the request.
+  void hear(const Engine& engine, ContextId id, const Request& request) {
+    if (!engine.has_suspects()) last_innocent_ = Clock::now();
+    if (const auto* offer = std::get_if<OfferStack>(&request)) offers_[id] = *offer;
+    idle_.reset();
     if (!is_progress(request)) return;
     last_progress_ = Clock::now();
     settled_ = false;
   }
 
   void check(Engine& engine) {
-    const double quiet = std::chrono::duration<double>(Clock::now() - last_progress_).count();
+    const Clock::time_point now = Clock::now();
+    if (engine.aborted()) return;
+    if (!engine.has_suspects() || engine.is_paused()) last_innocent_ = now;
+    if (engine.is_paused()) {
+      last_progress_ = now;
+      return;
+    }
+    if (seconds(now - last_innocent_) >= kGatherSeconds) engine.decide();
+    watch_turn(engine, now);
+    const double quiet = seconds(now - last_progress_);
     const bool stalled = stall_seconds_ > 0 && quiet >= stall_seconds_;
     if ((stalled || quiet >= kSettleSeconds) && !std::exchange(settled_, true)) engine.settle();
-    if (stalled) engine.declare_stall(stall_seconds_);
+    if (!stalled || engine.aborted()) return;
+    engine.declare_stall(stall_seconds_, even_if_idle_);
+    if (engine.aborted() && engine.report().findings.back().kind == FindingKind::stall)
+      add_stacks(engine);
   }
 
  private:
   using Clock = std::chrono::steady_clock;
 
+  static double seconds(Clock::duration time) {
+    return std::chrono::duration<double>(time).count();
+  }
+
+  void watch_turn(Engine& engine, Clock::time_point now) {
+    const std::optional<ContextId> turn = engine.turn();
+    if (!turn || !offers_.contains(*turn) || (idle_ && seconds(now - idle_->first) < kIdleSeconds))
+      return;
+    const double used = os::process_cpu_seconds(offers_[*turn].process);
+    if (idle_ && used - idle_->second < kIdleShare * kIdleSeconds) {
+      idle_.reset();
+      return engine.lend_turn();
+    }
+    idle_ = {now, used};
+  }
+
+  void add_stacks(Engine& engine) const {
+    std::map<int, std::string> stacks;
+    for (const auto& [id, offer] : offers_) {
+      const ContextState& context = engine.context(id);
+      if (context.rank >= 0 && !context.finished) stacks[context.rank] = read_stack_(id, offer);
+    }
+    engine.add_stacks(describe_stacks(stacks));
+  }
+
   double stall_seconds_;
+  bool even_if_idle_;
+  ReadStack read_stack_;
+  std::map<ContextId, OfferStack> offers_;
   Clock::time_point last_progress_ = Clock::now();
+  Clock::time_point last_innocent_ = Clock::now();
+  std::optional<std::pair<Clock::time_point, double>> idle_;  // since when, and the CPU time then
   bool settled_ = false;
 };
 

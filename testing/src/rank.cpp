@@ -1,3 +1,5 @@
+#include <cstring>
+
 #include "manyrank/dropin/session.h"
 #include "manyrank/run.h"
 
@@ -44,13 +46,21 @@ void Rank::fail(const std::string& error, const std::string& file, int line) con
   context().post(sim::Fail{.error = error, .site = {file, line}});
 }
 
+void Rank::inject(Fault::Kind kind, std::uint64_t at) const { context().inject(kind, at); }
+
 void* Rank::upload_bytes(const void* from, std::size_t size) const {
+  dropin::Caller::current().return_address = __builtin_return_address(0);
   void* const pointer = session_.allocate(dropin::Session::Kind::device, device(), size);
-  check(cudaMemcpyAsync(pointer, from, size, cudaMemcpyHostToDevice, stream_));
+  // At once and on no stream, so that every stream may use it.
+  if (size != 0) std::memcpy(pointer, from, size);
   return pointer;
 }
 
 void Rank::download_bytes(void* to, const void* from, std::size_t size) const {
+  // A race should name the test's line, and not this one.
+  dropin::Caller::current().return_address = __builtin_return_address(0);
+  context().access(session_.enter_stream(stream_, device()), "download",
+                   std::array{sim::Access{sim::address_of(from), size, false}});
   check(cudaMemcpyAsync(to, from, size, cudaMemcpyDeviceToHost, stream_));
 }
 

@@ -14,6 +14,9 @@ Report run(const Options& options, const std::function<void(Rank&)>& body) {
     dropin::Session session(std::move(membership), options.profile, index);
     dropin::Caller caller{.rank_session = &session, .device = index % topology.devices_per_node};
     dropin::Caller* const outer = dropin::Caller::exchange(&caller);
+    if (options.host == Host::processes)
+      sim::os::write_stack_on_signal(session.context().offer_stack());
+    if (options.host == Host::threads) session.context().offer_stack();
     const bool passed = sim::run_rank(session.context(), index, [&](sim::Context&, int) {
       Rank rank(session, index, ranks, {"manyrank world "});
       body(rank);
@@ -23,17 +26,22 @@ Report run(const Options& options, const std::function<void(Rank&)>& body) {
     return passed;
   };
 
-  if (options.host == Host::processes) {
-    return run_processes(
-        {.topology = topology, .seats = ranks, .stall_seconds = options.timeout_seconds}, live);
-  }
-  sim::LocalJob job(topology, fakecomm::make_network(), options.timeout_seconds);
-  if (options.host == Host::fibers) {
-    run_fibers(job, ranks, live);
-  } else {
-    sim::run_threads(job, ranks, [&](int rank) { live(job.join(rank), rank); });
-  }
-  return job.report();
+  return run_jobs(options, [&](const Controls& controls) {
+    if (options.host == Host::processes) {
+      return run_processes({.topology = topology,
+                            .seats = ranks,
+                            .stall_seconds = options.timeout_seconds,
+                            .controls = controls},
+                           live);
+    }
+    sim::LocalJob job(topology, fakecomm::make_network(), options.timeout_seconds, controls);
+    if (options.host == Host::fibers) {
+      run_fibers(job, ranks, live);
+    } else {
+      sim::run_threads(job, ranks, [&](int rank) { live(job.join(rank), rank); });
+    }
+    return job.report();
+  });
 }
 
 }  // namespace manyrank

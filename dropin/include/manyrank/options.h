@@ -3,8 +3,10 @@
 // What a C++ test asks of its job.
 
 #include <cstdint>
+#include <functional>
 
 #include "manyrank/fakecomm/profile.h"
+#include "manyrank/sim/controls.h"
 #include "manyrank/sim/report.h"
 #include "manyrank/sim/topology.h"
 
@@ -12,6 +14,8 @@ namespace manyrank {
 
 using fakecomm::Order;
 using fakecomm::Profile;
+using sim::Controls;
+using sim::Fault;
 using sim::Finding;
 using sim::FindingKind;
 using sim::Report;
@@ -30,9 +34,15 @@ struct Options {
   bool poison = true;
   double timeout_seconds = 60;  // until a stall; 0 is never
   Profile profile = Profile::from_environment();
+  Controls controls = Controls::from_environment();
+  int explore = 0;  // if not 0, the job runs serially with that many seeds, up to its first error
 };
 
 // Throws std::invalid_argument for options that make no sense.
 sim::Topology topology_for(const Options& options);
+
+// Calls `run` with the controls of each job that the options ask for, and writes the pictures of
+// the last. Throws std::runtime_error if it cannot.
+Report run_jobs(const Options& options, const std::function<Report(const Controls&)>& run);
 
 }  // namespace manyrank

@@ -1,6 +1,7 @@
 """Makes PyTorch see virtual CUDA devices. Only what must be Python is here; see pytorch/."""
 
 import functools
+import os
 import warnings
 from types import ModuleType
 from typing import Any
@@ -29,6 +30,7 @@ def install(module: ModuleType, job: JobAddress) -> None:
         batch_norm,
         cuda_api,
         cuda_only_ops,
+        debugger,
         distributed,
         failures,
         unsupported,
@@ -45,6 +47,8 @@ def install(module: ModuleType, job: JobAddress) -> None:
     move_to(job)
     unsupported.install()
     failures.install(grade)
+    if "RANK" in os.environ:
+        debugger.install((0, 1))
 
 
 def move_to(job: JobAddress) -> None:

@@ -1,8 +1,12 @@
 """Gives the name "nccl" to our backend, and lets Gloo take device tensors."""
 
+import contextlib
 import functools
+import inspect
+import operator
+import threading
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
@@ -12,7 +16,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from manyrank import _core
-from manyrank.device import native
+from manyrank.device import failures, native
 
 NCCL_VERSION = (2, 27, 5)
 NCCL_TIMEOUT = timedelta(minutes=10)
@@ -44,6 +48,8 @@ class World:
     def join(cls, name: str, rank: int, size: int) -> None:
         cls.name = name
         native().identify(name, rank, size)
+        if threading.current_thread() is threading.main_thread():
+            failures.offer_stack()
 
 
 class Options:
@@ -111,6 +117,7 @@ def install() -> None:
         _register_plugins()
     _accept_options_in_split_group()
     _watch_other_backends()
+    _watch_new_groups()
     _keep_stores_off_name_servers()
 
 
@@ -170,6 +177,42 @@ def _keep_stores_off_name_servers() -> None:
             _core.resolve_names_locally(False)
 
     dist.TCPStore.__init__ = create_locally
+
+
+def _watch_new_groups() -> None:
+    """All ranks must create each group, since PyTorch names groups by counting them."""
+    create = c10d._new_group_with_tag
+    signature = inspect.signature(create)
+
+    @functools.wraps(create)
+    def declare_and_create(*args: Any, **options: Any) -> Any:
+        given = signature.bind(*args, **options).arguments
+        if isinstance(given.get("ranks"), Iterator):
+            given["ranks"] = list(given["ranks"])
+        is_local = given.get("use_local_synchronization") or given.get("pg_tag")
+        if dist.is_initialized() and not is_local and not World.on_gloo:
+            # What is wrong with the ranks, torch says next.
+            with contextlib.suppress(TypeError, dist.DistBackendError):
+                _declare_group(given.get("ranks"), given.get("sort_ranks", True))
+        return create(**given)
+
+    c10d._new_group_with_tag = declare_and_create
+
+
+def _declare_group(ranks: Sequence[int] | None, sorts: bool) -> None:
+    size, backend = dist.get_world_size(), dist.get_backend_config()
+    if "nccl" in backend:
+        world = World.name
+    elif "gloo" in backend:
+        world = World.agree_on_id(c10d._get_default_store())
+    else:
+        return
+    members = list(map(operator.index, range(size) if ranks is None else ranks))
+    # With a bound device, NCCL splits the world's communicator, which takes all its ranks.
+    splits = "nccl" in backend and dist.group.WORLD.bound_device_id is not None
+    native().declare_group(
+        world, dist.get_rank(), size, sorted(members) if sorts else members, splits
+    )
 
 
 def _watch_other_backends() -> None:

@@ -1,12 +1,14 @@
 """Tells the engine how a process ends, and at which of the user's lines."""
 
 import contextlib
+import faulthandler
 import functools
 import io
 import os
 import site
 import sys
 import sysconfig
+import threading
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -37,7 +39,7 @@ def file_prefixes() -> list[tuple[bytes, Any]]:
         *((os.fsencode(f"{folder}/"), grades.library) for folder in libraries),
         (os.fsencode(sysconfig.get_path("stdlib") + "/"), grades.framework),
         (b"<string>", grades.library),
-        (b"<stdin>", grades.user),
+        *((name, grades.user) for name in (b"<stdin", b"<python-input", b"<ipython-input")),
         (b"<", grades.framework),
     ]
 
@@ -58,6 +60,17 @@ def claim_rank() -> None:
     global _claimant
     _claimant = os.getpid()
     os.environ[CLAIM_VARIABLE] = os.environ["RANK"]
+
+
+def is_users_file(file: str) -> bool:
+    return _grade(os.fsencode(file)) == int(native().FileGrade.user)
+
+
+def offer_stack() -> None:
+    """Lets the host ask for this process's stacks, which it shows for a stall."""
+    faulthandler.register(
+        native().STACK_SIGNAL, native().offer_stack(threading.main_thread().native_id)
+    )
 
 
 def report(error: BaseException, with_traceback: bool = False) -> None:

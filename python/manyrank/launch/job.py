@@ -21,6 +21,7 @@ class Job(ABC):
     """What the host does for any job. Subclasses say what to start, and when it is over."""
 
     seats = 0
+    stalls_when_idle = False
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -53,15 +54,21 @@ class Job(ABC):
         self._selector = selectors.PollSelector()
         topology = self.settings.topology
         self.server = _core.JobServer(
-            topology, self.seats, release_ranks=False, timeout=self.settings.timeout
+            topology,
+            self.seats,
+            release_ranks=False,
+            timeout=self.settings.timeout,
+            controls=self.settings.controls,
+            stalls_when_idle=self.stalls_when_idle,
         )
         publish_job(self.server.address, topology)
         try:
             self.start()
             with self._woken_by_signals():
                 self.watch(self.server.verdict_fd, lambda: False)
-                self._wait(until=lambda: self.server.report().exit_status != 0)
-                self._linger(self.grace_after(self.server.report()))
+                self._wait(until=self.server.has_verdict)
+                if self.children:
+                    self._linger(self.grace_after(self.server.report()))
             report = self.server.stop()
             clear_up()
         except Stopped as stop:

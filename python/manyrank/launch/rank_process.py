@@ -1,45 +1,51 @@
-"""The life of one forked rank, which must look to its script like a fresh interpreter."""
+"""The life of one forked rank, which must look to its program like a fresh interpreter."""
 
 import atexit
-import builtins
 import contextlib
 import ctypes
 import gc
 import io
 import os
-import runpy
+import random
 import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Sequence
-from importlib.machinery import SourceFileLoader
-from types import ModuleType
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn
 
 import torch
 
 from manyrank import _core, device
-from manyrank.device import failures
-from manyrank.settings import published_job
+from manyrank.device import debugger, failures
+from manyrank.settings import NODE_VARIABLE
 
 if TYPE_CHECKING:
-    from manyrank.launch.script import Program
+    from manyrank.launch.ranks import RanksJob
 
 
-def live(
-    program: "Program", rank: int, host: int, sinks: Sequence[int], prepare: Callable[[int], None]
-) -> NoReturn:
-    """`sinks` replace standard output and error."""
+@dataclass(frozen=True)
+class Seat:
+    rank: int
+    variables: dict[str, str]
+    sinks: dict[int, int]  # what replaces standard output and error
+
+    @property
+    def node(self) -> int:
+        return int(self.variables[NODE_VARIABLE])
+
+
+def live(job: "RanksJob", seats: list[Seat], host: int) -> NoReturn:
+    """There are several seats if the ranks are threads."""
     status = 1
     try:
         _core.signal_when_orphaned(signal.SIGKILL)
         if os.getppid() == host:
-            _become_fresh(sinks)
-            device.native().take_seat(rank, published_job().node)
-            failures.claim_rank()
-            prepare(rank)
-            status = _run(program)
+            debugger.install(job.terminal())
+            _become_fresh(seats[0])
+            status = (
+                _live_as_threads(job, seats) if job.settings.threads else _live_alone(job, seats[0])
+            )
             _shut_down()
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
@@ -49,57 +55,7 @@ def live(
         os._exit(status)
 
 
-def _become_fresh(sinks: Sequence[int]) -> None:
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, signal.SIG_DFL)
-    for fd, sink in enumerate(sinks, start=1):
-        os.dup2(sink, fd)
-        os.close(sink)
-    # Unbuffered, as under torchrun, so that a rank that is ended has lost no output.
-    for name, fd in (("stdout", 1), ("stderr", 2)):
-        old = getattr(sys, name)
-        raw = io.FileIO(fd, "w", closefd=False)
-        new = io.TextIOWrapper(raw, old.encoding, old.errors, write_through=True)
-        setattr(sys, name, new)
-        setattr(sys, f"__{name}__", new)
-    # Ranks that start with equal seeds would hide a missing broadcast. `random` reseeds itself.
-    torch.default_generator.seed()
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
-    gc.enable()
-
-
-def _run(program: "Program") -> int:
-    main = sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
-    vars(main).update(__builtins__=builtins)
-    sys.argv = [program.target, *program.arguments]
-    path = os.path.abspath(program.target)
-    folder = os.getcwd() if program.is_module else os.path.dirname(os.path.realpath(path))
-    if not getattr(sys.flags, "safe_path", False):
-        sys.path[0] = folder
-    try:
-        if program.is_module:
-            runpy._run_module_as_main(program.target)  # type: ignore[attr-defined]
-        else:
-            loader = SourceFileLoader("__main__", path)
-            vars(main).update(__file__=path, __loader__=loader, __cached__=None)
-            exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
-    except SystemExit as request:
-        if request.code is None or isinstance(request.code, int):
-            return (request.code or 0) & 0xFF
-        print(request.code, file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        raise
-    except BaseException as error:
-        _report(error)
-        return 1
-    return 0
-
-
-def _report(error: BaseException) -> None:
+def report(error: BaseException) -> None:
     """The host prints the traceback, so that N ranks with one bug show it once."""
     frames = error.__traceback__
     error.__traceback__ = frames.tb_next if frames else None
@@ -108,6 +64,59 @@ def _report(error: BaseException) -> None:
     # The report ends the job, so what the rank has written must be safe first.
     _flush_files()
     failures.report(error, with_traceback=True)
+
+
+def _live_alone(job: "RanksJob", seat: Seat) -> int:
+    for sink in seat.sinks.values():
+        os.close(sink)
+    _sit_down(job, seat, {})
+    if device.is_installed():
+        device.native().take_seat(seat.rank, seat.node)
+        failures.claim_rank()
+        failures.offer_stack()
+        device.native().take_turn()
+    return job.run_rank(seat.rank)
+
+
+def _live_as_threads(job: "RanksJob", seats: list[Seat]) -> int:
+    from manyrank.launch import rank_threads
+
+    def life(rank: int) -> int:
+        _sit_down(job, seats[rank], seats[rank].sinks)
+        device.native().take_turn()
+        return job.run_rank(rank)
+
+    rank_threads.run([seat.node for seat in seats], life)
+    return 0
+
+
+def _become_fresh(seat: Seat) -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
+    for fd, sink in seat.sinks.items():
+        os.dup2(sink, fd)
+    gc.enable()
+
+
+def _sit_down(job: "RanksJob", seat: Seat, descriptors: dict[int, int]) -> None:
+    os.environ.update(seat.variables)
+    # Unbuffered, as under torchrun, so that a rank that is ended has lost no output.
+    for name, fd in (("stdout", 1), ("stderr", 2)):
+        old = getattr(sys, name)
+        raw = io.FileIO(descriptors.get(fd, fd), "w", closefd=False)
+        new = io.TextIOWrapper(raw, old.encoding, old.errors, write_through=True)
+        setattr(sys, name, new)
+        setattr(sys, f"__{name}__", new)
+    # Ranks that start with equal seeds would hide a missing broadcast. A serial run must repeat.
+    controls = job.settings.controls
+    random.seed(f"{controls.seed} {seat.rank}" if controls.serial else None)
+    torch.default_generator.manual_seed(random.getrandbits(63))
+    if controls.serial:
+        torch.cuda.manual_seed_all(random.getrandbits(63))
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed(random.getrandbits(32))
 
 
 def _shut_down() -> None:

@@ -3,15 +3,30 @@
 import contextlib
 import os
 import select
+from collections.abc import Callable
 
 LONGEST_LINE = 16 << 20
 
+Writer = Callable[[bytes], None]
+
+
+def writer_to(target: int) -> Writer:
+    def write(data: bytes) -> None:
+        # A reader that has left, like `head`, does not end the job.
+        with contextlib.suppress(BrokenPipeError):
+            while data:
+                select.select([], [target], [])
+                with contextlib.suppress(BlockingIOError):
+                    data = data[os.write(target, data) :]
+
+    return write
+
 
 class Relay:
-    def __init__(self, target: int, line_ends: bytes) -> None:
+    def __init__(self, write: Writer, line_ends: bytes) -> None:
         self.source, self.sink = os.pipe()
         os.set_blocking(self.source, False)
-        self._target = target
+        self._write = write
         self._line_ends = line_ends
         self._partial = bytearray()
 
@@ -43,11 +58,3 @@ class Relay:
     @property
     def has_partial_line(self) -> bool:
         return bool(self._partial)
-
-    def _write(self, data: bytes) -> None:
-        # A reader that has left, like `head`, does not end the job.
-        with contextlib.suppress(BrokenPipeError):
-            while data:
-                select.select([], [self._target], [])
-                with contextlib.suppress(BlockingIOError):
-                    data = data[os.write(self._target, data) :]

@@ -19,21 +19,26 @@ from typing import NoReturn
 from manyrank import _core, extension
 from manyrank.launch import signals
 from manyrank.launch.cleanup import clear_up
+from manyrank.settings import Settings
 
 Work = Callable[[], _core.Report]
 
 
-def supervise(work: Work, report_path: Path | None, scratch: Path | None = None) -> NoReturn:
-    """Does the work in the host, shows its report and exits with its status. Removes `scratch`."""
+def raise_file_limit() -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+
+
+def supervise(work: Work, settings: Settings, scratch: Path | None = None) -> NoReturn:
+    """Does the work in the host, shows its report and exits with its status. Removes `scratch`."""
+    raise_file_limit()
     _core.adopt_orphans()
     front = os.getpid()
     signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)
     host = os.fork()
     if host == 0:
-        be_host(lambda: _work_and_show(work, report_path), front, scratch)
+        be_host(lambda: _work_and_show(work, settings), front, scratch)
 
     signals.on_stop_signals(lambda number, frame: os.kill(host, number))
     while (ended := os.wait())[0] != host:
@@ -72,30 +77,24 @@ def be_host(serve: Callable[[], int], front: int, scratch: Path | None = None) -
         os._exit(status)
 
 
-def _work_and_show(work: Work, report_path: Path | None) -> int:
+def _work_and_show(work: Work, settings: Settings) -> int:
     try:
         report = work()
         signals.ignore_stop_signals()
     except signals.Stopped as stop:
         if stop.report is not None:
-            _show(stop.report, report_path)
+            _show(stop.report, settings)
         raise
-    shown = _show(report, report_path)
+    shown = _show(report, settings)
     return report.exit_status or int(not shown)
 
 
-def _show(report: _core.Report, path: Path | None) -> bool:
-    text, written = report.to_text(), True
-    if path:
-        try:
-            path.write_bytes(report.to_json())
-        except OSError as error:
-            text += os.fsencode(f"manyrank: cannot write the report: {error}\n")
-            written = False
+def _show(report: _core.Report, settings: Settings) -> bool:
+    trouble = report.write(os.fsencode(settings.report or ""), settings.controls)
     with contextlib.suppress(OSError):
-        sys.stderr.buffer.write(text)
+        sys.stderr.buffer.write(report.to_text() + trouble)
         sys.stderr.flush()
-    return written
+    return not trouble
 
 
 def _finish(scratch: Path | None) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from manyrank import _core
 from manyrank.launch.job import GRACE_SECONDS
+from manyrank.launch.relay import Writer
 from manyrank.launch.script import Program, ScriptJob
 from manyrank.launch.signals import Stopped
 from manyrank.settings import Settings
@@ -37,16 +38,20 @@ class RecordedJob(ScriptJob):
         settings, program = request.settings, request.program
         if self._is_reference:
             program = dataclasses.replace(program, arguments=request.reference_arguments)
+            settings = dataclasses.replace(settings, controls=settings.controls.rules_only())
             if not request.against_gloo:
                 alone = _core.Topology(1)
                 alone.poison = settings.topology.poison
                 # The point of sharding is that the model does not fit on one device.
                 alone.device_memory = max(alone.device_memory, settings.topology.device_memory)
                 settings = dataclasses.replace(settings, topology=alone)
-        super().__init__(settings, program, quiet=self._is_reference)
+        super().__init__(settings, program)
         self._news = os.dup(2)
 
-    def prepare_rank(self, rank: int) -> None:
+    def writer_for(self, rank: int, fd: int) -> Writer | None:
+        return (lambda data: None) if self._is_reference else super().writer_for(rank, fd)
+
+    def run_rank(self, rank: int) -> int:
         import torch
 
         from manyrank.device import distributed, native
@@ -63,6 +68,7 @@ class RecordedJob(ScriptJob):
             distributed.use_gloo_for_nccl()
         recorder = native().Recorder(self._errand.encode(), rank)
         Observer(recorder, self._request.steps, self._news if rank == 0 else None).install()
+        return super().run_rank(rank)
 
     def grace_after(self, report: _core.Report) -> float:
         """Lets the other ranks record the step that they are in."""
@@ -90,7 +96,13 @@ def host(request: Request, folder: Path) -> _core.Report:
 
     try:
         _core.check_parity(
-            report, errand, os.fsencode(folder), run_reference, name, request.against_gloo
+            report,
+            errand,
+            os.fsencode(folder),
+            run_reference,
+            name,
+            request.against_gloo,
+            request.settings.controls,
         )
     except Stopped as stop:
         report.interrupted = True

@@ -35,6 +35,9 @@ class TorchRank {
   // ranks' calls out while `build` runs, so `build` must not wait for them.
   void with_seed(std::uint64_t seed, const std::function<void()>& build) const;
 
+  // Makes a fault strike this rank at its `at`-th NCCL call, or allocation, from now.
+  void inject(Fault::Kind kind, std::uint64_t at = 1) const;
+
   // Bytes of this rank's tensors, now and at most since the last reset.
   [[nodiscard]] std::int64_t memory_allocated() const;
   [[nodiscard]] std::int64_t max_memory_allocated() const;

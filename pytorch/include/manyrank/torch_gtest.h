@@ -10,9 +10,11 @@
 
 namespace manyrank {
 
-// For EXPECT_TRUE: a failure shows the report.
+// For EXPECT_TRUE: no finding, not even a warning. A failure shows the report.
 inline testing::AssertionResult is_clean(const Report& report) {
-  return testing::AssertionResult(report.findings.empty()) << "\n" << report.to_text();
+  return testing::AssertionResult(report.findings.empty() && report.warnings.empty())
+         << "\n"
+         << report.to_text();
 }
 
 // run_torch inside a test: a failed expectation names its rank. The findings are the caller's.

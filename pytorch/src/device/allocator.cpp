@@ -39,7 +39,8 @@ void free_block(void* block) {
 }
 
 c10::DataPtr allocate_on(c10::DeviceIndex device, std::size_t size) {
-  void* const block = or_out_of_memory([&] { return device_context().allocate(device, size); });
+  void* const block =
+      or_out_of_memory([&] { return device_context().allocate(current_stream(device), size); });
   return {block, block, &free_block, c10::Device(c10::kCUDA, device)};
 }
 
@@ -57,8 +58,9 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   void emptyCache(c10::MempoolId_t /*pool*/) override {
     job_context().with_memory([](sim::DeviceMemory& memory) { memory.heap().trim(); });
   }
-  // Memory already outlives the transfers that use it, and ops run at once.
-  void recordStream(const c10::DataPtr& /*block*/, c10::Stream /*stream*/) override {}
+  void recordStream(const c10::DataPtr& block, c10::Stream stream) override {
+    record_stream(block.get(), to_sim(stream));
+  }
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
     const auto ours = job_context().with_memory(
@@ -191,13 +193,8 @@ DivertCpuAllocations::~DivertCpuAllocations() { diverted_to = previous_; }
 
 c10::DataPtr adopt(const c10::Storage& host, c10::DeviceIndex device) {
   auto* const bytes = static_cast<std::byte*>(host.mutable_data());
-  const bool in_place = or_out_of_memory([&] {
-    return job_context().with_memory([&](sim::DeviceMemory& memory) {
-      if (!memory.is_uncharged(bytes)) return false;
-      memory.charge(bytes, device);
-      return true;
-    });
-  });
+  const bool in_place = or_out_of_memory(
+      [&] { return job_context().adopt(current_stream(device), bytes, host.nbytes()); });
   if (in_place) {
     return {bytes, new c10::Storage(host),
             [](void* owner) { delete static_cast<c10::Storage*>(owner); },

@@ -65,6 +65,10 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     job_context().synchronize_device(resolve_device(device));
   }
 
+  void recordDataPtrOnStream(const c10::DataPtr& block, const c10::Stream& stream) const override {
+    record_stream(block.get(), to_sim(stream));
+  }
+
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex device,
               c10::EventFlag /*flag*/) const override {
     TORCH_CHECK(device < 0 || device == stream.device_index(), "Event device index ",

@@ -6,9 +6,9 @@
 #include <algorithm>
 
 #include "device/allocator.h"
+#include "device/footprint.h"
 #include "device/generator.h"
 #include "device/runtime.h"
-#include "device/tensor_bytes.h"
 
 namespace manyrank::pytorch {
 namespace {
@@ -52,7 +52,7 @@ class HostCall {
     device_ = resolve_device(device_);
     if (has_cpu_operand_ && !traits_.mixes_devices) refuse_mix(c10::kCPU);
     if (traits_.copies && has_cpu_tensor_ && !arguments[2].toBool()) traits_.syncs = true;
-    announce();
+    announce(arguments);
     if (generator != nullptr) {
       *generator = draw_cpu_generator(generator->isNone() ? default_generator(device_)
                                                           : generator->toGenerator());
@@ -65,6 +65,7 @@ class HostCall {
       map_tensors(results[i], [&](const at::Tensor& t) { return to_device(t); });
     }
     if (!accesses_.empty()) context_.access(current_stream(device_), schema_.name(), accesses_);
+    if (traits_.checks_finite) context_.post(sim::CheckFinite{});
   }
 
   [[nodiscard]] c10::DeviceIndex device() const { return device_; }
@@ -74,6 +75,7 @@ class HostCall {
     at::Tensor device;
     at::Tensor host;
     bool written;
+    bool repeated = false;
   };
   struct StoragePair {
     c10::Storage device;
@@ -121,6 +123,7 @@ class HostCall {
     for (TensorPair& pair : tensors_) {
       if (!pair.device.is_same(tensor)) continue;
       pair.written |= written;
+      pair.repeated = true;
       return pair.host;
     }
     const c10::Storage& storage = tensor.storage();
@@ -136,20 +139,51 @@ class HostCall {
     return tensors_.back().host;
   }
 
-  void announce() {
+  void announce(const c10::IValue* arguments) {
     const sim::Stream stream = current_stream(device_);
-    if (other_device_ >= 0) {  // a copy between devices orders their current streams both ways
-      const sim::Stream other = current_stream(other_device_);
-      context_.wait(stream, context_.record(other));
-      context_.wait(other, context_.record(stream));
-    }
+    // A copy between devices orders their current streams both ways.
+    if (other_device_ >= 0) context_.wait(stream, context_.record(current_stream(other_device_)));
     if (traits_.syncs) context_.synchronize(stream);
+    const TensorPair* picked = nullptr;
     for (const TensorPair& pair : tensors_) {
-      const sim::Access extent = extent_of(pair.device, pair.written);
-      if (extent.size != 0) accesses_.push_back(extent);
+      if (traits_.picks && !pair.repeated && pair.host.is_same(arguments[0].toTensor())) {
+        picked = &pair;
+      } else if (pair.device.numel() != 0) {
+        accesses_.push_back(footprint_of(pair.device, pair.written));
+      }
     }
     context_.access(stream, schema_.name(), accesses_);
     accesses_.clear();
+    // Only now may the indices be read: a transfer may have been writing them.
+    if (picked != nullptr) {
+      context_.access(
+          stream, schema_.name(),
+          std::array{footprint_of(picked->device, picked->written, picks_of(arguments))});
+    }
+    if (traits_.syncs) context_.synchronize(stream);
+    if (other_device_ >= 0) context_.wait(current_stream(other_device_), context_.record(stream));
+  }
+
+  static Picks picks_of(const c10::IValue* arguments) {
+    const at::Tensor& self = arguments[0].toTensor();
+    Picks picks;
+    const auto add = [&](std::int64_t dim, const c10::IValue& index) {
+      if (!index.isTensor() || !index.toTensor().defined()) return true;
+      auto found =
+          dim >= 0 && dim < self.dim() ? picks_in(index.toTensor(), self.size(dim)) : std::nullopt;
+      if (found) picks[dim] = std::move(*found);
+      return found.has_value();
+    };
+    if (arguments[1].isInt()) {
+      add(arguments[1].toInt() + (arguments[1].toInt() < 0 ? self.dim() : 0), arguments[2]);
+      return picks;
+    }
+    // A mask of several dimensions moves the indices that follow it.
+    std::int64_t dim = 0;
+    for (const c10::IValue& index : arguments[1].toListRef()) {
+      if (!add(dim++, index)) break;
+    }
+    return picks;
   }
 
   // A kernel may resize an out= argument, which can move its bytes.
@@ -168,7 +202,7 @@ class HostCall {
       if (impl->sizes() != host.sizes() || impl->strides() != host.strides() ||
           impl->storage_offset() != host.storage_offset()) {
         impl->set_sizes_and_strides(host.sizes(), host.strides(), host.storage_offset());
-        accesses_.push_back(extent_of(pair.device, true));
+        accesses_.push_back(footprint_of(pair.device, true));
       }
     }
   }

@@ -11,6 +11,9 @@ struct OpTraits {
   bool indexes = false;        // its index tensors may be on the CPU, and a mask syncs
   bool syncs = false;          // the host needs a result
   bool floats_only = false;    // the CPU kernel takes integers, but CUDA's does not
+  bool picks =
+      false;  // uses only some of its first argument: (self, dim, index) or (self, indices)
+  bool checks_finite = false;  // is a loss scaler's check
 };
 
 // Runs an op on device tensors with its CPU kernel, on CPU tensors over the same bytes.

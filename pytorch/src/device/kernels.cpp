@@ -43,9 +43,12 @@ class RoutedKernel final : public c10::OperatorKernel {
     if (route_ == Route::host) return call_on_host(op, stack, traits_);
     if (route_ == Route::refuse) return refuse_cuda_only(op);
     const std::size_t count = op.schema().arguments().size();
-    if (route_ == Route::ignore) return torch::jit::drop(*stack, count);
-
     const c10::IValue* const arguments = stack->data() + (stack->size() - count);
+    if (route_ == Route::record) {
+      record_stream(arguments[0].toTensor().storage().data(), to_sim(arguments[1].toStream()));
+      return torch::jit::drop(*stack, count);
+    }
+
     c10::OptionalDeviceGuard guard;
     if (count != 0 && arguments[0].isTensor() && arguments[0].toTensor().is_cuda()) {
       guard.reset_device(arguments[0].toTensor().device());

@@ -15,7 +15,7 @@ enum class Route : std::uint8_t {
   host,    // call_on_host
   direct,  // the CPU entry takes device tensors as they are: a view, or a composite of other ops
   resize,  // direct, once the storage is large enough
-  ignore,  // nothing to do
+  record,  // is record_stream
   refuse,  // there is no way to run it
 };
 

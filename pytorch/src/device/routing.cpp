@@ -29,12 +29,18 @@ std::map<std::string, Way> special_ways() {
       "as_strided view _reshape_alias unfold view_as_real view_as_complex is_set_to "
       "set_.source_Storage set_.source_Storage_storage_offset set_.source_Tensor");
   add({Route::resize}, "resize_");
-  add({Route::ignore}, "record_stream");
+  add({Route::record}, "record_stream");
   // Composites that would pick a backend by device.
   add({Route::host}, "convolution _convolution convolution_backward");
   add({Route::host, {.mixes_devices = true}}, "_ctc_loss.Tensor _ctc_loss_backward.Tensor");
   add({Route::host, {.mixes_devices = true, .copies = true}}, "copy_");
-  add({Route::host, {.indexes = true}}, "index.Tensor index.Tensor_out _index_put_impl_");
+  add({Route::host, {.indexes = true, .picks = true}},
+      "index.Tensor index.Tensor_out _index_put_impl_");
+  add({Route::host, {.picks = true}},
+      "index_select index_select.out gather gather.out index_add_ index_copy_ index_reduce_ "
+      "index_fill_.int_Scalar index_fill_.int_Tensor scatter_.src scatter_.value scatter_add_ "
+      "scatter_reduce_.two");
+  add({Route::host, {.checks_finite = true}}, "_amp_foreach_non_finite_check_and_unscale_");
   add({Route::host, {.syncs = true}},
       "_local_scalar_dense equal nonzero nonzero.out masked_select masked_select.out bincount "
       "_unique _unique2 unique_dim unique_consecutive");

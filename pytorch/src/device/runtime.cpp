@@ -63,6 +63,8 @@ thread_local std::array<std::int64_t, sim::kMaxDevicesPerNode> thread_streams{};
 void forget_parent() {
   Process& self = process();
   self.context = nullptr;
+  self.thread_rank_devices = 0;
+  thread_rank = nullptr;
   self.address.seat.reset();
   self.main_thread = std::this_thread::get_id();
   self.bad_fork = self.used_devices;
@@ -124,6 +126,11 @@ void take_seat(int seat, int node) {
   process().address.node = node;
 }
 
+std::shared_ptr<sim::Context> join_as(int seat, int node) {
+  return std::make_shared<sim::Context>(sim::join_job(process().address.server, node, seat),
+                                        process().embedding);
+}
+
 int device_count() {
   if (thread_rank != nullptr) return thread_rank->context->topology().devices_per_node;
   return std::max<int>(process().address.devices, process().thread_rank_devices);
@@ -137,7 +144,7 @@ sim::Context& job_context() {
   Process& self = process();
   if (sim::Context* const context = job_context_if_joined()) return *context;
   TORCH_CHECK(
-      !self.address.server.empty(),
+      !self.address.server.empty() && self.thread_rank_devices == 0,
       "This thread is no rank, so it cannot use manyrank's devices. When ranks are threads, "
       "a thread that one of them starts is not part of it.");
   TORCH_CHECK(!self.bad_fork,
@@ -186,6 +193,10 @@ sim::Stream current_stream(c10::DeviceIndex device) {
 }
 
 void set_current_stream(sim::Stream stream) { thread_streams.at(stream.device) = stream.index; }
+
+void record_stream(const void* block, sim::Stream stream) {
+  if (sim::Context* const context = job_context_if_joined()) context->record_stream(block, stream);
+}
 
 sim::Stream pooled_stream(c10::DeviceIndex device) {
   return {resolve_device(device), 1 + rank_globals().pooled_streams++ % kPoolSize};

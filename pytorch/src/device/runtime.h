@@ -54,6 +54,8 @@ class ThreadRank {
 // still fork ranks, and can be configured again for another job.
 void configure(JobAddress address, std::shared_ptr<sim::Embedding> embedding);
 void take_seat(int seat, int node);
+// A context of its own in the configured job, for a ThreadRank.
+std::shared_ptr<sim::Context> join_as(int seat, int node);
 int device_count();
 
 // Joins the job on first use.
@@ -70,6 +72,9 @@ c10::DeviceIndex resolve_device(c10::DeviceIndex index);
 void set_current_device(c10::DeviceIndex index) noexcept;
 sim::Stream current_stream(c10::DeviceIndex device);
 void set_current_stream(sim::Stream stream);
+
+// Keeps a block from being given out again before the stream's work is done. Never throws.
+void record_stream(const void* block, sim::Stream stream);
 
 // One of 32 streams in turn, as PyTorch's pool gives them.
 sim::Stream pooled_stream(c10::DeviceIndex device);

@@ -70,6 +70,14 @@ std::optional<c10::DeviceIndex> Communicators::first_device() {
   return static_cast<c10::DeviceIndex>(channels_.begin()->second.communicator.device());
 }
 
+bool Communicators::has_failed() {
+  std::unique_lock lock(mutex_);
+  const std::map<Key, Channel> channels = channels_;
+  lock.unlock();
+  return std::ranges::any_of(
+      channels, [](const auto& entry) { return entry.second.communicator.has_failed(); });
+}
+
 void Communicators::wait_for_all() {
   std::unique_lock lock(mutex_);
   const std::map<Key, Channel> channels = channels_;

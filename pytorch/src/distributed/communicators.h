@@ -41,6 +41,7 @@ class Communicators {
   void adopt(const fakecomm::Communicator& communicator);
 
   [[nodiscard]] std::optional<c10::DeviceIndex> first_device();
+  [[nodiscard]] bool has_failed();
   void wait_for_all();
   void close(bool abort);
 

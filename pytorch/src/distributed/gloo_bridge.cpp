@@ -2,8 +2,8 @@
 
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
+#include "device/footprint.h"
 #include "device/runtime.h"
-#include "device/tensor_bytes.h"
 #include "distributed/nccl_backend.h"
 
 namespace manyrank::pytorch {
@@ -33,10 +33,10 @@ class BridgedWork final : public c10d::Work {
 };
 
 // Keeps the bytes alive for as long as Gloo holds the alias.
-at::Tensor on_host(const at::Tensor& tensor) {
+at::Tensor on_host(const at::Tensor& tensor, bool writes) {
   if (!tensor.is_cuda()) return tensor;
   const sim::Stream stream = current_stream(tensor.device().index());
-  const sim::Access access = extent_of(tensor, true);
+  const sim::Access access = footprint_of(tensor, writes);
   device_context().access(stream, "gloo", {&access, 1});
   const c10::Storage& storage = tensor.storage();
   c10::DataPtr bytes(
@@ -47,10 +47,10 @@ at::Tensor on_host(const at::Tensor& tensor) {
 }
 
 template <typename T>
-std::vector<T> on_host(const std::vector<T>& items) {
+std::vector<T> on_host(const std::vector<T>& items, bool writes) {
   std::vector<T> converted;
   converted.reserve(items.size());
-  for (const T& item : items) converted.push_back(on_host(item));
+  for (const T& item : items) converted.push_back(on_host(item, writes));
   return converted;
 }
 
@@ -127,7 +127,8 @@ class GlooBridge final : public c10d::Backend {
     return across(&Backend::alltoall, outputs, inputs, options);
   }
   WorkPtr send(Tensors& tensors, int peer, int tag) override {
-    return in_place(&Backend::send, tensors, peer, tag);
+    Tensors host = on_host(tensors, /*writes=*/false);
+    return c10::make_intrusive<BridgedWork>(gloo_->send(host, peer, tag), tensors);
   }
   WorkPtr recv(Tensors& tensors, int peer, int tag) override {
     return in_place(&Backend::recv, tensors, peer, tag);
@@ -140,14 +141,14 @@ class GlooBridge final : public c10d::Backend {
  private:
   template <typename Method, typename... Rest>
   WorkPtr in_place(Method method, const Tensors& tensors, Rest&... rest) {
-    Tensors host = on_host(tensors);
+    Tensors host = on_host(tensors, /*writes=*/true);
     return c10::make_intrusive<BridgedWork>((gloo_.get()->*method)(host, rest...), tensors);
   }
 
   template <typename Method, typename Out, typename In, typename... Rest>
   WorkPtr across(Method method, const Out& outputs, const In& inputs, Rest&... rest) {
-    Out host_outputs = on_host(outputs);
-    In host_inputs = on_host(inputs);
+    Out host_outputs = on_host(outputs, /*writes=*/true);
+    In host_inputs = on_host(inputs, /*writes=*/false);
     return c10::make_intrusive<BridgedWork>(
         (gloo_.get()->*method)(host_outputs, host_inputs, rest...), flattened(outputs));
   }

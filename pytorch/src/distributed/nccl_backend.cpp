@@ -74,7 +74,8 @@ WorkPtr NcclBackend::endCoalescing() {
   }
   NcclWork::Details all{.stream = works.back()->details().stream,
                         .holds_host = blocking_wait_,
-                        .sequence = sequence_};
+                        .sequence = sequence_,
+                        .is_watchful = blocking_wait_};
   for (const auto& work : works) {
     const NcclWork::Details& one = work->details();
     all.results.insert(all.results.end(), one.results.begin(), one.results.end());
@@ -101,7 +102,8 @@ WorkPtr NcclBackend::launch(Launch launch) {
       rank_, launch.type,
       NcclWork::Details{stream, std::move(launch.results), std::move(launch.kept),
                         holds_host && !Batch::of_this_thread().is_open(), ++sequence_,
-                        std::move(launch.afterwards)});
+                        std::move(launch.afterwards), blocking_wait_});
+  if (is_p2p(launch.calls.front().op)) work->protect_tensors();
   if (coalesced_) coalesced_->push_back(work);
   Batch::of_this_thread().add(channel.communicator, std::move(launch.calls), work);
   return work;

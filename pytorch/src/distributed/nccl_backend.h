@@ -29,7 +29,9 @@ class NcclBackend final : public c10d::Backend {
   void setTimeout(std::chrono::milliseconds timeout) override { options_->timeout = timeout; }
   void setSequenceNumberForGroup() override {}
   std::uint64_t getSequenceNumberForGroup() override { return sequence_; }
-  c10d::ErrorType getError() override { return c10d::ErrorType::SUCCESS; }
+  c10d::ErrorType getError() override {
+    return communicators_.has_failed() ? c10d::ErrorType::COMM_ERROR : c10d::ErrorType::SUCCESS;
+  }
 
   void eagerConnectSingleDevice(at::Device device) override;
   c10::intrusive_ptr<Backend> split(const c10::intrusive_ptr<c10d::Store>& store,

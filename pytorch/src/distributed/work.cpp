@@ -14,11 +14,26 @@ NcclWork::NcclWork(int rank, c10d::OpType type, Details details)
       future_(c10::make_intrusive<c10::ivalue::Future>(
           c10::ListType::ofTensors(), std::vector{to_torch(details_.stream).device()})) {}
 
+// ProcessGroupNCCL keeps the tensors of a dropped handle until its call has finished.
+NcclWork::~NcclWork() {
+  if (!is_waited_for_) protect_tensors();
+}
+
+void NcclWork::protect_tensors() const {
+  for (const Tensors* tensors : {&details_.results, &details_.kept}) {
+    for (const at::Tensor& tensor : *tensors) {
+      if (tensor.defined() && tensor.has_storage())
+        record_stream(tensor.storage().data(), details_.stream);
+    }
+  }
+}
+
 void NcclWork::launched(const sim::Event& end) {
-  end_ = end;
   // The future records its events on the current stream.
   const c10::StreamGuard on_stream(to_torch(details_.stream));
   if (details_.afterwards) std::exchange(details_.afterwards, {})();
+  end_ = end;
+  end_->include(job_context().record(details_.stream));
   future_->markCompleted(c10::IValue(details_.results));
 }
 
@@ -27,7 +42,8 @@ const sim::Event& NcclWork::end() const {
   return *end_;
 }
 
-bool NcclWork::isCompleted() { return end_ && job_context().query(*end_); }
+bool NcclWork::isCompleted() { return end_ && (job_context().query(*end_) || !isSuccess()); }
+bool NcclWork::isSuccess() const { return !end_ || !job_context().has_failed(*end_); }
 
 void NcclWork::synchronize() {
   // Inside a batch, a synchronous call is on the current stream and needs no order.
@@ -35,6 +51,7 @@ void NcclWork::synchronize() {
   job_context().wait(current_stream(static_cast<c10::DeviceIndex>(details_.stream.device)), *end_);
   {
     const std::lock_guard lock(mutex_);
+    is_waited_for_ = true;
     details_.kept.clear();
   }
   if (c10d::allow_inflight_collective_as_graph_input()) {
@@ -44,7 +61,13 @@ void NcclWork::synchronize() {
 
 bool NcclWork::wait(std::chrono::milliseconds timeout) {
   synchronize();
-  if (details_.holds_host || timeout != kNoTimeout) job_context().synchronize(end());
+  try {
+    if ((details_.holds_host && details_.is_watchful) || timeout != kNoTimeout)
+      job_context().synchronize_or_fail(end());
+  } catch (const sim::CommunicatorError& error) {
+    C10_THROW_ERROR(DistBackendError, std::string("NCCL error: ") + error.what());
+  }
+  if (details_.holds_host) job_context().synchronize(end());
   return true;
 }
 

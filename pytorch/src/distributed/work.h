@@ -19,16 +19,20 @@ class NcclWork final : public c10d::Work {
     bool holds_host = false;
     std::uint64_t sequence = 0;
     std::function<void()> afterwards;  // ops that follow the calls on their stream
+    bool is_watchful = false;          // holding the host, it raises if the communicator fails
   };
 
   NcclWork(int rank, c10d::OpType type, Details details);
+  ~NcclWork() override;
 
   // The calls have been queued, and `end` is the point after them.
   void launched(const sim::Event& end);
+  // As record_stream does, for all its tensors.
+  void protect_tensors() const;
   [[nodiscard]] const Details& details() const { return details_; }
 
   bool isCompleted() override;
-  bool isSuccess() const override { return true; }
+  bool isSuccess() const override;
   void synchronize() override;
   void blockCurrentStream() override { synchronize(); }
   bool wait(std::chrono::milliseconds timeout) override;
@@ -41,6 +45,7 @@ class NcclWork final : public c10d::Work {
 
   Details details_;
   std::optional<sim::Event> end_;
+  bool is_waited_for_ = false;
   c10::intrusive_ptr<c10::ivalue::Future> future_;
 };
 

@@ -1,6 +1,10 @@
 #include "python/embedding.h"
 
-#include <pybind11/pybind11.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <csignal>
+
+#include "device/runtime.h"
 
 namespace manyrank::pytorch {
 namespace {
@@ -22,15 +26,6 @@ py::object own(T* object) {
   return py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(object));
 }
 
-// The bytes of the path, which need not be UTF-8.
-std::string file_of(const py::object& frame) {
-  const py::object code = own(PyFrame_GetCode(as_frame(frame)));
-  PyObject* const name = reinterpret_cast<PyCodeObject*>(code.ptr())->co_filename;
-  const py::object bytes = own(PyUnicode_EncodeFSDefault(name));
-  if (!bytes) throw py::error_already_set();
-  return PyBytes_AsString(bytes.ptr());
-}
-
 }  // namespace
 
 FileGrade PythonEmbedding::grade(std::string_view file) const {
@@ -40,24 +35,73 @@ FileGrade PythonEmbedding::grade(std::string_view file) const {
   return FileGrade::user;
 }
 
+const PythonEmbedding::File& PythonEmbedding::file_of(const py::object& frame) {
+  constexpr std::size_t kMostFiles = 4096;  // generated code has a new name each time
+  const py::object code = own(PyFrame_GetCode(as_frame(frame)));
+  PyObject* const name = reinterpret_cast<PyCodeObject*>(code.ptr())->co_filename;
+  if (const auto known = files_.find(name); known != files_.end()) return known->second;
+  if (files_.size() >= kMostFiles) files_.clear();
+  // The bytes of the path, which need not be UTF-8.
+  const py::error_scope pending_exception;
+  const py::object bytes = own(PyUnicode_EncodeFSDefault(name));
+  const std::string path = bytes ? PyBytes_AsString(bytes.ptr()) : "<unknown>";
+  return files_[name] = {py::reinterpret_borrow<py::object>(name), path, grade(path)};
+}
+
+sim::Site PythonEmbedding::users_line() {
+  sim::Site site;
+  FileGrade best = FileGrade::framework;
+  for (py::object frame = own(PyThreadState_GetFrame(PyThreadState_Get())); frame;
+       frame = own(PyFrame_GetBack(as_frame(frame)))) {
+    const File& file = file_of(frame);
+    if (file.grade <= best) continue;
+    best = file.grade;
+    site = {file.path, PyFrame_GetLineNumber(as_frame(frame))};
+    if (best == FileGrade::user) break;
+  }
+  return site;
+}
+
 sim::Embedding::Caller PythonEmbedding::caller() {
   if (Py_IsInitialized() == 0) return {};
   const py::gil_scoped_acquire gil;
-  Caller caller{.bystanders = has_other_threads()};
-  FileGrade best = FileGrade::framework;
-  for (py::object frame = own(PyThreadState_GetFrame(PyThreadState_Get()));
-       frame && best != FileGrade::user; frame = own(PyFrame_GetBack(as_frame(frame)))) {
-    std::string file = file_of(frame);
-    if (const FileGrade found = grade(file); found > best) {
-      best = found;
-      caller.site = {std::move(file), PyFrame_GetLineNumber(as_frame(frame))};
-    }
-  }
-  return caller;
+  return {users_line(), !is_thread_rank() && has_other_threads()};
+}
+
+sim::Site PythonEmbedding::site(bool while_freeing) {
+  // A thread that Python does not know has no frames, and may be one that the GIL's holder awaits.
+  if (Py_IsInitialized() == 0 || PyGILState_GetThisThreadState() == nullptr) return {};
+  if (while_freeing && PyGILState_Check() == 0) return {};
+  const py::gil_scoped_acquire gil;
+  return users_line();
+}
+
+bool PythonEmbedding::is_in_backward() { return torch::autograd::get_current_graph_task_id() >= 0; }
+
+void PythonEmbedding::die() {
+  if (!is_thread_rank()) (void)std::raise(SIGKILL);
+}
+
+void PythonEmbedding::take_turns_with(py::object leave, py::object enter) {
+  leave_ = std::move(leave);
+  enter_ = std::move(enter);
 }
 
 void PythonEmbedding::block(const std::function<bool()>& attempt) {
   if (Py_IsInitialized() == 0) return Embedding::block(attempt);
+  if (!is_thread_rank()) return hold(attempt);
+  const py::gil_scoped_acquire gil;
+  leave_();
+  try {
+    hold(attempt);
+  } catch (...) {
+    enter_();
+    throw;
+  }
+  enter_();
+}
+
+void PythonEmbedding::hold(const std::function<bool()>& attempt) {
   std::optional<py::gil_scoped_release> released;
   if (PyGILState_Check() != 0) released.emplace();
   while (!attempt()) {

@@ -1,7 +1,10 @@
 #pragma once
 
+#include <pybind11/pybind11.h>
+
 #include <cstdint>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "manyrank/sim/link.h"
@@ -22,10 +25,30 @@ class PythonEmbedding final : public sim::Embedding {
   [[nodiscard]] FileGrade grade(std::string_view file) const;
 
   Caller caller() override;
+  sim::Site site(bool while_freeing) override;
+  bool is_in_backward() override;
+  void die() override;
   void block(const std::function<bool()>& attempt) override;
 
+  // When ranks are threads, one calls the first before it is held, and the second after.
+  void take_turns_with(pybind11::object leave, pybind11::object enter);
+
  private:
+  struct File {
+    pybind11::object name;  // keeps its address from being reused
+    std::string path;
+    FileGrade grade{};
+  };
+
+  // These need the GIL.
+  const File& file_of(const pybind11::object& frame);
+  sim::Site users_line();
+  static void hold(const std::function<bool()>& attempt);
+
   Prefixes prefixes_;
+  std::unordered_map<PyObject*, File> files_;
+  pybind11::object leave_;
+  pybind11::object enter_;
 };
 
 }  // namespace manyrank::pytorch

@@ -23,6 +23,7 @@ using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 void report_exit(int status) {
   if (sim::Context* const context = job_context_if_joined()) {
+    context->flush();
     context->post(sim::Exit{.number = status});
   }
 }
@@ -45,6 +46,9 @@ void bind_job(py::module_& module) {
     module.def("move_to_job", [embedding](std::string server, int devices, int node) {
       configure({std::move(server), devices, node}, embedding);
     });
+    module.def("take_turns_with", [embedding](py::object leave, py::object enter) {
+      embedding->take_turns_with(std::move(leave), std::move(enter));
+    });
     return py::cpp_function(
         [embedding](const std::string& file) { return static_cast<int>(embedding->grade(file)); });
   });
@@ -60,10 +64,27 @@ void bind_job(py::module_& module) {
                                   std::string traceback) {
     const auto kind =
         out_of_memory ? sim::FindingKind::out_of_memory : sim::FindingKind::rank_failed;
+    job_context().flush();
     job_context().post(
         sim::Fail{kind, std::move(error), {std::move(file), line}, std::move(traceback)});
   });
   module.def("report_exit", &report_exit);
+  module.def("declare_group", [](std::string world, int rank, int size, std::vector<int> members,
+                                 bool needs_outsiders) {
+    job_context().post(sim::DeclareGroup{{std::move(world), rank, size},
+                                         std::move(members),
+                                         job_context().caller_site(),
+                                         needs_outsiders});
+  });
+  module.def("inject", [](std::string_view kind, std::uint64_t at) {
+    job_context().inject(sim::Fault::kind_named(kind), at);
+  });
+  module.def("pause", [](int change) { job_context().post(sim::Pause{change}); });
+  module.def("take_turn", [] { job_context().take_turn(); });
+  module.def("offer_stack", [](int thread) { return job_context().offer_stack(thread); });
+  module.attr("STACK_SIGNAL") = sim::os::stack_signal();
+  // For the rest of the process, since its tensors may outlive the thread.
+  module.def("become_thread_rank", [](int seat, int node) { new ThreadRank(join_as(seat, node)); });
 }
 
 // Collects what the context hears of while a function runs, for tests of the access reports.

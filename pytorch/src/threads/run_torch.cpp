@@ -1,4 +1,5 @@
 #include <ATen/CPUGeneratorImpl.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
 #include <numeric>
@@ -20,9 +21,11 @@ constexpr const char* kWorld = "threads";
 
 class LibTorchEmbedding final : public sim::Embedding {
  public:
-  Caller caller() override {
-    return {sim::site_outside({"libtorch", "libc10", "libmanyrank", "libstdc++"})};
+  Caller caller() override { return {site(false)}; }
+  sim::Site site(bool /*while_freeing*/) override {
+    return sim::site_outside({"libtorch", "libc10", "libmanyrank", "libstdc++"});
   }
+  bool is_in_backward() override { return torch::autograd::get_current_graph_task_id() >= 0; }
 };
 
 // The job must outlive the context, which a tensor may keep beyond the run.
@@ -86,6 +89,10 @@ void TorchRank::with_seed(std::uint64_t seed, const std::function<void()>& build
   build();
 }
 
+void TorchRank::inject(Fault::Kind kind, std::uint64_t at) const {
+  pytorch::job_context().inject(kind, at);
+}
+
 std::int64_t TorchRank::memory_allocated() const { return stats_of(device_).bytes.current; }
 std::int64_t TorchRank::max_memory_allocated() const { return stats_of(device_).bytes.peak; }
 
@@ -104,26 +111,31 @@ Report run_torch(const Options& options, const std::function<void(TorchRank&)>& 
     pytorch::install_devices();
     pytorch::install_native_kernels();
   });
-  const auto job =
-      std::make_shared<sim::LocalJob>(topology, fakecomm::make_network(), options.timeout_seconds);
-  sim::run_threads(*job, options.ranks, [&](int index) {
-    const auto tenant = std::make_shared<Tenant>(job, index);
-    pytorch::ThreadRank seat({tenant, &tenant->context});
-    seat.globals.profile = options.profile;
-    tenant->context.post(sim::Identify{kWorld, index, options.ranks});
-    const auto device = static_cast<c10::DeviceIndex>(index % topology.devices_per_node);
-    pytorch::set_current_device(device);
-    const bool passed = sim::run_rank(tenant->context, index, [&](sim::Context&, int) {
-      pytorch::device_context();
-      TorchRank rank(index, options.ranks, {c10::kCUDA, device});
-      call_body(body, rank);
+  return run_jobs(options, [&](const Controls& controls) {
+    const auto job = std::make_shared<sim::LocalJob>(topology, fakecomm::make_network(),
+                                                     options.timeout_seconds, controls);
+    sim::run_threads(*job, options.ranks, [&](int index) {
+      const auto tenant = std::make_shared<Tenant>(job, index);
+      pytorch::ThreadRank seat({tenant, &tenant->context});
+      seat.globals.profile = options.profile;
+      tenant->context.post(sim::Identify{kWorld, index, options.ranks});
+      tenant->context.offer_stack();
+      const auto device = static_cast<c10::DeviceIndex>(index % topology.devices_per_node);
+      pytorch::set_current_device(device);
+      const bool passed = sim::run_rank(tenant->context, index, [&](sim::Context&, int) {
+        pytorch::device_context();
+        TorchRank rank(index, options.ranks, {c10::kCUDA, device});
+        call_body(body, rank);
+      });
+      tenant->context.post(sim::Exit{.number = passed ? 0 : 1});
     });
-    tenant->context.post(sim::Exit{.number = passed ? 0 : 1});
+    return job->report();
   });
-  return job->report();
 }
 
 Report check_parity(const Options& options, const Training& training, const Training& reference) {
+  if (options.explore != 0)
+    throw std::invalid_argument("parity records one run, so it cannot explore");
   const parity::ScratchFolder scratch;
   const auto record = [](const Options& job, const Training& body, const parity::Errand& errand) {
     return run_torch(job, [&](TorchRank& rank) {
@@ -133,6 +145,7 @@ Report check_parity(const Options& options, const Training& training, const Trai
   };
   Options alone = options;
   alone.ranks = alone.nodes = 1;
+  alone.controls = options.controls.rules_only();
   alone.device_memory = std::max(options.device_memory, Options().device_memory);
   const auto run_reference = [&](const parity::Errand& errand) {
     const Report report = record(alone, reference, errand);
@@ -140,7 +153,7 @@ Report check_parity(const Options& options, const Training& training, const Trai
   };
   Report report = record(options, training, {scratch.path() / "run"});
   parity::check(scratch.path() / "run", scratch.path(), {run_reference}, report.exit_status() != 0)
-      .add_to(report);
+      .add_to(report, options.controls.rules());
   return report;
 }
 

@@ -10,6 +10,8 @@
 #include <gtest/gtest-spi.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <iostream>
 #include <map>
 #include <mutex>
 #include <optional>
@@ -73,11 +75,15 @@ inline Report run_in_test(const Options& options, const std::function<void(Rank&
   return report;
 }
 
-// Fails the test unless the run's first finding is of the expected kind, or there is none.
+// Fails the test unless the run's first finding is of the expected kind, or there is none. A
+// warning can be expected too. Others are only printed.
 inline void expect_findings(const Report& report, std::optional<FindingKind> expected,
                             const char* file, int line) {
   const auto found =
       report.findings.empty() ? std::nullopt : std::optional(report.findings[0].kind);
+  if (!found && expected && std::ranges::count(report.warnings, *expected, &Finding::kind) != 0)
+    return;
+  if (found == expected && !report.warnings.empty()) std::cerr << report.to_text();
   if (found == expected) return;
   ADD_FAILURE_AT(file, line) << "With " << sim::counted(report.ranks, "rank") << ", expected "
                              << (expected ? name_of(*expected) : "no finding") << ", but:\n"

@@ -46,7 +46,7 @@ class Rank {
 
   // A copy in device memory, which lasts until the run ends or cudaFree.
   template <typename T>
-  [[nodiscard]] T* upload(const std::vector<T>& values) const {
+  [[nodiscard, gnu::always_inline]] T* upload(const std::vector<T>& values) const {
     return static_cast<T*>(upload_bytes(values.data(), values.size() * sizeof(T)));
   }
   // Waits for stream(), then copies from device memory.
@@ -59,6 +59,8 @@ class Rank {
     return values;
   }
 
+  // Makes a fault strike this rank at its `at`-th NCCL call, or allocation, from now.
+  void inject(Fault::Kind kind, std::uint64_t at = 1) const;
   // Ends the job with a rank-failed finding.
   void fail(const std::string& error, const std::string& file = {}, int line = 0) const;
   // For manyrank's own C++ interfaces, such as fakecomm::Communicator.

@@ -93,9 +93,11 @@ class Session {
   }
 
   void* allocate(Kind kind, int device, std::size_t size);
+  // From the pool of a stream, and in its order.
+  void* allocate(sim::Stream stream, std::size_t size);
   // The block that holds this byte.
   std::optional<Block> find(const void* pointer);
-  void free(const Block& block);
+  void free(const Block& block, std::optional<sim::Stream> pool = {});
   void free_all_on(int device);
 
   // A blocking stream takes turns with the device's default stream.

@@ -66,6 +66,9 @@ class Communicator {
   // Ends unfinished calls likewise, but stays: the members can still split it.
   void revoke() const;
 
+  // Whether a fault on demand keeps one of this rank's calls from finishing.
+  [[nodiscard]] bool has_failed() const { return context_->has_failed(lane_); }
+
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] int device() const { return device_; }
@@ -107,6 +110,8 @@ class Group {
   void add(const Communicator& communicator, sim::Stream stream, Call call);
   // Queues the calls, empties the group, and returns the point after them.
   sim::Event launch();
+  // See sim::Transfer.
+  void allow_timing_only() { transfer_.may_be_timing_only = true; }
 
  private:
   sim::Context* context_ = nullptr;

@@ -38,6 +38,8 @@ std::string_view name_of(ReduceOp op);
 ElementBits to_element(DataType type, double value);
 // Exact, except for integers beyond 2^53.
 double from_element(DataType type, ElementBits bits);
+// Of `count` elements. Integers always are.
+bool all_finite(DataType type, const std::byte* data, std::size_t count);
 // The most that one rounding changes a normal value, relative to it. Zero for integers.
 double unit_roundoff(DataType type);
 

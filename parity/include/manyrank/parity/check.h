@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "manyrank/parity/recorder.h"
+#include "manyrank/sim/controls.h"
 #include "manyrank/sim/report.h"
 
 namespace manyrank::parity {
@@ -34,7 +35,7 @@ struct Verdict {
   // The table, and then the findings.
   [[nodiscard]] std::string to_text() const;
   // Puts the findings before the report's own, and adds the table.
-  void add_to(sim::Report& report) const;
+  void add_to(sim::Report& report, const std::vector<sim::Rule>& rules = {}) const;
 };
 
 struct Reference {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -22,6 +23,8 @@ class Explanation {
   void add(int rank, const Site& where, std::string what, bool odd_one = false);
   [[nodiscard]] Finding finish(FindingKind kind, std::string_view headline,
                                std::string_view advice) const;
+  // The rows alone, each after a newline.
+  [[nodiscard]] std::string table(int indent, std::size_t most_rows) const;
 
  private:
   struct Row {
@@ -30,7 +33,10 @@ class Explanation {
     std::string what;
     bool odd_one;
   };
+  [[nodiscard]] std::vector<Row> relative_rows() const;
+
   std::vector<Row> rows_;
+  std::map<std::pair<Site, std::string>, std::size_t> row_of_;
   std::vector<RankSite> sites_;
 };
 

@@ -37,6 +37,8 @@ class Fabric {
   virtual void start(Engine& engine, TransferId transfer, const Submit& request) = 0;
   // Forgets a started transfer.
   virtual void cancel(TransferId transfer) = 0;
+  // That member fails. Each call that needs it, now or later, gets Engine::mark_broken.
+  virtual void sever(Engine& /*engine*/, ContextId /*context*/, LaneId /*lane*/) {}
 
   [[nodiscard]] virtual std::vector<StuckCall> explain(const Engine& engine,
                                                        TransferId transfer) const = 0;

@@ -17,6 +17,8 @@ struct ServerOptions {
   // Whether a finding wakes the held ranks with JobAborted. If not, the owner must end them.
   bool release_ranks = true;
   double stall_seconds = 600;  // PyTorch's own timeout for NCCL; 0 turns the watchdog off
+  Controls controls;
+  bool stalls_when_idle = false;  // also if no call is unfinished
 };
 
 // Hosts the engine for ranks that are processes. They reach it over a local socket, and it
@@ -34,6 +36,7 @@ class JobServer {
   [[nodiscard]] const std::string& address() const;
   // A descriptor that becomes readable when a finding has ended the job.
   [[nodiscard]] int verdict_fd() const;
+  [[nodiscard]] bool has_verdict() const;
   [[nodiscard]] Report report() const;
   // The owner, as their parent, says how the seated ranks end.
   void rank_exited(int seat, Exit exit);

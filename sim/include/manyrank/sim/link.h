@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "manyrank/sim/device_memory.h"
+#include "manyrank/sim/os.h"
 #include "manyrank/sim/request.h"
 #include "manyrank/sim/topology.h"
 
@@ -13,6 +14,11 @@ namespace manyrank::sim {
 
 // Thrown in a rank that waits after a finding has ended the job. The text is the finding's.
 class JobAborted : public std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// Thrown by a watchful wait, once a fault has made a communicator fail.
+class CommunicatorError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
@@ -33,6 +39,8 @@ struct Membership {
   Topology topology;
   int node = 0;
   DeviceMemory memory;
+  Controls controls;
+  os::Fd stack_file;  // where a process writes its stack; see OfferStack
 };
 
 // What a context needs from the language that it serves.
@@ -46,6 +54,12 @@ class Embedding {
   virtual ~Embedding() = default;
 
   virtual Caller caller() { return {}; }
+  // The caller's site alone, for every op. While memory is freed, any lock may be held, so it must
+  // then take none, and may give up.
+  virtual Site site(bool /*while_freeing*/) { return {}; }
+  virtual bool is_in_backward() { return false; }
+  // Ends the rank at once, if it is a process. Otherwise all its calls fail from now on.
+  virtual void die() {}
   // Calls `attempt` until it returns true, letting the program's other threads run meanwhile.
   // May throw between attempts, as on an interrupt.
   virtual void block(const std::function<bool()>& attempt) {

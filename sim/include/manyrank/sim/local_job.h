@@ -26,7 +26,8 @@ class Doorbell {
 class LocalJob {
  public:
   // With `stall_seconds` of 0 there is no watchdog.
-  LocalJob(const Topology& topology, std::unique_ptr<Fabric> fabric, double stall_seconds);
+  LocalJob(const Topology& topology, std::unique_ptr<Fabric> fabric, double stall_seconds,
+           const Controls& controls = {});
   ~LocalJob();
 
   // The rank must post an Exit when it ends. With no doorbell, it sleeps as a thread does.
@@ -42,7 +43,8 @@ class LocalJob {
 
 using RankBody = std::function<void(Context& context, int rank)>;
 
-// Runs `body` as one rank and tells the engine of an exception that leaves it. False if one did.
+// Runs `body` as one rank, in its turn, and tells the engine of an exception that leaves it. False
+// if one did.
 bool run_rank(Context& context, int rank, const RankBody& body);
 
 // Calls `live` on a thread for each rank, and returns when all have ended.

@@ -83,6 +83,19 @@ std::vector<void*> call_stack();
 // What a program writes to standard output; nothing if it cannot run.
 std::string output_of(const std::vector<std::string>& command);
 
+// The signal that asks a thread for its stack.
+int stack_signal();
+// On that signal, a thread appends a line "@OFFSET BINARY" for each of its frames to the file.
+void write_stack_on_signal(int file);
+// False if the thread is gone.
+bool signal_thread(int process, int thread, int signal);
+int thread_id();
+void seek(const Fd& file, std::size_t offset);
+
+// The CPU time of the calling thread, and of a process.
+double thread_cpu_seconds();
+double process_cpu_seconds(int process);
+
 // False only if this process has never had a second thread.
 bool has_had_threads();
 std::string signal_name(int signal);

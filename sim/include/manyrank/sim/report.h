@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <set>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -24,10 +25,18 @@ enum class FindingKind : std::uint8_t {
   replica_divergence,
   parity_mismatch,
   not_comparable,
+  stream_race,
+  use_after_free,
+  order_hazard,
+  foreign_device,
+  overflow,
 };
 
 // The kind as users see it, such as "collective-mismatch".
 std::string_view name_of(FindingKind kind);
+std::span<const std::string_view> kind_names();
+// Throws std::invalid_argument.
+FindingKind kind_named(std::string_view name);
 
 struct RankSite {
   int rank = 0;
@@ -36,13 +45,13 @@ struct RankSite {
   auto operator<=>(const RankSite&) const = default;
 };
 
-// A mistake in the user's program. Every kind is an error and ends the job.
+// A mistake in the user's program.
 struct Finding {
   FindingKind kind{};
   std::vector<int> ranks;
   std::string message;  // a headline, what each rank did, and what to do about it
   std::vector<RankSite> sites;
-  std::string traceback;
+  std::string traceback;  // for a stall, every rank's stack
 };
 
 // What a check outside the engine adds to a report.
@@ -54,18 +63,26 @@ struct Section {
 
 struct Report {
   int ranks = 0;
-  std::vector<Finding> findings;  // root cause first
+  std::vector<Finding> findings;  // the errors, root cause first
   std::uint64_t checked_calls = 0;
   std::set<std::string> unchecked_groups;
   std::set<std::string> notices;
   bool interrupted = false;
   std::vector<Section> sections;
+  std::vector<Finding> warnings;
+  std::set<std::string> silenced;  // each as "KIND at SITE"
+  std::string trace;               // if one was asked for, as Chrome's trace events
 
   // 0 clean, 1 the program failed, 3 any other finding.
   [[nodiscard]] int exit_status() const;
   [[nodiscard]] std::string to_json() const;
   // The findings and a summary, for a terminal.
   [[nodiscard]] std::string to_text() const;
+  // One page that needs nothing else. It quotes the source files that the findings name.
+  [[nodiscard]] std::string to_html() const;
+  // Writes those whose path is not empty. Returns a line for each that could not be written.
+  [[nodiscard]] std::string write(const std::string& json_path, const std::string& trace_path,
+                                  const std::string& html_path) const;
 };
 
 // Begins with the kind.

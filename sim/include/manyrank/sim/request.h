@@ -7,8 +7,10 @@
 #include <variant>
 #include <vector>
 
+#include "manyrank/sim/controls.h"
 #include "manyrank/sim/ids.h"
 #include "manyrank/sim/report.h"
+#include "manyrank/sim/stream.h"
 
 namespace manyrank::sim {
 
@@ -34,8 +36,11 @@ struct Submit {
   std::vector<LaneId> lanes;
   SiteId site{};
   Bytes payload;
+  int device = -1;      // of its streams, if it is on any
+  bool severs = false;  // it has no payload, and makes the communicators of its lanes fail
   static auto fields(auto& self) {
-    return std::tie(self.ticket, self.after, self.lanes, self.site, self.payload);
+    return std::tie(self.ticket, self.after, self.lanes, self.site, self.payload, self.device,
+                    self.severs);
   }
 };
 
@@ -43,6 +48,9 @@ enum class Hold : std::uint8_t {
   host_sync,   // a real GPU would hold the host here too
   queue_full,  // likewise
   tensor_op,   // only our devices do: they cannot queue an op behind a transfer
+  watchful,    // a host sync that ends too when a communicator fails
+  verdict,     // after a Flag: for good, if that has turned out to be an error
+  withdrawn,
 };
 
 // Holds a thread until the transfers have finished. With no tickets, it only fetches news.
@@ -103,8 +111,93 @@ struct Exit {
   int number = 0;
 };
 
+// A mistake that the context has found in its own work, and after which it could go on.
+struct Flag {
+  struct Row {
+    SiteId site{};
+    std::string what;
+    static auto fields(auto& self) { return std::tie(self.site, self.what); }
+  };
+
+  FindingKind kind{};
+  std::string headline;
+  std::vector<Row> rows;
+  std::string advice;
+  bool is_warning = false;
+  static auto fields(auto& self) {
+    return std::tie(self.kind, self.headline, self.rows, self.advice, self.is_warning);
+  }
+};
+
+// The context creates its next process group, in a call that all ranks of the world must make.
+struct DeclareGroup {
+  Identify self;
+  std::vector<int> members;
+  SiteId site{};
+  bool needs_outsiders = false;  // its members wait for the other ranks too
+  static auto fields(auto& me) {
+    return std::tie(me.self, me.members, me.site, me.needs_outsiders);
+  }
+};
+
+// The context's first allocation on a device.
+struct UseDevice {
+  int node = 0;
+  int device = 0;
+  SiteId site{};
+};
+
+// A loss scaler has looked for values that are not finite.
+struct CheckFinite {};
+
+// The context has asked for a fault of its own. The job must not end without it.
+struct ExpectFault {
+  Fault fault;
+};
+
+// The context has come to the call of a fault. The next reply says whether it strikes.
+struct Tempt {
+  Fault fault;
+  SiteId site{};
+};
+
+// A debugger has taken (+1) or released (-1) a thread, so time says nothing.
+struct Pause {
+  int change = 0;
+};
+
+// On os::stack_signal() this thread writes its stack; see stacks.h. Only hosts read this.
+struct OfferStack {
+  int process = 0;
+  int thread = 0;
+};
+
+// For the timeline: a transfer, or ops that follow each other at one site.
+struct Span {
+  Stream stream;
+  Step step{};  // its last
+  Ticket ticket{};
+  SiteId site{};
+  std::string name;
+  bool backward = false;
+  std::int64_t memory = 0;  // the most that the context had on the device
+  double seconds = 0;
+  std::vector<Event::Entry> after;
+  static auto fields(auto& self) {
+    return std::tie(self.stream, self.step, self.ticket, self.site, self.name, self.backward,
+                    self.memory, self.seconds, self.after);
+  }
+};
+
+struct AddSpans {
+  int node = 0;
+  std::vector<Span> spans;
+  static auto fields(auto& self) { return std::tie(self.node, self.spans); }
+};
+
 using Request = std::variant<DefineSite, Identify, Submit, Await, Withdraw, Cancel, CountThread,
-                             NoteUnchecked, Notice, Fail, Exit>;
+                             NoteUnchecked, Notice, Fail, Exit, Flag, DeclareGroup, UseDevice,
+                             CheckFinite, ExpectFault, Tempt, Pause, OfferStack, AddSpans>;
 
 struct Completion {
   Ticket ticket{};
@@ -117,7 +210,11 @@ struct Reply {
   WaitId id{};
   std::vector<Completion> finished;  // all that no earlier reply has named
   std::string abort_reason;          // not empty once a finding has ended the job
-  static auto fields(auto& self) { return std::tie(self.id, self.finished, self.abort_reason); }
+  std::vector<Ticket> broken;        // all that a failed communicator keeps from finishing
+  bool struck = false;               // see Tempt
+  static auto fields(auto& self) {
+    return std::tie(self.id, self.finished, self.abort_reason, self.broken, self.struck);
+  }
 };
 
 }  // namespace manyrank::sim

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "manyrank/sim/access.h"
 #include "manyrank/sim/ids.h"
 
 namespace manyrank::sim {
@@ -17,49 +18,44 @@ struct Stream {
   auto operator<=>(const Stream&) const = default;
 };
 
-// A point in a stream, as a CUDA event records it. Tensor ops run at once, so only transfers can
-// be unfinished, and those of one stream finish in order: a point is the last transfer of each
-// stream that comes before it.
+// A context numbers its ops and transfers from 1, in program order.
+enum class Step : std::uint64_t {};
+
+// A point in a stream, as a CUDA event records it: for each stream, the last step that comes before
+// the point, and the last transfer. Tensor ops run at once, so only transfers can be unfinished.
 class Event {
  public:
   struct Entry {
     Stream stream;
     Ticket ticket{};
+    Step step{};
   };
 
-  void include(Stream stream, Ticket ticket) {
-    const auto found = std::ranges::find(entries_, stream, &Entry::stream);
-    if (found == entries_.end()) {
-      entries_.push_back({stream, ticket});
+  void include(Stream stream, Ticket ticket, Step step = {}) {
+    const auto found = std::ranges::lower_bound(entries_, stream, {}, &Entry::stream);
+    if (found == entries_.end() || found->stream != stream) {
+      entries_.insert(found, {stream, ticket, step});
     } else {
-      found->ticket = std::max(found->ticket, ticket);
+      *found = {stream, std::max(found->ticket, ticket), std::max(found->step, step)};
     }
   }
   void include(const Event& other) {
-    for (const Entry& entry : other.entries_) include(entry.stream, entry.ticket);
+    for (const Entry& entry : other.entries_) include(entry.stream, entry.ticket, entry.step);
   }
+  // Whether all transfers before the other point are before this one.
   [[nodiscard]] bool covers(const Event& other) const {
     return std::ranges::all_of(other.entries_, [&](const Entry& entry) {
-      const auto found = std::ranges::find(entries_, entry.stream, &Entry::stream);
-      return found != entries_.end() && found->ticket >= entry.ticket;
+      return last_of(entry.stream).ticket >= entry.ticket;
     });
+  }
+  [[nodiscard]] Entry last_of(Stream stream) const {
+    const auto found = std::ranges::lower_bound(entries_, stream, {}, &Entry::stream);
+    return found != entries_.end() && found->stream == stream ? *found : Entry{stream};
   }
   [[nodiscard]] const std::vector<Entry>& entries() const { return entries_; }
 
  private:
-  std::vector<Entry> entries_;
-};
-
-// Bytes of device memory that an op or a transfer reads or writes.
-struct Access {
-  Address begin{};
-  std::uint64_t size = 0;
-  bool writes = false;
-
-  [[nodiscard]] bool conflicts_with(const Access& other) const {
-    return (writes || other.writes) && size != 0 && other.size != 0 &&
-           begin < other.begin + other.size && other.begin < begin + size;
-  }
+  std::vector<Entry> entries_;  // by stream
 };
 
 }  // namespace manyrank::sim

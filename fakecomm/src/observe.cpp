@@ -1,0 +1,48 @@
+#include "observe.h"
+
+#include <fmt/format.h>
+
+#include "mismatch.h"
+#include "traffic.h"
+
+namespace manyrank::fakecomm {
+
+void announce_collective(sim::Engine& engine, const Clique& clique,
+                         std::span<const int> overflowed) {
+  sim::Match match{
+      .communicator = clique.id, .number = clique.collectives_done + 1, .where = clique.where()};
+  std::vector<const Call*> calls;
+  for (const Member& member : clique.members) {
+    const Posted& posted = member.collectives.front();
+    match.parties.push_back({posted.transfer, member.job_rank, posted.call.site});
+    calls.push_back(&posted.call);
+  }
+  match.calls = {describe(clique, *calls.front())};
+  for (const int rank : overflowed) {
+    const Member& member = clique.members[rank];
+    engine.note_overflow(
+        member.context,
+        {sim::FindingKind::overflow,
+         fmt::format("a reduction of finite {} values is not finite", name_of(calls[rank]->type)),
+         {{member.job_rank, engine.site(member.context, calls[rank]->site),
+           match.calls[0] + match.where}},
+         "Divide before summing, or reduce in a wider type."});
+  }
+  if (engine.wants_timeline()) add_collective_traffic(clique, calls, match);
+  engine.matched(std::move(match));
+}
+
+void announce_pair(sim::Engine& engine, const Clique& clique, int from, const Posted& send, int to,
+                   const Posted& receive) {
+  const Member& sender = clique.members[from];
+  const Member& receiver = clique.members[to];
+  sim::Match match{.parties = {{send.transfer, sender.job_rank, send.call.site},
+                               {receive.transfer, receiver.job_rank, receive.call.site}},
+                   .calls = {describe(clique, send.call), describe(clique, receive.call)},
+                   .communicator = clique.id,
+                   .where = clique.where()};
+  if (engine.wants_timeline()) add_pair_traffic(sender, receiver, send.call, match);
+  engine.matched(std::move(match));
+}
+
+}  // namespace manyrank::fakecomm

@@ -1,0 +1,121 @@
+"""The globals that ranks cannot share. When they are threads, each swaps in its own."""
+
+import copy
+import importlib
+import os
+import random
+import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.distributed import distributed_c10d as c10d
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import _random as dtensor_random
+from torch.nn.modules import module as nn_module
+from torch.nn.parallel import DistributedDataParallel
+
+from manyrank.device import distributed, failures
+
+GROUP_GLOBALS = (
+    "_pg_map _pg_names _pg_group_ranks _pg_backend_config _group_count _tags_to_pg _pg_to_tag"
+    " _backend _default_pg_init_method"
+)
+
+
+@dataclass(frozen=True)
+class Slot:
+    get: Callable[[], Any]
+    put: Callable[[Any], object]
+    fresh: Callable[[Any], Any] = lambda value: value  # a new rank's, from the process's own
+
+
+def all_slots() -> list[Slot]:
+    flags = torch._C
+    hooks = [name for name in vars(nn_module) if name.startswith("_global_")]
+    modules = UserModules()
+    slots = [
+        Slot(torch.default_generator.get_state, torch.default_generator.set_state),
+        Slot(random.getstate, random.setstate),
+        Slot(lambda: dict(os.environ._data), _put_environment),  # type: ignore[attr-defined]
+        Slot(os.getcwd, os.chdir),
+        Slot(modules.take, sys.modules.update),
+        Slot(
+            torch.get_default_dtype, _if_changed(torch.get_default_dtype, torch.set_default_dtype)
+        ),
+        Slot(
+            lambda: (
+                flags._get_deterministic_algorithms(),
+                flags._get_deterministic_algorithms_warn_only(),
+            ),
+            lambda mode: flags._set_deterministic_algorithms(mode[0], warn_only=mode[1]),
+        ),
+        Slot(
+            lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
+            lambda mode: torch.set_anomaly_enabled(*mode),
+        ),
+        *_attributes(sys, "argv path stdout stderr"),
+        *_attributes(warnings, "filters"),
+        # A rank may be held while it imports a module that the others import too.
+        *_attributes(importlib._bootstrap, "_module_locks"),
+        *_attributes(torch.cuda, "default_generators"),
+        *_attributes(c10d, GROUP_GLOBALS),
+        *_attributes(c10d._world, " ".join(vars(c10d._world))),
+        *_attributes(distributed.World, "name"),
+        *_attributes(dtensor_random, "_rng_tracker"),
+        *_attributes(DTensor._op_dispatcher, "_custom_op_handlers"),
+        *_attributes(DistributedDataParallel, "_active_ddp_module"),
+        *_attributes(nn_module, " ".join(hooks)),
+    ]
+    if numpy_random := sys.modules.get("numpy.random"):
+        slots.append(Slot(numpy_random.get_state, numpy_random.set_state))
+    return slots
+
+
+class UserModules:
+    """Each rank imports the user's modules for itself. Installed ones are shared."""
+
+    def __init__(self) -> None:
+        self._shared = set(sys.modules) - {"__main__", "__mp_main__"}
+
+    def take(self) -> dict[str, ModuleType]:
+        own = {}
+        for name in sys.modules.keys() - self._shared:
+            if name in ("__main__", "__mp_main__") or _is_users(sys.modules[name]):
+                own[name] = sys.modules.pop(name)
+            else:
+                self._shared.add(name)
+        return own
+
+
+def _is_users(module: object) -> bool:
+    if not isinstance(module, ModuleType):
+        return False
+    file = vars(module).get("__file__") or next(iter(vars(module).get("__path__", ())), "")
+    return bool(file) and not file.endswith(".so") and failures.is_users_file(file)
+
+
+def _attributes(owner: object, names: str) -> list[Slot]:
+    def slot(name: str) -> Slot:
+        return Slot(
+            lambda: getattr(owner, name),
+            lambda value: setattr(owner, name, value),
+            lambda value: copy.copy(value) if isinstance(value, dict | list) else value,
+        )
+
+    return [slot(name) for name in names.split() if hasattr(owner, name)]
+
+
+def _if_changed(get: Callable[[], Any], put: Callable[[Any], object]) -> Callable[[Any], object]:
+    return lambda value: value == get() or put(value)
+
+
+def _put_environment(wanted: dict[bytes, bytes]) -> None:
+    present = os.environ._data  # type: ignore[attr-defined]
+    for name in present.keys() - wanted.keys():
+        del os.environb[name]
+    for name, value in wanted.items() - present.items():
+        os.environb[name] = value

@@ -1,0 +1,98 @@
+"""The `manyrank` marker. pytest always loads this module, so it imports the rest only at need."""
+
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+# The hidden fixture through which a marker's sizes become parameters.
+LAYOUT = "_manyrank_layout"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("manyrank", "tests on virtual GPUs")
+    group.addoption(
+        "--manyrank-backend",
+        choices=["virtual", "nccl", "gloo"],
+        default="virtual",
+        help="Run marked tests on virtual GPUs, on real GPUs over real NCCL, or on the CPU over Gloo.",
+    )
+    group.addoption("--manyrank-threads", action="store_true", help="Make the ranks threads.")
+    group.addoption("--manyrank-serial", action="store_true", help="Run one rank at a time.")
+    group.addoption("--manyrank-seed", type=int, metavar="N", help="The seed of that order.")
+    group.addoption("--manyrank-explore", type=int, metavar="K", help="Try K serial orders.")
+    group.addoption("--manyrank-html", metavar="FOLDER", help="Write a page for each test there.")
+    for name, text in {
+        "silence": "Findings to leave out, each as KIND[@FILE[:LINE]].",
+        "warn": "Errors to make warnings.",
+        "fatal": "Warnings to make errors; 'warnings' is all of them.",
+        "preload": "Modules to import once, and not in each rank of each test.",
+    }.items():
+        parser.addini(f"manyrank_{name}", text, type="args")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "manyrank(*sizes, nodes=1, finds=None, **options): run the test's body on that many ranks."
+        " `finds` is the kind of finding to expect, and the options are those of manyrank.run.",
+    )
+    if config.getoption("manyrank_backend") == "nccl":
+        from manyrank.api import gpu_count
+
+        if gpu_count() == 0:
+            raise pytest.UsageError("--manyrank-backend=nccl needs real GPUs, but torch sees none")
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    marker = metafunc.definition.get_closest_marker("manyrank")
+    if marker is None:
+        return
+    from manyrank.marked_test import layouts_of
+
+    layouts = layouts_of(marker)
+    if len(layouts) > 1:
+        metafunc.fixturenames.append(LAYOUT)
+        metafunc.parametrize(LAYOUT, layouts, ids=str)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
+    # Otherwise its body would run once, on no rank, and might pass.
+    if item.get_closest_marker("manyrank") and type(item).runtest is not pytest.Function.runtest:
+        pytest.fail("the manyrank marker works on test functions, not on a TestCase", pytrace=False)
+    return (yield)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
+    __tracebackhide__ = True
+    if pyfuncitem.get_closest_marker("manyrank") is None:
+        return None
+    from manyrank.marked_test import MarkedTest
+
+    MarkedTest(pyfuncitem).run()
+    return True
+
+
+@pytest.fixture
+def rank(request: pytest.FixtureRequest) -> object:
+    """In a test with the manyrank marker, the rank that runs the body."""
+    from manyrank.marked_test import NoRankYet
+
+    _require_marker(request)
+    return NoRankYet()
+
+
+@pytest.fixture
+def world_size(request: pytest.FixtureRequest) -> int:
+    """The number of ranks of a test with the manyrank marker."""
+    from manyrank.marked_test import layout_of
+
+    _require_marker(request)
+    return layout_of(request.node).ranks
+
+
+def _require_marker(request: pytest.FixtureRequest) -> None:
+    if request.node.get_closest_marker("manyrank") is None:
+        pytest.fail(f"'{request.fixturename}' needs @pytest.mark.manyrank(N)", pytrace=False)

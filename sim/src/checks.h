@@ -1,0 +1,42 @@
+#pragma once
+
+// The parts of the engine that only watch, or only choose.
+
+#include <random>
+
+#include "device_claims.h"
+#include "docket.h"
+#include "fault_plan.h"
+#include "group_log.h"
+#include "history.h"
+#include "manyrank/sim/engine.h"
+#include "order_check.h"
+#include "timeline.h"
+
+namespace manyrank::sim {
+
+struct Engine::Checks {
+  Checks(const Controls& controls, bool gathers)
+      : gathers(gathers && !controls.serial),
+        serial(controls.serial),
+        draws(controls.seed),
+        docket(controls.rules()),
+        faults(controls.fault_list()) {
+    if (controls.wants_timeline()) timeline.emplace();
+  }
+
+  bool gathers;  // whether an error waits for the other ranks; see Docket
+  bool serial;
+  std::mt19937_64 draws;
+
+  Docket docket;
+  FaultPlan faults;
+  History history;
+  OrderCheck order;
+  GroupLog groups;
+  DeviceClaims devices;
+  std::map<Docket::Key, std::map<ContextId, Remark>> overflows;  // that no scaler has seen yet
+  std::optional<Timeline> timeline;
+};
+
+}  // namespace manyrank::sim

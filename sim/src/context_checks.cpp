@@ -1,0 +1,75 @@
+// How a context feeds its Shadow and its SpanLog, and reports what they find.
+
+#include "manyrank/sim/context.h"
+#include "shadow.h"
+#include "span_log.h"
+#include "stream_check.h"
+
+namespace manyrank::sim {
+
+void Context::free(Stream stream, std::byte* block) {
+  {
+    const Lock lock(mutex_);
+    shadow_->set_home(address_of(block), stream);
+  }
+  free(block);
+}
+
+void Context::record_stream(const void* block, Stream stream) {
+  const Lock lock(mutex_);
+  shadow_->protect(address_of(block), stream);
+}
+
+void Context::check_new_block(Lock& lock, std::byte* block, std::size_t size, int device,
+                              std::optional<Stream> home) {
+  shadow_->add_block(address_of(block), size, home);
+  std::vector<Shadow::Grave> graves;
+  if (home) graves = shadow_->dig(*home, {streams_[*home].tail, host_});
+  const bool is_first = devices_used_.insert(device).second;
+  if (graves.empty() && !is_first) return;
+
+  lock.unlock();
+  const SiteId site = intern(embedding_->site(/*while_freeing=*/false));
+  if (is_first) post(UseDevice{node_, device, site});
+  lock.lock();
+  for (const Shadow::Grave& grave : graves) raise(lock, {reuse_of(grave, home.value(), site)});
+}
+
+std::vector<Flag> Context::note_uses(Stream stream, Step step, std::string_view what, SiteId site,
+                                     std::span<const Access> accesses, const Event& tail,
+                                     bool is_transfer) {
+  std::vector<Flag> races;
+  what = shadow_->remember(what);
+  for (const Access& access : accesses) {
+    const Shadow::Use use{access, stream, step, site, what, is_transfer};
+    const auto rival = shadow_->add_use(use, {tail, host_});
+    if (rival && races.empty()) races.push_back(race_between(*rival, use));
+  }
+  return races;
+}
+
+// The engine has the rules, so it decides whether the thread goes on.
+void Context::raise(Lock& lock, std::vector<Flag> flags) {
+  for (Flag& flag : flags) {
+    std::vector<SiteId> sites;
+    for (const Flag::Row& row : flag.rows) sites.push_back(row.site);
+    if (!raised_.emplace(flag.kind, sites).second) continue;
+    link_->post(std::move(flag));
+    hold(lock, {}, Hold::verdict);
+  }
+}
+
+void Context::close_span() {
+  if (spans_) spans_->close();
+}
+
+void Context::flush_spans() {
+  if (spans_ && spans_->size() != 0) link_->post(AddSpans{node_, spans_->take()});
+}
+
+void Context::flush() {
+  // At exit, another thread may have been stopped with the lock.
+  if (const Lock lock(mutex_, std::try_to_lock); lock) flush_spans();
+}
+
+}  // namespace manyrank::sim

@@ -1,0 +1,132 @@
+#include "shadow.h"
+
+#include <algorithm>
+#include <ranges>
+
+namespace manyrank::sim {
+namespace {
+
+constexpr std::size_t kShortLog = 16;
+// Reads of a frozen embedding all differ, and nothing overwrites them. Older ones are forgotten.
+constexpr std::size_t kMostIndexedUses = 64;
+
+bool is_indexed(const Access& access) {
+  return access.pattern && std::ranges::any_of(access.pattern->axes, [](const Pattern::Axis& axis) {
+           return !axis.picks.empty();
+         });
+}
+
+}  // namespace
+
+std::string_view Shadow::remember(std::string_view name) {
+  const auto found = names_.find(name);
+  return found != names_.end() ? *found : *names_.emplace(name).first;
+}
+
+void Shadow::add_block(Address begin, std::uint64_t size, std::optional<Stream> home) {
+  blocks_[begin] = {size, home};
+}
+
+void Shadow::set_home(Address block, Stream home) {
+  if (const auto found = blocks_.find(block); found != blocks_.end()) found->second.home = home;
+}
+
+void Shadow::protect(Address block, Stream stream) {
+  const auto found = blocks_.find(block);
+  if (found == blocks_.end() || std::ranges::count(found->second.protectors, stream) != 0) return;
+  found->second.protectors.push_back(stream);
+}
+
+std::optional<Stream> Shadow::remove_block(Address begin, const Event& host,
+                                           const std::function<const Event&(Stream)>& tail_of) {
+  auto entry = blocks_.extract(begin);
+  if (entry.empty()) return std::nullopt;
+  Block& block = entry.mapped();
+  if (!block.home) return std::nullopt;
+  const Stream home = *block.home;
+  block.protectors.push_back(home);
+  bool buried = false;
+  for (const Log& log : block.logs) {
+    if (log.uses.empty()) continue;
+    const Use& last = log.uses.back();
+    const auto covers = [&](Stream stream) {
+      return Past{tail_of(stream), host}.last_of(log.stream) >= last.step;
+    };
+    if (std::ranges::any_of(block.protectors, covers)) continue;
+    Grave& grave = graves_[home][log.stream];
+    if (last.step > grave.use.step) grave = {last};
+    buried = true;
+  }
+  return buried ? block.home : std::nullopt;
+}
+
+void Shadow::name_graves(Stream home, SiteId freed_at) {
+  for (auto& [stream, grave] : graves_[home]) {
+    if (grave.freed_at == SiteId{}) grave.freed_at = freed_at;
+  }
+}
+
+std::vector<Shadow::Grave> Shadow::dig(Stream home, Past past) {
+  std::vector<Grave> open;
+  const auto graves = graves_.extract(home);
+  if (graves.empty()) return open;
+  for (const auto& [stream, grave] : graves.mapped()) {
+    if (past.last_of(stream) < grave.use.step) open.push_back(grave);
+  }
+  return open;
+}
+
+std::optional<Shadow::Use> Shadow::add_use(Use use, Past past) {
+  const auto after = blocks_.upper_bound(use.access.begin);
+  if (after == blocks_.begin() || use.access.size == 0) return std::nullopt;
+  auto& [begin, block] = *std::prev(after);
+  if (use.access.begin >= begin + block.size) return std::nullopt;
+
+  std::optional<Use> rival;
+  for (const Log& log : block.logs) {
+    if (log.stream == use.stream) continue;
+    const Step known = std::max(past.last_of(log.stream), rival ? rival->step : Step{});
+    for (const Use& earlier : log.uses | std::views::reverse) {
+      if (earlier.step <= known) break;
+      if (!earlier.access.conflicts_with(use.access)) continue;
+      rival = earlier;
+      break;
+    }
+  }
+  // Whatever races with an earlier use races with a write of the whole block too.
+  if (!rival && use.access.writes && !use.access.pattern && use.access.size >= block.size) {
+    for (Log& log : block.logs) log.uses.clear();
+  }
+  auto log = std::ranges::find(block.logs, use.stream, &Log::stream);
+  if (log == block.logs.end()) {
+    std::erase_if(block.logs, [&](const Log& old) {
+      return old.uses.empty() || old.uses.back().step <= past.host.last_of(old.stream).step;
+    });
+    log = block.logs.insert(block.logs.end(), {use.stream, {}, kShortLog});
+  }
+  log->uses.push_back(std::move(use));
+  if (log->uses.size() >= log->tidy_at) tidy(*log, past.host.last_of(log->stream).step);
+  return rival;
+}
+
+// Keeps the last of equal uses, unless the host has waited for it.
+void Shadow::tidy(Log& log, Step known_to_host) {
+  std::set<std::tuple<Address, std::uint64_t, bool, Pattern>> seen;
+  std::size_t indexed = 0;
+  std::vector<Use> kept;
+  for (Use& use : log.uses | std::views::reverse) {
+    if (use.step <= known_to_host) break;
+    const Access& access = use.access;
+    const bool keeps = is_indexed(access)
+                           ? ++indexed <= kMostIndexedUses
+                           : seen.emplace(access.begin, access.size, access.writes,
+                                          access.pattern ? *access.pattern : Pattern())
+                                 .second;
+    if (keeps) kept.push_back(std::move(use));
+  }
+  std::ranges::reverse(kept);
+  log.uses = std::move(kept);
+  log.tidy_at = kShortLog + 2 * log.uses.size();
+}
+
+}  // namespace manyrank::sim

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "manyrank/sim/stream.h"
+
+namespace manyrank::sim {
+
+// What new work on a stream comes after: that stream's tail, and whatever the host has waited for.
+struct Past {
+  const Event& tail;
+  const Event& host;
+
+  [[nodiscard]] Step last_of(Stream stream) const {
+    return std::max(tail.last_of(stream).step, host.last_of(stream).step);
+  }
+};
+
+// Remembers who has used each block of one context, to find uses that nothing orders.
+// Not thread-safe.
+class Shadow {
+ public:
+  struct Use {
+    Access access;
+    Stream stream;
+    Step step{};
+    SiteId site{};
+    std::string_view what;  // from remember()
+    bool is_transfer = false;
+  };
+  // A freed block that another stream may still be using.
+  struct Grave {
+    Use use;
+    SiteId freed_at{};
+  };
+
+  std::string_view remember(std::string_view name);
+
+  // `home` is the stream whose allocations get the block once it is freed, if there is one.
+  void add_block(Address begin, std::uint64_t size, std::optional<Stream> home);
+  void set_home(Address block, Stream home);
+  // As record_stream: the block is not given out again before that stream's work is done.
+  void protect(Address block, Stream stream);
+  // `tail_of` gives a stream's tail. Returns the block's home if the block has left graves there.
+  std::optional<Stream> remove_block(Address begin, const Event& host,
+                                     const std::function<const Event&(Stream)>& tail_of);
+  void name_graves(Stream home, SiteId freed_at);
+  // The stream allocates: returns its graves whose uses are not in the past, and forgets all.
+  std::vector<Grave> dig(Stream home, Past past);
+
+  // Notes a use, and returns the latest earlier one that it races with.
+  std::optional<Use> add_use(Use use, Past past);
+
+ private:
+  struct Log {
+    Stream stream;
+    std::vector<Use> uses;  // by step
+    std::size_t tidy_at = 0;
+  };
+  struct Block {
+    std::uint64_t size = 0;
+    std::optional<Stream> home;
+    std::vector<Stream> protectors;
+    std::vector<Log> logs;
+  };
+
+  static void tidy(Log& log, Step known_to_host);
+
+  std::map<Address, Block> blocks_;
+  std::map<Stream, std::map<Stream, Grave>> graves_;  // by home, the last of each using stream
+  std::set<std::string, std::less<>> names_;
+};
+
+}  // namespace manyrank::sim

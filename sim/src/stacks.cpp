@@ -1,0 +1,73 @@
+#include "stacks.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <sstream>
+#include <thread>
+#include <utility>
+
+#include "manyrank/sim/code_site.h"
+#include "manyrank/sim/explanation.h"
+
+namespace manyrank::sim {
+namespace {
+
+constexpr int kFramesShown = 24;
+
+// Empty for a line that says nothing of the user's program.
+std::string readable_frame(const std::string& line) {
+  const auto has = [&](std::string_view part) { return line.find(part) != std::string::npos; };
+  if (line.starts_with('@')) {
+    if (has("/libmanyrank.") || has("/libc.so") || has("/libstdc++")) return "";
+    const std::size_t space = line.find(' ');
+    const Site site{line.substr(space + 1), 0, std::stoull(line.substr(1, space), nullptr, 16)};
+    return "  " + name_site(source_line_of(site));
+  }
+  if (line.starts_with("Thread ") || line.starts_with("Current thread ")) return "  a thread:";
+  return has("/manyrank/launch/") || has("/click/") || has("/manyrank/cli.py") ||
+                 !line.starts_with(' ')
+             ? ""
+             : line;
+}
+
+std::string readable_stack(const std::string& raw) {
+  std::string text;
+  std::istringstream lines(raw);
+  int frames = 0;
+  for (std::string line; std::getline(lines, line);) {
+    if (line.starts_with("Thread ") || line.starts_with("Current thread ")) frames = 0;
+    if (frames > kFramesShown || (line = readable_frame(line)).empty()) continue;
+    text += (++frames > kFramesShown ? "  ..." : line) + "\n";
+  }
+  return text.empty() ? "  it did not answer\n" : text;
+}
+
+}  // namespace
+
+std::string await_stack(const std::function<std::string()>& read) {
+  std::string text;
+  for (int tries = 0; tries < 200; ++tries) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+    if (const std::string before = std::exchange(text, read()); !text.empty() && text == before)
+      break;
+  }
+  return text;
+}
+
+std::string describe_stacks(const std::map<int, std::string>& by_rank) {
+  std::vector<std::pair<std::string, std::vector<int>>> stacks;
+  for (const auto& [rank, raw] : by_rank) {
+    const std::string stack = readable_stack(raw);
+    auto same = std::ranges::find(stacks, stack, [](const auto& entry) { return entry.first; });
+    if (same == stacks.end()) same = stacks.insert(same, {stack, {}});
+    same->second.push_back(rank);
+  }
+  std::string text;
+  for (const auto& [stack, ranks] : stacks) {
+    text += fmt::format("The stack of {}, innermost call first:\n{}", name_ranks(ranks), stack);
+  }
+  return text;
+}
+
+}  // namespace manyrank::sim
