@@ -26,6 +26,7 @@ dependencies:
   - clang-tools=22.1.0
   - gtest
   - hypothesis
+  - ipython
   - matplotlib-base
   - mypy
   - numpy

@@ -6,8 +6,17 @@ import os
 import torch
 import torch.distributed as dist
 
-from corpus import training  # noqa: F401
+from corpus import collectives, devices, streams, training, transfers  # noqa: F401
 from corpus.case import CASES, device
+
+
+def play(name: str, fixed: bool, rank: int) -> None:
+    chosen = CASES[name]
+    if not dist.is_initialized() and not chosen.joins:
+        if device() == "cuda":
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        dist.init_process_group("nccl" if device() == "cuda" else "gloo")
+    chosen.body(rank, fixed)
 
 
 def main() -> None:
@@ -15,12 +24,7 @@ def main() -> None:
     parser.add_argument("name", choices=CASES, metavar="NAME")
     parser.add_argument("--fixed", action="store_true", help="run the corrected twin")
     arguments = parser.parse_args()
-    chosen = CASES[arguments.name]
-    if not chosen.joins:
-        if device() == "cuda":
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        dist.init_process_group("nccl" if device() == "cuda" else "gloo")
-    chosen.body(int(os.environ["RANK"]), arguments.fixed)
+    play(arguments.name, arguments.fixed, int(os.environ["RANK"]))
     dist.destroy_process_group()
 
 

@@ -108,3 +108,14 @@ def padding_stripped_from_the_wrong_end(rank: int, fixed: bool) -> None:
         whole = weight.new_empty(len(weight) + padding)
         dist.all_gather_into_tensor(whole, F.pad(weight, (0, padding)).chunk(size)[rank])
         weight.copy_(whole[: len(weight)] if fixed else whole[padding:])
+
+
+@case("parity-mismatch", 4, says="the world size: a sum where a mean was meant")
+def gradients_are_summed_and_never_divided(rank: int, fixed: bool) -> None:
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    model(batch(0, rank)).square().mean().backward()
+    for parameter in model.parameters():
+        dist.all_reduce(parameter.grad)
+        parameter.grad /= dist.get_world_size() if fixed else 1
+    optimizer.step()  # <-

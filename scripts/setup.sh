@@ -71,6 +71,9 @@ install_project() {
   quietly python -m pip install --no-build-isolation --no-deps --editable "$root" \
     --config-settings "build-dir=$build" --config-settings cmake.define.MANYRANK_TESTS=ON \
     --config-settings cmake.define.MANYRANK_TORCH=ON
+  # pytest takes the editable install's finder for a part of the plugin, and would warn of it.
+  find "$(python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')" -maxdepth 1 \
+    -name '_*manyrank*.py' -exec sed -i '$a __doc__ = "PYTEST_DONT_REWRITE"' {} +
 }
 
 update_build() {

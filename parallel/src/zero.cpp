@@ -147,7 +147,7 @@ class Zero final : public DataParallel {
 
   [[nodiscard]] std::vector<at::Tensor> trainable() const override {
     std::vector<at::Tensor> shards;
-shards.reserve(units_.size());
+    shards.reserve(units_.size());
     for (const ShardedUnit& unit : units_) shards.push_back(unit.shard());
     return shards;
   }

@@ -1,4 +1,7 @@
-"""Run distributed PyTorch on N virtual GPUs. Importing this package changes nothing."""
+"""Run distributed PyTorch on N virtual GPUs. Importing this package changes nothing.
+
+PYTEST_DONT_REWRITE: torch imports it, perhaps before pytest finds the plugin in it.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
+#include <utility>
 
 #include "manyrank/sim/code_site.h"
 #include "manyrank/sim/engine.h"
@@ -12,7 +12,7 @@
 namespace manyrank::sim {
 namespace {
 
-constexpr std::array kAges{"last:", "2nd last:", "3rd last:"};
+constexpr std::size_t kRecentCalls = 3;
 constexpr std::size_t kRecentRows = 6;
 constexpr std::size_t kPartingRows = 3;
 
@@ -45,9 +45,10 @@ std::string name_parting(const Engine& engine, const Match& match, std::string_v
 void History::add(const Engine& engine, const std::shared_ptr<const Match>& match) {
   ++matches_;
   for (std::size_t index = 0; index < match->parties.size(); ++index) {
-    std::deque<Role>& roles = recent_[match->parties[index].rank];
+    auto& [roles, calls] = recent_[match->parties[index].rank];
+    ++calls;
     roles.push_front({match, index});
-    if (roles.size() > kAges.size()) roles.pop_back();
+    if (roles.size() > kRecentCalls) roles.pop_back();
   }
   if (match->number == 0 || !lines_differ(engine, *match, /*look_up=*/false)) return;
   Drift& drift = drifts_[match->communicator];
@@ -65,17 +66,17 @@ void History::explain(const Engine& engine, Finding& finding) const {
 
 std::string History::last_calls(const Engine& engine, const std::vector<int>& ranks) const {
   Explanation explanation;
-  for (std::size_t age = 0; age < kAges.size(); ++age) {
+  for (std::size_t age = 0; age < kRecentCalls; ++age) {
     for (const int rank : ranks) {
-      const auto roles = recent_.find(rank);
-      if (roles == recent_.end() || age >= roles->second.size()) continue;
-      const Role& role = roles->second[age];
+      const auto recent = recent_.find(rank);
+      if (recent == recent_.end() || age >= recent->second.roles.size()) continue;
+      const Role& role = recent->second.roles[age];
       explanation.add(rank, site_of(engine, role.party()),
-                      fmt::format("{:9} {}", kAges.at(age), role.what()));
+                      fmt::format("call {}: {}", recent->second.calls - age, role.what()));
     }
   }
   const std::string table = explanation.table(4, kRecentRows);
-  return table.empty() ? "" : "\n  The calls that they finished before:" + table;
+  return table.empty() ? "" : "\n  The last calls that they finished:" + table;
 }
 
 std::string History::partings(const Engine& engine, const std::vector<int>& ranks) const {

@@ -22,6 +22,10 @@ class History {
     std::shared_ptr<const Match> match;
     std::uint64_t order = 0;
   };
+  struct Recent {
+    std::deque<Role> roles;  // newest first
+    std::uint64_t calls = 0;
+  };
   struct Drift {
     Parting first;
     Parting latest;             // the first of the last unbroken run
@@ -31,8 +35,8 @@ class History {
   [[nodiscard]] std::string last_calls(const Engine& engine, const std::vector<int>& ranks) const;
   [[nodiscard]] std::string partings(const Engine& engine, const std::vector<int>& ranks) const;
 
-  std::map<int, std::deque<Role>> recent_;  // by rank, newest first
-  std::map<std::uint64_t, Drift> drifts_;   // by communicator
+  std::map<int, Recent> recent_;           // by rank
+  std::map<std::uint64_t, Drift> drifts_;  // by communicator
   std::uint64_t matches_ = 0;
 };
 

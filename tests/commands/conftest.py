@@ -78,12 +78,12 @@ class Shell:
         assert {site["file"] for site in finding["sites"]} <= {str(self.folder / "script.py")}
         return [(site["rank"], site["line"]) for site in finding["sites"]]
 
-    def start(self, *words, **variables):
+    def start(self, *words, stdin=subprocess.DEVNULL, **variables):
         return subprocess.Popen(
             [str(word) for word in words],
             cwd=self.folder,
             env=self.environment | variables,
-            stdin=subprocess.DEVNULL,
+            stdin=stdin,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
@@ -91,8 +91,8 @@ class Shell:
             start_new_session=True,
         )
 
-    def finish(self, process):
-        out, err = process.communicate(timeout=300)
+    def finish(self, process, typed=None):
+        out, err = process.communicate(typed, timeout=300)
         report = self.folder / "report.json"
         parsed = json.loads(report.read_text()) if report.exists() else None
         report.unlink(missing_ok=True)

@@ -1,11 +1,14 @@
+import functools
+import json
+import warnings
 from pathlib import Path
 
 import pytest
 
-from corpus.play import CASES
+import manyrank
+from corpus.play import CASES, play
 
 ROOT = Path(__file__).parents[2]
-TRAINING = [case for case in CASES.values() if case.needs_parity]
 
 
 def assert_is_the_bug(case, finding):
@@ -16,11 +19,39 @@ def assert_is_the_bug(case, finding):
     assert lines >= case.marked_lines() != set(), finding["message"]
 
 
-@pytest.mark.parametrize("case", TRAINING, ids=lambda case: case.name)
-def test_parity_catches_the_bug_and_passes_its_twin(shell, case):
-    words = ["parity", "-n", case.ranks, "--nodes", case.nodes, "-m", "corpus.play", case.name]
-    bug = shell.call("manyrank", *words, PYTHONPATH=str(ROOT))
-    assert bug.status == 3, bug.err
-    assert_is_the_bug(case, bug.report["findings"][0])
-    twin = shell.call("manyrank", *words, "--fixed", PYTHONPATH=str(ROOT)).clean()
-    assert twin.report["parity"]["passed"]
+def findings_of(case, fixed, shell):
+    if case.needs_parity or case.joins:
+        return findings_of_command(case, fixed, shell)
+    folder = shell.folder
+    body = functools.partial(play, case.name, fixed)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", manyrank.FindingWarning)
+            manyrank.run(body, case.ranks, nodes=case.nodes, report=folder / "r.json")
+    except manyrank.FindingError as error:
+        return error.report["findings"]
+    return json.loads((folder / "r.json").read_text())["findings"]
+
+
+def findings_of_command(case, fixed, shell):
+    command = "parity" if case.needs_parity else "run"
+    words = [command, "-n", case.ranks, "--nodes", case.nodes, "-m", "corpus.play", case.name]
+    outcome = shell.call("manyrank", *words, *["--fixed"] * fixed, PYTHONPATH=str(ROOT))
+    assert (outcome.status == 0) == fixed, outcome.err
+    return outcome.report["findings"]
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_the_bug_is_named_and_its_twin_passes(case, shell):
+    [finding] = findings_of(case, False, shell)
+    assert_is_the_bug(case, finding)
+    assert findings_of(case, True, shell) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_twenty_runs_give_one_finding(case, shell):
+    first = findings_of(case, False, shell)
+    assert_is_the_bug(case, first[0])
+    for _ in range(19):
+        assert findings_of(case, False, shell) == first

@@ -11,8 +11,7 @@ def test_ranks_get_torchruns_variables_and_their_arguments(shell):
         """
         import json
         names = "RANK LOCAL_RANK GROUP_RANK WORLD_SIZE LOCAL_WORLD_SIZE".split()
-        x = ones(1) * join()
-        dist.all_reduce(x := x.to(torch.cuda.current_device()))
+        dist.all_reduce(x := join() * ones(1))
         seen = [*(int(os.environ[name]) for name in names), torch.cuda.device_count(), x.item()]
         print(json.dumps([seen, __name__, sys.argv]))
         """

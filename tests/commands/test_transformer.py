@@ -50,6 +50,7 @@ def as_slurm_tasks(shell, ranks, *words):
 def assert_parity(outcome, dtype="float64"):
     assert outcome.status == 0, outcome.out + outcome.err
     assert "parity with one device" in outcome.out
+    assert "manyrank: warning" not in outcome.err
     if dtype == "float64":
         assert float(re.search(r"by at most (\S+)", outcome.out)[1]) <= 1e-12
 

@@ -2,9 +2,11 @@ find_package(GTest REQUIRED)
 include(GoogleTest)
 
 add_executable(manyrank_tests EXCLUDE_FROM_ALL
+  ${PROJECT_SOURCE_DIR}/corpus/nccl_bugs.cpp
   collectives_test.cpp
   cuda_test.cpp
   engine_test.cpp
+  faults_test.cpp
   findings_test.cpp
   framework_test.cpp
   hosts.cpp
@@ -12,11 +14,15 @@ add_executable(manyrank_tests EXCLUDE_FROM_ALL
   memory_test.cpp
   nccl_test.cpp
   orders_test.cpp
+  races_test.cpp
   random_programs_test.cpp
   ring_test.cpp
   text_test.cpp)
 target_link_libraries(manyrank_tests PRIVATE manyrank::testing hwy::hwy GTest::gtest_main)
 target_compile_options(manyrank_tests PRIVATE -O1 -g1 -ffp-contract=off)
+target_compile_definitions(manyrank_tests PRIVATE CORPUS_SOURCE="${PROJECT_SOURCE_DIR}/corpus/nccl_bugs.cpp")
+# Optimisation would merge the calls whose lines the corpus checks.
+set_source_files_properties(${PROJECT_SOURCE_DIR}/corpus/nccl_bugs.cpp PROPERTIES COMPILE_OPTIONS -O0)
 gtest_discover_tests(manyrank_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 300)
 
 # Programs that other tests build, as targets for clang-tidy and editors.

@@ -79,6 +79,7 @@ def test_ops_report_the_bytes_they_read_and_write():
 
     def body():
         y.add_(x[1, 2:6])
+        stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             made.append(y.neg())
 

@@ -1,6 +1,7 @@
 #include "device/runtime.h"
 
 #include <c10/core/AutogradState.h>
+#include <c10/util/ScopeExit.h>
 #include <pthread.h>
 
 #include <array>
@@ -56,6 +57,7 @@ class ThreadPresence {
 };
 
 thread_local ThreadRank* thread_rank = nullptr;
+thread_local bool frees_for_another = false;
 thread_local c10::DeviceIndex thread_device = 0;
 thread_local std::array<std::int64_t, sim::kMaxDevicesPerNode> thread_streams{};
 
@@ -106,6 +108,8 @@ bool ThreadRank::free(void* block) {
   if (process().thread_rank_devices == 0) return false;
   if (thread_rank != nullptr && free_if_held(*thread_rank->context, block)) return true;
   const std::lock_guard lock(process().tenancy);
+  frees_for_another = true;
+  const auto done = c10::make_scope_exit([] { frees_for_another = false; });
   auto& tenants = process().has_ended;
   for (auto tenant = tenants.begin(); tenant != tenants.end(); ++tenant) {
     if (!free_if_held(*tenant->first, block)) continue;
@@ -114,6 +118,8 @@ bool ThreadRank::free(void* block) {
   }
   return false;
 }
+
+bool ThreadRank::is_freeing_for_another() { return frees_for_another; }
 
 void configure(JobAddress address, std::shared_ptr<sim::Embedding> embedding) {
   process().address = std::move(address);

@@ -45,6 +45,8 @@ class ThreadRank {
 
   // Frees a block of any thread rank, which may have ended. False if the block is none of theirs.
   static bool free(void* block);
+  // Whether this thread is doing so for another rank, and therefore holds a lock.
+  static bool is_freeing_for_another();
 
   const std::shared_ptr<sim::Context> context;
   RankGlobals globals;

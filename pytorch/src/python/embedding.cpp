@@ -71,7 +71,7 @@ sim::Embedding::Caller PythonEmbedding::caller() {
 sim::Site PythonEmbedding::site(bool while_freeing) {
   // A thread that Python does not know has no frames, and may be one that the GIL's holder awaits.
   if (Py_IsInitialized() == 0 || PyGILState_GetThisThreadState() == nullptr) return {};
-  if (while_freeing && PyGILState_Check() == 0) return {};
+  if (while_freeing && ThreadRank::is_freeing_for_another()) return {};
   const py::gil_scoped_acquire gil;
   return users_line();
 }

@@ -54,8 +54,7 @@ class Embedding {
   virtual ~Embedding() = default;
 
   virtual Caller caller() { return {}; }
-  // The caller's site alone, for every op. While memory is freed, any lock may be held, so it must
-  // then take none, and may give up.
+  // The caller's site alone, for every op. It may give up while memory is freed, if a lock is held.
   virtual Site site(bool /*while_freeing*/) { return {}; }
   virtual bool is_in_backward() { return false; }
   // Ends the rank at once, if it is a process. Otherwise all its calls fail from now on.
