@@ -73,7 +73,7 @@ def gather_inside_the_branch_that_prints(rank: int, fixed: bool) -> None:
         dist.all_gather_object(metrics, {"loss": rank})  # <-
 
 
-@case("deadlock", 3, says="finished after 6 NCCL calls")
+@case("deadlock", 3, says="finished after 8 NCCL calls")
 def one_rank_gets_fewer_batches(rank: int, fixed: bool) -> None:
     model = DDP(nn.Linear(4, 4, device=device()))
     with model.join(enable=fixed):

@@ -12,6 +12,9 @@ from corpus.case import CASES, device
 
 def play(name: str, fixed: bool, rank: int) -> None:
     chosen = CASES[name]
+    if device() == "cpu":
+        # With DETAIL, this crashes torch 2.14 and 2.16 on Gloo. It only logs.
+        dist.Logger.set_construction_data_and_log = lambda *args: None
     if not dist.is_initialized() and not chosen.joins:
         if device() == "cuda":
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))

@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 
-from corpus.case import case, ones
+from corpus.case import case, device, ones
 
 
 @case("stream-race", 4, says="call wait()")
@@ -124,5 +124,6 @@ def storage_is_released_before_wait(rank: int, fixed: bool) -> None:
     if fixed:
         work.wait()
     gradient.untyped_storage().resize_(0)  # <-
-    torch.zeros(8, device="cuda")  # <-
-    work.wait()
+    torch.zeros(8, device=device())  # <-
+    if not fixed:
+        work.wait()

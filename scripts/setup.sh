@@ -46,6 +46,16 @@ install_system_packages() {
   DEBIAN_FRONTEND=noninteractive quietly apt-get install --yes "${missing[@]}"
 }
 
+# For the tests of the HTML page, which say so if it is missing.
+install_browser() {
+  if command -v chromium >/dev/null || [[ $(id -u) != 0 ]] || ! command -v apt-get >/dev/null; then
+    return
+  fi
+  echo "dev: installing chromium"
+  quietly apt-get update
+  DEBIAN_FRONTEND=noninteractive quietly apt-get install --yes --no-install-recommends chromium
+}
+
 make_environment() {
   local tool verb=create packages
   tool=$(command -v micromamba || command -v mamba || command -v conda || true)

@@ -18,6 +18,7 @@ export PATH=$scratch/venv/bin:$PATH MANYRANK_CACHE=$scratch/cache
 manyrank run -n 8 examples/parallel3d.py --dtype float64
 manyrank exec --devices 2 -- python -m pytest -q tests/device tests/cuda_build
 manyrank run -n 4 -m pytest -q -x -p no:cacheprovider tests/distributed
+python -m pytest -q tests/marked
 
 # The C++ example with its real NCCL path. Without a GPU, only the other two communicators can run.
 cmake -S "$root/examples/cpp/transformer" -B cpp -G Ninja --log-level=WARNING \

@@ -173,11 +173,12 @@ def needs_simulation(options: dict[str, Any]) -> list[str]:
     names = [
         name for name in ("faults", "serial", "explore", "threads", "memory") if options.get(name)
     ]
-    return names + ["nodes"] * (options.get("nodes", 1) != 1)
+    shares_gpus = options.get("backend") == "nccl" and options.get("nodes", 1) != 1
+    return names + ["nodes"] * shares_gpus
 
 
 def _check_real(backend: Backend, ranks: int, options: dict[str, Any]) -> None:
-    if names := needs_simulation(options):
+    if names := needs_simulation(options | {"backend": backend}):
         raise ValueError(f"{names[0]} needs virtual devices, but the backend is {backend!r}")
     if backend == "nccl" and gpu_count() < ranks:
         raise ValueError(

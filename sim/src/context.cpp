@@ -14,7 +14,6 @@ namespace {
 // A rank that never waits asks for news after this many transfers or bytes, so that it can forget
 // finished transfers and reuse their memory.
 constexpr std::size_t kTransfersPerNews = 64;
-constexpr std::size_t kSpansPerMessage = 256;
 constexpr std::size_t kBytesPerNews = std::size_t{32} << 20U;
 
 bool conflict(std::span<const Access> some, std::span<const Access> others) {
@@ -157,17 +156,7 @@ void Context::access(Stream stream, std::string_view what, std::span<const Acces
   if (observer_) observer_(stream, what, accesses);
   const Step step{++last_step_};
   Event& tail = streams_[stream].tail;
-  if (spans_) {
-    if (spans_->size() >= kSpansPerMessage) flush_spans();
-    spans_->add({stream,
-                 step,
-                 {},
-                 site,
-                 std::string(what),
-                 embedding_->is_in_backward(),
-                 memory_.stats(stream.device).bytes.current},
-                {tail, host_});
-  }
+  
   std::vector<Flag> races = note_uses(stream, step, what, site, accesses, tail);
   tail.include(stream, {}, step);
   raise(lock, std::move(races));
@@ -177,6 +166,7 @@ void Context::access(Stream stream, std::string_view what, std::span<const Acces
     if (conflict(accesses, transfer.accesses)) tickets.push_back(ticket);
   }
   if (!tickets.empty()) hold(lock, std::move(tickets), Hold::tensor_op);
+  if (spans_) add_span(stream, what, site);
 }
 
 void Context::observe(AccessObserver observer) {

@@ -59,6 +59,18 @@ void Context::raise(Lock& lock, std::vector<Flag> flags) {
   }
 }
 
+// The span has a step of its own: other threads may have taken some while the op was held.
+void Context::add_span(Stream stream, std::string_view what, SiteId site) {
+  constexpr std::size_t kSpansPerMessage = 256;
+  if (spans_->size() >= kSpansPerMessage) flush_spans();
+  const Step step{++last_step_};
+  Event& tail = streams_[stream].tail;
+  spans_->add({stream, step, {}, site, std::string(what), embedding_->is_in_backward(),
+               memory_.stats(stream.device).bytes.current},
+              {tail, host_});
+  tail.include(stream, {}, step);
+}
+
 void Context::close_span() {
   if (spans_) spans_->close();
 }

@@ -12,7 +12,7 @@ namespace manyrank::sim {
 namespace {
 
 // The report's `sites` and `ranks` are complete; the text stops here.
-constexpr std::size_t kMaxRows = 24;
+constexpr std::size_t kMaxRows = 12;
 constexpr std::size_t kFewRows = 8;
 // A list of ranks with equal gaps is cut short from this length on.
 constexpr std::size_t kLongProgression = 9;

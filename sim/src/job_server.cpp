@@ -31,6 +31,7 @@ class JobServer::Impl {
   }
 
   void start() {
+    watchdog_.start();
     thread_ = std::thread([this] { serve(); });
   }
 

@@ -15,20 +15,18 @@ namespace {
 
 constexpr int kFramesShown = 24;
 
+bool has_any(const std::string& line, std::initializer_list<std::string_view> parts) {
+  return std::ranges::any_of(parts,
+                             [&](auto part) { return line.find(part) != std::string::npos; });
+}
+
 // Empty for a line that says nothing of the user's program.
 std::string readable_frame(const std::string& line) {
-  const auto has = [&](std::string_view part) { return line.find(part) != std::string::npos; };
-  if (line.starts_with('@')) {
-    if (has("/libmanyrank.") || has("/libc.so") || has("/libstdc++")) return "";
-    const std::size_t space = line.find(' ');
-    const Site site{line.substr(space + 1), 0, std::stoull(line.substr(1, space), nullptr, 16)};
-    return "  " + name_site(source_line_of(site));
-  }
-  if (line.starts_with("Thread ") || line.starts_with("Current thread ")) return "  a thread:";
-  return has("/manyrank/launch/") || has("/click/") || has("/manyrank/cli.py") ||
-                 !line.starts_with(' ')
-             ? ""
-             : line;
+  if (!line.starts_with('@')) return line.starts_with(' ') ? line : "";
+  if (has_any(line, {"/libmanyrank", "/libc.so", "/libstdc++"})) return "";
+  const std::size_t space = line.find(' ');
+  const Site site{line.substr(space + 1), 0, std::stoull(line.substr(1, space), nullptr, 16)};
+  return "  " + name_site(source_line_of(site));
 }
 
 std::string readable_stack(const std::string& raw) {
@@ -36,7 +34,12 @@ std::string readable_stack(const std::string& raw) {
   std::istringstream lines(raw);
   int frames = 0;
   for (std::string line; std::getline(lines, line);) {
-    if (line.starts_with("Thread ") || line.starts_with("Current thread ")) frames = 0;
+    if (line.starts_with("Thread ") || line.starts_with("Current thread ")) {
+      text += text.empty() ? "" : "  and in another thread:\n";
+      frames = 0;
+    }
+    // The frames from here outward are those that have started the rank.
+    if (line.ends_with(" in run_rank") && has_any(line, {"/manyrank/"})) frames = kFramesShown + 1;
     if (frames > kFramesShown || (line = readable_frame(line)).empty()) continue;
     text += (++frames > kFramesShown ? "  ..." : line) + "\n";
   }

@@ -35,6 +35,8 @@ class Watchdog {
     return wait != nullptr ? !wait->tickets.empty() : !std::holds_alternative<AddSpans>(request);
   }
 
+  void start() { last_progress_ = Clock::now(); }
+
   // Call before the engine gets the request.
   void hear(const Engine& engine, ContextId id, const Request& request) {
     if (!engine.has_suspects()) last_innocent_ = Clock::now();

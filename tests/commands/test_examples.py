@@ -41,6 +41,16 @@ def test_a_checkpoint_of_four_ranks_resumes_on_two(shell):
     run_example(shell, "2 checkpoint.py --load saved", "float64")
 
 
+def test_the_bubbles_example_gives_its_warning_and_a_page(shell):
+    words = ["run", "-n", 4, "--html", "r.html", EXAMPLES / "pipeline_bubbles.py"]
+    outcome = shell.call("manyrank", *words)
+    assert (outcome.status, [one["kind"] for one in outcome.report["findings"]]) == (
+        0,
+        ["overflow"],
+    )
+    assert '"cat":"backward"' in (shell.folder / "r.html").read_text()
+
+
 def test_the_planted_bug_is_named(shell):
     script = EXAMPLES / "planted_bug.py"
     outcome = shell.call("manyrank", "run", "-n", 4, script)

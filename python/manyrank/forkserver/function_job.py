@@ -89,6 +89,10 @@ class FunctionJob(RanksJob):
 
         if self._request.backend == "gloo":
             dist.init_process_group("gloo")
+            # A rank with little to do would otherwise leave while others still connect to it.
+            store = dist.distributed_c10d._get_default_store()
+            store.set(f"joined/{rank}", "")
+            store.wait([f"joined/{other}" for other in range(self.seats)])
             return
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
@@ -99,7 +103,6 @@ class FunctionJob(RanksJob):
         import torch.distributed as dist
 
         if self._request.backend != "virtual" and dist.is_initialized():
-            dist.barrier()
             dist.destroy_process_group()
 
 

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor import _random as dtensor_random
@@ -65,6 +66,8 @@ def all_slots() -> list[Slot]:
         *_attributes(c10d, GROUP_GLOBALS),
         *_attributes(c10d._world, " ".join(vars(c10d._world))),
         *_attributes(distributed.World, "name"),
+        # Its entries name the device of whichever rank has asked for "cuda".
+        *_attributes(FakeTensorMode, "cache"),
         *_attributes(dtensor_random, "_rng_tracker"),
         *_attributes(DTensor._op_dispatcher, "_custom_op_handlers"),
         *_attributes(DistributedDataParallel, "_active_ddp_module"),

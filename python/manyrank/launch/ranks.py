@@ -7,6 +7,7 @@ import socket
 import sys
 import uuid
 import warnings
+import weakref
 from abc import abstractmethod
 from typing import Any
 
@@ -135,6 +136,9 @@ def preload(*names: str) -> None:
     if missing := [name for name in names if name not in sys.modules]:
         for name in missing:
             importlib.import_module(name)
+        # Each rank would spend most of a short test unregistering torch's ops as it exits.
+        for finalizer in weakref.finalize._registry:  # type: ignore[attr-defined]
+            finalizer.atexit = False
         gc.freeze()
 
 

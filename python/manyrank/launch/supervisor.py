@@ -65,6 +65,7 @@ def be_host(serve: Callable[[], int], front: int, scratch: Path | None = None) -
         signals.on_stop_signals(signals.raise_stopped)
         if os.getppid() == front:
             status = serve()
+        signals.ignore_stop_signals()
     except signals.Stopped as stop:
         status = 128 + stop.number
     except extension.BuildError as error:

@@ -147,6 +147,7 @@ class Context {
                               std::span<const Access> accesses, const Event& tail,
                               bool is_transfer = false);
   void raise(Lock& lock, std::vector<Flag> flags);
+  void add_span(Stream stream, std::string_view what, SiteId site);
   void close_span();
   void flush_spans();
 
