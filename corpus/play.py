@@ -10,6 +10,9 @@ from corpus import collectives, devices, streams, training, transfers  # noqa: F
 from corpus.case import CASES, device
 
 
+__all__ = ["CASES", "play"]
+
+
 def play(name: str, fixed: bool, rank: int) -> None:
     chosen = CASES[name]
     if device() == "cpu":

@@ -34,7 +34,7 @@ def forward_bypasses_ddp(rank: int, fixed: bool) -> None:
         optimizer.step()  # <-
 
 
-class WithSpareLayer(nn.Module):
+class WithSpareLayer(nn.Module):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.used, self.spare = mlp(), mlp()

@@ -83,7 +83,8 @@ def job_options(function: Command) -> Command:
             "faults",
             metavar="FAULT",
             multiple=True,
-            help="Like kill:rank=1:at=3 or comm-error:..., at a rank's third NCCL call; or oom:..., at its third allocation.",
+            help="Like kill:rank=1:at=3 or comm-error:..., at a rank's third NCCL call;"
+            " or oom:..., at its third allocation.",
         ),
     ]
     for name, (_, metavar, text) in PROFILE_OPTIONS.items():

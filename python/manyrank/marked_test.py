@@ -124,7 +124,9 @@ class MarkedTest:
         ]
         for finding in findings:
             if finding["severity"] == "warning" and finding not in met:
-                site = next(iter(finding["sites"]), {"file": str(self._item.path), "line": 0})
+                site: dict[str, Any] = next(
+                    iter(finding["sites"]), {"file": str(self._item.path), "line": 0}
+                )
                 warnings.warn_explicit(
                     FindingWarning(finding), FindingWarning, site["file"], site["line"]
                 )

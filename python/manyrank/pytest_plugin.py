@@ -1,7 +1,6 @@
 """The `manyrank` marker. pytest always loads this module, so it imports the rest only at need."""
 
-from collections.abc import Generator
-from typing import Any
+from __future__ import annotations
 
 import pytest
 
@@ -15,7 +14,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--manyrank-backend",
         choices=["virtual", "nccl", "gloo"],
         default="virtual",
-        help="Run marked tests on virtual GPUs, on real GPUs over real NCCL, or on the CPU over Gloo.",
+        help="Run marked tests on virtual GPUs, on real ones over NCCL, or on the CPU over Gloo.",
     )
     group.addoption("--manyrank-threads", action="store_true", help="Make the ranks threads.")
     group.addoption("--manyrank-serial", action="store_true", help="Run one rank at a time.")
@@ -56,12 +55,11 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize(LAYOUT, layouts, ids=str)
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call(item: pytest.Item) -> None:
     # Otherwise its body would run once, on no rank, and might pass.
     if item.get_closest_marker("manyrank") and type(item).runtest is not pytest.Function.runtest:
         pytest.fail("the manyrank marker works on test functions, not on a TestCase", pytrace=False)
-    return (yield)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -156,7 +156,7 @@ void Context::access(Stream stream, std::string_view what, std::span<const Acces
   if (observer_) observer_(stream, what, accesses);
   const Step step{++last_step_};
   Event& tail = streams_[stream].tail;
-  
+
   std::vector<Flag> races = note_uses(stream, step, what, site, accesses, tail);
   tail.include(stream, {}, step);
   raise(lock, std::move(races));

@@ -65,7 +65,12 @@ void Context::add_span(Stream stream, std::string_view what, SiteId site) {
   if (spans_->size() >= kSpansPerMessage) flush_spans();
   const Step step{++last_step_};
   Event& tail = streams_[stream].tail;
-  spans_->add({stream, step, {}, site, std::string(what), embedding_->is_in_backward(),
+  spans_->add({stream,
+               step,
+               {},
+               site,
+               std::string(what),
+               embedding_->is_in_backward(),
                memory_.stats(stream.device).bytes.current},
               {tail, host_});
   tail.include(stream, {}, step);

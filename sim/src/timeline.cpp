@@ -35,9 +35,13 @@ class Timeline::Layout {
     for (auto& [context, track] : tracks) {
       for (Placed& placed : track.spans) queues[{context, placed.span.stream}].push_back(&placed);
     }
+    std::map<std::pair<ContextId, Stream>, double> free_from;
     while (std::exchange(changed_, false)) {
       for (auto& [key, queue] : queues) {
-        while (!queue.empty() && place(key.first, *queue.front())) queue.pop_front();
+        for (; !queue.empty() && place(key.first, *queue.front(), free_from[key]);
+             queue.pop_front()) {
+          free_from[key] = queue.front()->end;
+        }
       }
     }
   }
@@ -45,9 +49,9 @@ class Timeline::Layout {
   Tracks tracks;
 
  private:
-  bool place(ContextId context, Placed& placed) {
+  bool place(ContextId context, Placed& placed, double stream_is_free) {
     if (placed.ready == kNever) {
-      placed.ready = ready_time(tracks.at(context), placed.span);
+      placed.ready = ready_time(tracks.at(context), placed.span, stream_is_free);
       if (placed.ready == kNever) return false;
       changed_ = true;
     }
@@ -65,8 +69,7 @@ class Timeline::Layout {
     return changed_ = true;
   }
 
-  static double ready_time(const Track& track, const Span& span) {
-    double ready = 0;
+  static double ready_time(const Track& track, const Span& span, double ready) {
     for (const Event::Entry& entry : span.after) {
       const auto before = std::ranges::lower_bound(track.spans, entry.step, {},
                                                    [](const Placed& one) { return one.span.step; });

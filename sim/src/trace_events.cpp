@@ -113,7 +113,7 @@ class EventWriter {
   const Engine& engine_;
   double horizon_;
   ContextId context_{};
-  int process_ = 0;
+  int process_ = 999;  // Perfetto shows it after the name, where 1 would look like a rank
 };
 
 }  // namespace

@@ -71,7 +71,8 @@ def test_torchrun_restarts_the_job_after_a_kill(shell):
         attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         torch.cuda.set_device(rank)
-        dist.init_process_group("nccl", f"file://{os.getcwd()}/store{attempt}", rank=rank, world_size=size)
+        store = f"file://{os.getcwd()}/store{attempt}"
+        dist.init_process_group("nccl", store, rank=rank, world_size=size)
         for step in range(3):
             dist.all_reduce(x := ones(1))
             x.item()

@@ -20,6 +20,7 @@ PIPELINE = """
         end = time.thread_time() + 0.05
         while time.thread_time() < end:
             pass
+        x.add_(1)
         if rank == 0:
             dist.send(x, 1)
     """
@@ -28,8 +29,9 @@ PIPELINE = """
 PROBE = """<script>
     const canvas = document.getElementById("timeline"), box = canvas.getBoundingClientRect();
     const row = view.rows.find((one) => one.rank === "rank 1"), y = row.top + 5;
+    const pen = canvas.getContext("2d");
     const isBusy = (share) =>
-      canvas.getContext("2d").getImageData(190 + share * (box.width - 190), y, 1, 1).data[3] === 255;
+      pen.getImageData(190 + share * (box.width - 190), y, 1, 1).data[3] === 255;
     const point = (type, share) => canvas.dispatchEvent(new PointerEvent(
       type, { clientX: box.left + 190 + share * (box.width - 190), clientY: box.top + y }));
     const seen = { whole: [isBusy(0.15), isBusy(0.6)] };

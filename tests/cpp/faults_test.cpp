@@ -2,6 +2,8 @@
 
 #include <manyrank/gtest.h>
 
+#include <unistd.h>
+
 #include <array>
 #include <atomic>
 #include <set>
@@ -124,6 +126,22 @@ TEST(Serial, ExploringFindsAMissingBarrierAndNamesItsSeed) {
   const std::uint64_t seed = std::stoull(replay.substr(replay.rfind('=') + 1));
   for (int repeat = 0; repeat < 10; ++repeat) {
     EXPECT_EQ(attempt({.controls = {.serial = true, .seed = seed}}, false).findings.size(), 1);
+  }
+}
+
+TEST(Stalls, ShowTheStackOfARankThatIsElsewhere) {
+  for (const Host host : {Host::threads, Host::processes}) {
+    const int line = __LINE__ + 2;
+    const Report report = run({.host = host, .timeout_seconds = 0.5}, [](Rank& rank) {
+      if (rank.index() == 1) sleep(30);  // until the signal that asks for its stack
+      count_members(rank, rank.comm());
+    });
+    ASSERT_EQ(report.findings.size(), 1);
+    EXPECT_EQ(report.findings[0].kind, FindingKind::stall);
+    const std::string& stacks = report.findings[0].traceback;
+    const std::size_t own = stacks.find("The stack of rank 1");
+    EXPECT_NE(stacks.find("faults_test.cpp:" + std::to_string(line), own), std::string::npos)
+        << stacks;
   }
 }
 

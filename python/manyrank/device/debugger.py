@@ -22,7 +22,7 @@ class RankDebugger(pdb.Pdb):
         super().__init__(stdin=keys, stdout=screen, nosigint=True)  # type: ignore[arg-type]
         self.prompt = f"(Pdb rank {os.environ['RANK']}) " if "RANK" in os.environ else "(Pdb) "
 
-    def interaction(self, *args: Any) -> None:  # type: ignore[override]
+    def interaction(self, *args: Any) -> None:
         with _paused(), _only_debugger():
             super().interaction(*args)
 
