@@ -142,7 +142,7 @@ CASE(TwoCommunicatorsInOppositeOrders, order_hazard, 2, 0, 1) {
 }
 
 CASE(SumOfLargeFloats, overflow, 4, 0, 1, 2, 3) {
-  float* const x = rank.upload<float>({1e38F});
+  auto* const x = rank.upload<float>({1e38F});
   ncclAllReduce(x, x, 1, ncclFloat, fixed ? ncclAvg : ncclSum, rank.comm(), rank.stream());  // <-
 }
 

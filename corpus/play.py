@@ -9,7 +9,6 @@ import torch.distributed as dist
 from corpus import collectives, devices, streams, training, transfers  # noqa: F401
 from corpus.case import CASES, device
 
-
 __all__ = ["CASES", "play"]
 
 

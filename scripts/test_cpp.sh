@@ -8,7 +8,8 @@ build=$2
 configure_and_build() {
   local source=$1 folder=$2 target=$3 output
   shift 3
-  output=$({ cmake -S "$source" -B "$folder" -G Ninja "$@" && cmake --build "$folder" --target "$target"; } 2>&1) ||
+  # Headers take most of the time, so a unity build reads them once.
+  output=$({ cmake -S "$source" -B "$folder" -G Ninja -DCMAKE_UNITY_BUILD=ON "$@" && cmake --build "$folder" --target "$target"; } 2>&1) ||
     { printf '%s\n' "$output"; return 1; }
 }
 

@@ -21,7 +21,7 @@ manyrank run -n 4 -m pytest -q -x -p no:cacheprovider tests/distributed
 python -m pytest -q tests/marked
 
 # The C++ example with its real NCCL path. Without a GPU, only the other two communicators can run.
-cmake -S "$root/examples/cpp/transformer" -B cpp -G Ninja --log-level=WARNING \
+cmake -S "$root/examples/cpp/transformer" -B cpp -G Ninja -DCMAKE_UNITY_BUILD=ON --log-level=WARNING \
   -DLIBTORCH_ROOT="$(echo "$scratch"/venv/lib/python*/site-packages/torch)"
 cmake --build cpp -- --quiet
 [[ $(nm -DC --undefined-only cpp/manyrank/parallel/libmanyrank_parallel.so) == *ProcessGroupNCCL* ]]

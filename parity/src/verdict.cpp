@@ -62,6 +62,7 @@ void Verdict::add_to(sim::Report& report, const std::vector<sim::Rule>& rules) c
   std::ptrdiff_t errors = 0;
   for (const sim::Finding& finding : findings) {
     std::vector<sim::Site> sites;
+    sites.reserve(finding.sites.size());
     for (const sim::RankSite& one : finding.sites) sites.push_back(one.site);
     const sim::Severity severity = severity_under(rules, finding.kind, sim::Severity::error, sites);
     if (severity == sim::Severity::silent) report.silenced.emplace(name_of(finding.kind));

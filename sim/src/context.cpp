@@ -227,9 +227,10 @@ Event Context::submit(Transfer transfer) {
 }
 
 Bytes Context::exchange(std::vector<LaneId> lanes, SiteId site, Bytes payload) {
-  Bytes result = end_exchange(begin_exchange(lanes, site, std::move(payload)), site);
+  const std::vector<LaneId> drained = lanes;
+  Bytes result = end_exchange(begin_exchange(std::move(lanes), site, std::move(payload)), site);
   const Lock lock(mutex_);
-  for (const LaneId lane : lanes) {
+  for (const LaneId lane : drained) {
     if (const auto tail = lane_tails_.extract(lane)) host_.include(tail.mapped());
   }
   return result;

@@ -52,6 +52,7 @@ std::vector<Flag> Context::note_uses(Stream stream, Step step, std::string_view 
 void Context::raise(Lock& lock, std::vector<Flag> flags) {
   for (Flag& flag : flags) {
     std::vector<SiteId> sites;
+    sites.reserve(flag.rows.size());
     for (const Flag::Row& row : flag.rows) sites.push_back(row.site);
     if (!raised_.emplace(flag.kind, sites).second) continue;
     link_->post(std::move(flag));

@@ -16,8 +16,8 @@ class DeviceClaims {
  public:
   using Device = std::pair<int, int>;  // its node, and its index there
 
-  std::vector<Remark> use(ContextId context, Device device, Site site) {
-    uses_[device].try_emplace(context, std::move(site));
+  std::vector<Remark> use(ContextId context, Device device, const Site& site) {
+    uses_[device].try_emplace(context, site);
     used_[context].insert(device);
     return review(device);
   }

@@ -167,9 +167,9 @@ void Engine::claim_device(ContextId id, int rank, int node, int device) {
   weigh_all(checks_->devices.claim(id, rank, {node, device}), Severity::warning);
 }
 
-void Engine::note_overflow(ContextId id, Remark remark) {
+void Engine::note_overflow(ContextId id, const Remark& remark) {
   auto& remarks = checks_->overflows[Docket::key_of(remark)];
-  remarks.try_emplace(id, std::move(remark));
+  remarks.try_emplace(id, remark);
 }
 
 void Engine::apply(ContextId id, CheckFinite /*request*/) {

@@ -96,7 +96,7 @@ std::string History::partings(const Engine& engine, const std::vector<int>& rank
   if (in_order.empty()) return "";
   // The first may be harmless, like a broadcast that is written once for its root and once for the
   // rest.
-  const std::string first = name_parting(engine, *in_order.begin()->second, "first differed");
+  std::string first = name_parting(engine, *in_order.begin()->second, "first differed");
   if (in_order.size() == 1) return first;
   return first + name_parting(engine, *in_order.rbegin()->second, "last parted");
 }

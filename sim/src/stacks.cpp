@@ -40,7 +40,8 @@ std::string readable_stack(const std::string& raw) {
     }
     // The frames from here outward are those that have started the rank.
     if (line.ends_with(" in run_rank") && has_any(line, {"/manyrank/"})) frames = kFramesShown + 1;
-    if (frames > kFramesShown || (line = readable_frame(line)).empty()) continue;
+    line = frames > kFramesShown ? "" : readable_frame(line);
+    if (line.empty()) continue;
     text += (++frames > kFramesShown ? "  ..." : line) + "\n";
   }
   return text.empty() ? "  it did not answer\n" : text;

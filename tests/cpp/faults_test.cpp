@@ -147,7 +147,7 @@ TEST(Stalls, ShowTheStackOfARankThatIsElsewhere) {
 
 constexpr int kRaceLine = __LINE__ + 4;
 void race_and_overflow(Rank& rank) {
-  float* const x = rank.upload<float>({3e38F});
+  auto* const x = rank.upload<float>({3e38F});
   ncclAllReduce(x, x, 1, ncclFloat, ncclSum, rank.comm(), rank.stream());
   cudaMemsetAsync(x, 0, 4, nullptr);
 }

@@ -102,7 +102,7 @@ class Engine {
   // A mistake that the rules may let pass. True if they do not, and it is an error.
   bool weigh(Remark remark, Severity usual);
   // A warning, unless a loss scaler of that context looks at its gradients later.
-  void note_overflow(ContextId id, Remark remark);
+  void note_overflow(ContextId id, const Remark& remark);
   void claim_device(ContextId id, int rank, int node, int device);
   // A failed communicator keeps the transfer from finishing.
   void mark_broken(TransferId transfer);
