@@ -82,6 +82,7 @@ def test_ops_report_the_bytes_they_read_and_write():
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             made.append(y.neg())
+        stream.synchronize()
 
     assert native().accesses_during(body) == [
         ("aten::add_", 0, y.data_ptr(), 16, True),
