@@ -6,6 +6,7 @@ import ctypes
 import gc
 import io
 import os
+import posix
 import random
 import signal
 import sys
@@ -52,7 +53,11 @@ def live(job: "RanksJob", seats: list[Seat], host: int) -> NoReturn:
     except BaseException:
         traceback.print_exc()
     finally:
-        os._exit(status)
+        try:
+            os._exit(status)
+        finally:
+            # os._exit has a hook in Python. A second Ctrl-C there must not return into the host.
+            posix._exit(status)
 
 
 def report(error: BaseException) -> None:
