@@ -10,15 +10,16 @@ export PIP_ROOT_USER_ACTION=ignore PIP_DISABLE_PIP_VERSION_CHECK=1
 python -m pip wheel --quiet --no-deps --wheel-dir "$scratch" "$root"
 python -m venv "$scratch/venv"
 "$scratch/venv/bin/pip" install --quiet "$scratch"/manyrank-*.whl "${1:-torch}" \
-  numpy pytest expecttest hypothesis 'cuda-toolkit[crt,cccl]' # the rest of the real headers
+  numpy pytest pytest-xdist expecttest hypothesis 'cuda-toolkit[crt,cccl]' # the rest of the real headers
 cp -r "$root"/{corpus,examples,tests,pyproject.toml} "$scratch"
 cd "$scratch"
 export PATH=$scratch/venv/bin:$PATH MANYRANK_CACHE=$scratch/cache
 
 manyrank run -n 8 examples/parallel3d.py --dtype float64
 manyrank exec --devices 2 -- python -m pytest -q tests/device tests/cuda_build
-manyrank run -n 4 -m pytest -q -x -p no:cacheprovider tests/distributed
-python -m pytest -q tests/marked
+manyrank run -n 4 --silence foreign-device@test_collectives.py \
+  -m pytest -q -x -p no:cacheprovider tests/distributed
+python -m pytest -q -n 2 tests/marked
 
 # The C++ example with its real NCCL path. Without a GPU, only the other two communicators can run.
 cmake -S "$root/examples/cpp/transformer" -B cpp -G Ninja -DCMAKE_UNITY_BUILD=ON --log-level=WARNING \

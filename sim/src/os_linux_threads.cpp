@@ -1,11 +1,15 @@
 // The stacks and clocks of threads.
 
+#include <dlfcn.h>
 #include <execinfo.h>
 #include <fmt/format.h>
+#include <link.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <array>
 #include <atomic>
+#include <climits>
 #include <csignal>
 #include <tuple>
 
@@ -16,15 +20,26 @@ namespace {
 
 std::atomic<int> stack_file = -1;
 
-// It allocates, which a handler should not. The job is ending, and the host does not wait long.
+std::array<char, PATH_MAX> program_path{};
+
+// A handler, so it allocates nothing.
 void write_stack(int /*signal*/) {
   const int error = errno;
-  std::string text;
-  for (const void* frame : call_stack()) {
-    const auto [binary, offset] = locate_code(static_cast<const char*>(frame) - 1);
-    text += fmt::format("@{:x} {}\n", offset, binary);
+  std::array<void*, 128> frames{};
+  const int count = backtrace(frames.data(), frames.size());
+  for (const void* frame : std::span(frames).first(count)) {
+    const char* const call = static_cast<const char*>(frame) - 1;
+    Dl_info symbol{};
+    link_map* binary = nullptr;
+    if (dladdr1(call, &symbol, reinterpret_cast<void**>(&binary), RTLD_DL_LINKMAP) == 0) continue;
+    std::array<char, PATH_MAX + 32> line{};
+    const char* const end =
+        fmt::format_to_n(line.data(), line.size(), "@{:x} {}\n",
+                         reinterpret_cast<std::uintptr_t>(call) - binary->l_addr,
+                         binary->l_name[0] != '\0' ? binary->l_name : program_path.data())
+            .out;
+    std::ignore = write(stack_file, line.data(), end - line.data());
   }
-  std::ignore = write(stack_file, text.data(), text.size());
   errno = error;
 }
 
@@ -46,6 +61,10 @@ std::vector<void*> call_stack() {
 int stack_signal() { return SIGRTMIN + 11; }
 
 void write_stack_on_signal(int file) {
+  // The first backtrace loads the unwinder, which a handler must not.
+  [[maybe_unused]] static const bool prepared =
+      !call_stack().empty() &&
+      readlink("/proc/self/exe", program_path.data(), program_path.size() - 1) > 0;
   stack_file = file;
   struct sigaction action{};
   action.sa_handler = &write_stack;

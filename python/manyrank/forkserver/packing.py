@@ -1,7 +1,9 @@
 """How functions reach the ranks, and values come back."""
 
 import io
+import marshal
 import sys
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -18,7 +20,7 @@ def pack_function(function: object) -> bytes:
     for module in tests:
         cloudpickle.register_pickle_by_value(module)
     try:
-        return bytes(cloudpickle.dumps(function))
+        return _Pickler.pack(function)
     finally:
         for module in tests:
             cloudpickle.unregister_pickle_by_value(module)
@@ -26,9 +28,7 @@ def pack_function(function: object) -> bytes:
 
 def pack_result(value: object) -> bytes:
     """The caller has no devices, so tensors come back on the CPU."""
-    file = io.BytesIO()
-    _ResultPickler(file).dump(value)
-    return file.getvalue()
+    return _ResultPickler.pack(value)
 
 
 def _is_test_module(name: str, module: object) -> bool:
@@ -43,7 +43,21 @@ def _is_test_module(name: str, module: object) -> bool:
     )
 
 
-class _ResultPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    @classmethod
+    def pack(cls, value: object) -> bytes:
+        file = io.BytesIO()
+        cls(file).dump(value)
+        return file.getvalue()
+
+    def reducer_override(self, value: Any) -> Any:
+        # From 3.1.3 on, cloudpickle drops the name of the code's file, which findings need.
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+class _ResultPickler(_Pickler):
     def reducer_override(self, value: Any) -> Any:
         import torch
         from torch.distributed._functional_collectives import AsyncCollectiveTensor
