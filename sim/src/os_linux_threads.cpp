@@ -11,6 +11,7 @@
 #include <atomic>
 #include <climits>
 #include <csignal>
+#include <thread>
 #include <tuple>
 
 #include "manyrank/sim/os.h"
@@ -19,11 +20,13 @@ namespace manyrank::sim::os {
 namespace {
 
 std::atomic<int> stack_file = -1;
+std::atomic<int> handlers_running = 0;
 
 std::array<char, PATH_MAX> program_path{};
 
 // A handler, so it allocates nothing.
 void write_stack(int /*signal*/) {
+  ++handlers_running;
   const int error = errno;
   std::array<void*, 128> frames{};
   const int count = backtrace(frames.data(), frames.size());
@@ -41,6 +44,7 @@ void write_stack(int /*signal*/) {
     std::ignore = write(stack_file, line.data(), end - line.data());
   }
   errno = error;
+  --handlers_running;
 }
 
 double seconds_of(clockid_t clock) {
@@ -66,6 +70,7 @@ void write_stack_on_signal(int file) {
       !call_stack().empty() &&
       readlink("/proc/self/exe", program_path.data(), program_path.size() - 1) > 0;
   stack_file = file;
+  while (handlers_running != 0) std::this_thread::yield();  // the caller may close the last file
   struct sigaction action{};
   action.sa_handler = &write_stack;
   action.sa_flags = SA_RESTART;
