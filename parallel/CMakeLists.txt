@@ -19,6 +19,10 @@ target_compile_definitions(manyrank_parallel PRIVATE USE_C10D_GLOO)
 if(TARGET manyrank::libtorch_cuda)
   target_sources(manyrank_parallel PRIVATE src/nccl.cpp)
   target_compile_definitions(manyrank_parallel PRIVATE USE_C10D_NCCL)
+  # Not __has_include, which may find the header of another torch on the compiler's own path.
+  if(EXISTS ${LIBTORCH_INCLUDE}/torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp)
+    target_compile_definitions(manyrank_parallel PRIVATE MANYRANK_CLASSIC_NCCL)
+  endif()
   target_link_libraries(manyrank_parallel PRIVATE manyrank::libtorch_cuda
                                           INTERFACE $<LINK_ONLY:manyrank::libtorch_cuda>)
 else()

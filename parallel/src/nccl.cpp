@@ -1,6 +1,6 @@
 #include <c10/cuda/CUDAFunctions.h>
 
-#if __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)
+#ifdef MANYRANK_CLASSIC_NCCL
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 using RealNccl = c10d::ProcessGroupNCCL;
 #else
