@@ -11,6 +11,8 @@ file(GLOB sources CONFIGURE_DEPENDS
   src/device/*.cpp src/distributed/*.cpp src/parity/*.cpp src/threads/*.cpp)
 manyrank_torch_library(torch ${sources})
 target_link_libraries(manyrank_torch PUBLIC manyrank)
+# Without this, at::RecordFunction has another layout here than in a released LibTorch.
+target_compile_definitions(manyrank_torch PRIVATE NDEBUG)
 
 # The Python module's own sources as a target, for clang-tidy and editors. It is never built.
 if(MANYRANK_TESTS AND MANYRANK_PYTHON)
