@@ -167,8 +167,9 @@ def test_a_notebook_cell_shows_output_and_source(shell):
 
 
 def test_a_killed_caller_leaves_nothing(shell):
-    body = "import manyrank\nmanyrank.run(lambda rank: (print(), time.sleep(1000)), ranks=2)"
-    process = shell.start("python", shell.write(body))
+    # The caller does not import torch, whose OpenMP would leave a file of its own when killed.
+    code = "import manyrank, time; manyrank.run(lambda rank: (print(), time.sleep(1000)), ranks=2)"
+    process = shell.start("python", "-c", code)
     process.stdout.readline()
     process.kill()
     shell.finish(process)
