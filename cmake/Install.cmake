@@ -3,12 +3,15 @@ include(CMakePackageConfigHelpers)
 
 set_target_properties(manyrank PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 install(TARGETS manyrank EXPORT manyrank LIBRARY DESTINATION lib)
-install(TARGETS manyrank_nccl manyrank_cudart EXPORT manyrank LIBRARY DESTINATION lib/manyrank)
+install(TARGETS manyrank_nccl manyrank_cudart manyrank_one_card EXPORT manyrank
+        LIBRARY DESTINATION lib/manyrank)
+install(PROGRAMS ${MANYRANK_CUDA_LIBRARY} DESTINATION lib)
 install(DIRECTORY kernels/include/ sim/include/ fakecomm/include/ dropin/include/ parity/include/
         DESTINATION include)
 install(DIRECTORY dropin/headers DESTINATION include/manyrank)
 if(MANYRANK_TESTING)
-  install(TARGETS manyrank_testing EXPORT manyrank LIBRARY DESTINATION lib)
+  install(TARGETS manyrank_ranks manyrank_testing manyrank_testing_on_gpu EXPORT manyrank
+          LIBRARY DESTINATION lib)
   install(DIRECTORY testing/include/ DESTINATION include)
 endif()
 

@@ -15,7 +15,14 @@ function(manyrank_stand_in name folder version)
 endfunction()
 
 manyrank_stand_in(cudart cuda 13
-  cuda/devices.cpp cuda/errors.cpp cuda/memory.cpp cuda/streams.cpp cuda/unsupported.cpp)
+  cuda/devices.cpp cuda/errors.cpp cuda/memory.cpp cuda/on_card.cpp cuda/played_card.cpp
+  cuda/streams.cpp cuda/unsupported.cpp)
+target_include_directories(manyrank_cudart PRIVATE ${PROJECT_SOURCE_DIR}/sim/cuda)
+# The played card must reach this library's functions, and not libmanyrank_one_card's.
+target_link_options(manyrank_cudart PRIVATE LINKER:-Bsymbolic-functions)
+manyrank_stand_in(one_card one_card 1 one_card/one_card.cpp)
+set_target_properties(manyrank_one_card PROPERTIES OUTPUT_NAME manyrank_one_card)
+target_link_libraries(manyrank_one_card PRIVATE ${CMAKE_DL_LIBS})
 manyrank_stand_in(nccl nccl 2
   nccl/collectives.cpp nccl/comm.cpp nccl/create.cpp nccl/general.cpp nccl/group.cpp
   nccl/unsupported.cpp)

@@ -1,5 +1,5 @@
 manyrank_component(kernels
-  src/minifloat.cpp
+  src/launch.cpp
   src/reduce_exact.cpp
   src/reduce_scalar.cpp
   src/reduce_simd.cpp

@@ -16,7 +16,7 @@ configure_and_build() {
 sanitize() {
   local folder=$build/${1%%,*}
   echo "== -fsanitize=$1" >&2
-  configure_and_build "$root" "$folder" manyrank_tests -DMANYRANK_TESTS=ON -DCMAKE_BUILD_TYPE=None \
+  configure_and_build "$root" "$folder" manyrank_tests -DMANYRANK_TESTS=ON -DMANYRANK_CUDA=OFF -DCMAKE_BUILD_TYPE=None \
     -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=$1 -fno-sanitize-recover=all"
   # ThreadSanitizer cannot cope with the address randomisation of newer kernels.
   local fixed=(setarch -R)
@@ -42,5 +42,5 @@ else
   configure_and_build "$root" "$build/package/build" install -DCMAKE_INSTALL_PREFIX="$build/package/prefix"
   use_package "$build/package/found" -DCMAKE_PREFIX_PATH="$build/package/prefix"
   echo "== add_subdirectory" >&2
-  use_package "$build/package/added" -DMANYRANK_SOURCE="$root" -DCMAKE_BUILD_TYPE=Release
+  use_package "$build/package/added" -DMANYRANK_SOURCE="$root" -DMANYRANK_CUDA=OFF -DCMAKE_BUILD_TYPE=Release
 fi

@@ -1,7 +1,9 @@
 manyrank_component(sim
   src/access.cpp
+  src/card.cpp
   src/code_site.cpp
   src/context.cpp
+  src/context_card.cpp
   src/context_checks.cpp
   src/context_faults.cpp
   src/controls.cpp

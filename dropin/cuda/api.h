@@ -7,6 +7,7 @@
 #include <string>
 
 #include "manyrank/dropin/session.h"
+#include "on_card.h"
 
 namespace manyrank::cuda {
 
@@ -43,6 +44,7 @@ template <typename Body>
 [[gnu::always_inline]] inline cudaError_t guarded(const char* function, const Body& body) noexcept {
   try {
     Caller::current().return_address = __builtin_return_address(0);
+    const OnCard on_card;
     if constexpr (std::is_invocable_v<Body>) {
       body();
     } else if constexpr (std::is_void_v<std::invoke_result_t<Body, Session&>>) {

@@ -40,6 +40,7 @@ manyrank::fakecomm::Buffer checked_buffer(const Comm& comm, const Call& call, co
   if (call.count == 0 || blocks == 0) return {};
   require(pointer != nullptr, "the {} is null", side);
   const auto block = session().find(pointer);
+  if (!block && session().is_on_card(pointer)) return {pointer, call.count * blocks};
   const std::size_t room = block ? block->room_from(pointer) / size_of(call.type) : 0;
   std::string problem;
   if (!block) {

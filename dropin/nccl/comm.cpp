@@ -41,8 +41,8 @@ void* enroll(ncclComm_t handle, void* buffer, std::size_t size) {
   (void)comm->ready();
   if (buffer == nullptr || size == 0) return nullptr;
   const auto block = session().find(buffer);
-  require(block && size <= block->room_from(buffer), "the buffer is not {} bytes of device memory",
-          size);
+  require(block ? size <= block->room_from(buffer) : session().is_on_card(buffer),
+          "the buffer is not {} bytes of device memory", size);
   return *comm->registrations.insert(manyrank::dropin::new_handle()).first;
 }
 
@@ -138,7 +138,8 @@ ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar, ncclDataTyp
     require(raw(residence) == 0 || raw(residence) == 1, "there is no residence {}", raw(residence));
     Comm::UserOp made{static_cast<manyrank::fakecomm::DataType>(type)};
     if (residence == ncclScalarDevice) {
-      require(session().find(scalar).has_value(), "the scalar is not in device memory");
+      require(session().find(scalar) || session().is_on_card(scalar),
+              "the scalar is not in device memory");
       made.scale_at = manyrank::sim::address_of(scalar);
     } else {
       std::memcpy(&made.scale, scalar, size_of(made.type));

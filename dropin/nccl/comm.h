@@ -61,6 +61,7 @@ class OpenGroup {
  private:
   ncclResult_t launch_if_alone();
   ncclResult_t launch();
+  void launch_on_card(sim::CardShare& share);
 
   int depth_ = 0;
   ncclResult_t error_ = ncclSuccess;

@@ -100,3 +100,6 @@ ncclResult_t ncclMemFree(void* pointer) {
     session().free(*block);
   });
 }
+
+// Lets `manyrank conform` tell this library from the real one.
+extern "C" void manyrank_stands_in() {}

@@ -35,6 +35,27 @@ ncclResult_t OpenGroup::launch_if_alone() {
   return is_open() ? ncclSuccess : std::exchange(*this, {}).launch();
 }
 
+// The program's next kernel goes straight to the real runtime, and must find the calls on its
+// stream. So the host waits here until they are matched. A process's buffers pass through host
+// memory, since the engine is in another process.
+void OpenGroup::launch_on_card(sim::CardShare& share) {
+  const auto copy = std::bind_front(&sim::CardShare::copy_now, &share);
+  std::vector<sim::Stream> streams;
+  std::vector<std::unique_ptr<fakecomm::Staging>> stagings;
+  for (auto& [device, group] : by_device_) {
+    std::ranges::copy(group.transfer().streams, std::back_inserter(streams));
+    if (auto staging = session().rank() ? nullptr : group.stage()) {
+      for (const sim::Stream stream : group.transfer().streams)
+        session().context().synchronize(stream);
+      staging->fetch(copy);
+      stagings.push_back(std::move(staging));
+    }
+    group.launch();
+  }
+  for (const sim::Stream stream : streams) session().context().catch_up(stream);
+  for (const auto& staging : stagings) staging->land(copy);
+}
+
 ncclResult_t OpenGroup::launch() {
   if (error_ != ncclSuccess) {
     for (const auto& [comm, balance] : self_balance_) {
@@ -48,9 +69,11 @@ ncclResult_t OpenGroup::launch() {
   if (std::ranges::any_of(self_balance_, [](const auto& entry) { return entry.second != 0; })) {
     throw Error(ncclInvalidUsage, "a send to oneself needs its receive in the same group");
   }
-  for (auto& [device, group] : by_device_) {
-    group.allow_timing_only();
-    group.launch();
+  for (auto& [device, group] : by_device_) group.allow_timing_only();
+  if (!by_device_.empty() && session().context().card() != nullptr) {
+    launch_on_card(*session().context().card());
+  } else {
+    for (auto& [device, group] : by_device_) group.launch();
   }
   for (const Creation& creation : creations_) creation.begin();
   for (const Creation& creation : creations_) {

@@ -82,8 +82,11 @@ Session& process_session() {
   try {
     fakecomm::Profile profile = fakecomm::Profile::from_environment();
     process.address = find_or_host_job();
-    auto* const session = new Session(
-        sim::join_job(process.address, number_in("MANYRANK_NODE", 0), {}), std::move(profile), {});
+    sim::Membership membership = sim::join_job(process.address, number_in("MANYRANK_NODE", 0), {});
+    if (membership.controls.on_gpu) {
+      membership.memory.move_to(std::make_shared<sim::CardShare>(sim::Card::get()));
+    }
+    auto* const session = new Session(std::move(membership), std::move(profile), {});
     session->context().post(sim::CountThread{-1});  // threads count themselves
     sim::os::write_stack_on_signal(session->context().offer_stack());
     process.session = session;
@@ -137,6 +140,14 @@ sim::Site Caller::site() const {
 }
 
 Session& Caller::session() { return rank_session != nullptr ? *rank_session : process_session(); }
+
+bool Caller::is_on_gpu() const {
+  if (rank_session != nullptr) return rank_session->context().card() != nullptr;
+  static const bool is_asked_for =
+      variable("MANYRANK_ON") == "gpu" &&
+      !(variable("MANYRANK_JOB") + variable("MANYRANK_DEVICES")).empty();
+  return is_asked_for;
+}
 
 void Caller::count_as_active() {
   if (rank_session != nullptr || counted) return;

@@ -1,5 +1,7 @@
 #include "manyrank/options.h"
 
+#include "manyrank/kernels/launch.h"
+
 namespace manyrank {
 namespace {
 
@@ -18,6 +20,11 @@ sim::Topology topology_for(const Options& options) {
   topology.device_memory = options.device_memory;
   topology.poison = options.poison;
   options.profile.check();
+  if (options.on == On::gpu &&
+      (options.host != Host::threads || ranks > kernels::Launch::kMaxRanks ||
+       options.profile.order == Order::exact)) {
+    throw std::invalid_argument("on the GPU, ranks are at most 64 threads, and no order is exact");
+  }
   return topology;
 }
 
@@ -26,6 +33,7 @@ Report run_jobs(const Options& options, const std::function<Report(const Control
     throw std::invalid_argument("the number of seeds to explore is negative");
   Controls controls = options.controls;
   controls.check(options.ranks);
+  controls.on_gpu = options.on == On::gpu;
   controls.serial |= options.explore != 0;
   Report report = run(controls);
   for (int tried = 1; tried < options.explore && report.findings.empty(); ++tried) {

@@ -86,6 +86,10 @@ std::optional<Session::Block> Session::find(const void* pointer) {
   return block;
 }
 
+bool Session::is_on_card(const void* pointer) {
+  return context_.card() != nullptr && context_.card()->card.reaches(pointer);
+}
+
 void Session::free(const Block& block, std::optional<sim::Stream> pool) {
   const std::lock_guard lock(mutex_);
   if (blocks_.erase(block.begin) == 0) return;
@@ -101,6 +105,7 @@ void Session::free_all_on(int device) {
 }
 
 void* Session::create_stream(int device, bool blocking) {
+  if (context_.card() != nullptr) return context_.card()->add_queue();
   const std::lock_guard lock(mutex_);
   return streams_.emplace(new_handle(), StreamInfo{{device, ++last_stream_}, blocking})
       .first->first;
@@ -115,6 +120,7 @@ void Session::destroy_stream(void* handle) {
 }
 
 sim::Stream Session::enter_stream(void* handle, int device) {
+  if (context_.card() != nullptr) return context_.stream_of(handle, device);
   if (reinterpret_cast<std::uintptr_t>(handle) == kPerThreadStream) {
     void*& own = Caller::current().own_streams[device];
     if (own == nullptr) own = create_stream(device, /*blocking=*/true);

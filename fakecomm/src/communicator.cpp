@@ -6,6 +6,7 @@
 
 #include "manyrank/sim/wire.h"
 #include "payload.h"
+#include "ring_log.h"
 
 namespace manyrank::fakecomm {
 namespace {
@@ -106,6 +107,7 @@ std::optional<Communicator> Communicator::Forming::finish() const {
   Communicator formed = future_;
   formed.rank_ = place.rank;
   formed.size_ = place.size;
+  if (place.rank == 0) log_rings(*formed.profile_, place.size);
   return formed;
 }
 
@@ -158,6 +160,20 @@ void Group::add(const Communicator& communicator, sim::Stream stream, Call call)
   transfer_.site = call.site;
   call.communicator = communicator.lane_;
   calls_.push_back(std::move(call));
+}
+
+std::unique_ptr<Staging> Group::stage() {
+  if (calls_.empty()) return nullptr;
+  auto staging = std::make_unique<Staging>(
+      *context_->with_memory([](sim::DeviceMemory& memory) { return &memory.heap(); }),
+      transfer_.accesses);
+  for (sim::Access& access : transfer_.accesses) access.begin = staging->staged(access.begin);
+  for (Call& call : calls_) {
+    for (Buffer& in : call.in) in.address = staging->staged(in.address);
+    for (Buffer& out : call.out) out.address = staging->staged(out.address);
+    call.scale_at = staging->staged(call.scale_at);
+  }
+  return staging;
 }
 
 sim::Event Group::launch() {

@@ -177,10 +177,14 @@ class Network final : public sim::Fabric {
     const Posted send = take(sender.sends, to);
     const Posted receive = take(receiver.receives, from);
     if (!may_pair(engine, clique, from, send.call, to, receive.call)) return;
-    move_pair(engine, {sender.context, &send.call}, {receiver.context, &receive.call});
+    move_pair(party_of(engine, sender, send), party_of(engine, receiver, receive));
     announce_pair(engine, clique, from, send, to, receive);
     complete(engine, send.transfer);
     complete(engine, receive.transfer);
+  }
+
+  static Party party_of(const Engine& engine, const Member& member, const Posted& posted) {
+    return {engine.context(member.context).memory.get(), &posted.call, member.node};
   }
 
   static Posted take(std::map<int, std::deque<Posted>>& queues, int peer) {
@@ -200,14 +204,14 @@ class Network final : public sim::Fabric {
     std::vector<Party> parties;
     parties.reserve(clique.members.size());
     for (const Member& member : clique.members) {
-      parties.push_back({member.context, &member.collectives.front().call, member.node});
+      parties.push_back(party_of(engine, member, member.collectives.front()));
     }
     std::vector<sim::Bytes> results(clique.size());
     std::vector<int> overflowed;
     if (parties.front().call->op == Op::split) {
       results = split(engine, clique);
     } else {
-      overflowed = move_collective(engine, parties, clique.profile, clique.collectives_done);
+      overflowed = move_collective(parties, clique.profile, clique.collectives_done);
     }
     announce_collective(engine, clique, overflowed);
     ++clique.collectives_done;

@@ -8,12 +8,12 @@
 #include <numeric>
 #include <random>
 
+#include "manyrank/kernels/ring.h"
+
 namespace manyrank::fakecomm {
 namespace {
 
 using std::uint64_t;
-
-constexpr uint64_t kAlignmentBytes = 16;
 
 uint64_t divide_up(uint64_t a, uint64_t b) { return (a + b - 1) / b; }
 uint64_t round_up(uint64_t a, uint64_t multiple) { return divide_up(a, multiple) * multiple; }
@@ -47,7 +47,7 @@ std::vector<uint64_t> cut_into_channels(const Profile& profile, const Call& call
   const uint64_t share = std::max(least, bytes * weight) / wanted;
   const uint64_t quota = is_newer ? round_up(share, 16) : std::max(least, share);
 
-  const uint64_t cell = round_up(divide_up(least, weight), kAlignmentBytes);
+  const uint64_t cell = round_up(divide_up(least, weight), kernels::kPackBytes);
   const uint64_t cells = divide_up(bytes, cell);
   const uint64_t first = std::min(cells, divide_up(quota, cell * weight));
   const uint64_t middle =
@@ -61,16 +61,11 @@ std::vector<uint64_t> cut_into_channels(const Profile& profile, const Call& call
   return counts;
 }
 
-// Each loop hands one chunk to each rank. The last loop shrinks its chunks to fit what is left.
-void add_ring_loops(Plan& plan, Segment part, uint64_t width, uint64_t full_chunk, int ranks) {
-  for (uint64_t begin = part.begin; begin < part.end;) {
-    const uint64_t chunk = std::min(
-        full_chunk / width, round_up(divide_up(part.end - begin, ranks), kAlignmentBytes / width));
-    for (int last = 0; last < ranks && begin < part.end; ++last) {
-      const uint64_t end = std::min(begin + chunk, part.end);
-      plan.segments.push_back({begin, end, last, part.channel});
-      begin = end;
-    }
+void add_ring_loops(Plan& plan, Segment part, uint64_t width, int ranks) {
+  for (uint64_t begin = part.begin; begin < part.end; begin = plan.segments.back().end) {
+    const kernels::Chunk chunk =
+        kernels::chunk_at(begin - part.begin, part.end - part.begin, width, plan.chunk, ranks);
+    plan.segments.push_back({begin, part.begin + chunk.end, chunk.last, part.channel});
   }
 }
 
@@ -155,7 +150,8 @@ Plan make_plan(const Profile& profile, const Call& call, std::span<const int> no
   for (const uint64_t count : cut_into_channels(profile, call, ranks, algorithm, protocol)) {
     part = {part.end, part.end + count, 0, part.channel + 1};
     if (call.op == Op::all_reduce && algorithm == Algorithm::ring) {
-      add_ring_loops(plan, part, size_of(call.type), chunk_bytes(profile, protocol), ranks);
+      plan.chunk = chunk_bytes(profile, protocol) / size_of(call.type);
+      add_ring_loops(plan, part, size_of(call.type), ranks);
     } else {
       plan.segments.push_back(part);
     }

@@ -104,7 +104,8 @@ std::optional<sim::Finding> Rendezvous::check_devices(const sim::Engine& engine,
   };
   std::map<std::pair<int, int>, int> users;
   for (const auto& [rank, arrival] : all) ++users[device_of(arrival)];
-  if (users.size() == all.size()) return std::nullopt;
+  if (users.size() == all.size() || all.begin()->second.open.invitation.shares_device)
+    return std::nullopt;
 
   sim::Explanation explanation;
   for (const auto& [rank, arrival] : all) {

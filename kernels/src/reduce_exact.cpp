@@ -73,7 +73,7 @@ class Expansion {
 };
 
 template <typename A>
-typename A::Value exact_element(ReduceOp op, std::span<const Operand> operands, std::size_t index) {
+auto exact_element(ReduceOp op, std::span<const Operand> operands, std::size_t index) {
   using Bits = typename A::Bits;
   Expansion exact;
   // Ordinary arithmetic gives the infinities, the NaNs and the sign of zero.
@@ -97,10 +97,13 @@ typename A::Value exact_element(ReduceOp op, std::span<const Operand> operands, 
     result = exact.divided_by(op == ReduceOp::avg ? operands.size() : 1);
     if (result == 0) result = plain == 0 ? plain : 0;
   }
-  const auto narrowed = static_cast<typename A::Value>(result);
-  // Narrow types are rounded once more, when they are stored.
-  if constexpr (sizeof(Bits) <= 2) return Expansion::to_odd(narrowed, result - narrowed);
-  return narrowed;
+  if constexpr (sizeof(Bits) <= 2) {
+    // Narrow types are rounded once more, when they are stored.
+    const auto narrowed = static_cast<double>(result);
+    return Expansion::to_odd(narrowed, result - narrowed);
+  } else {
+    return static_cast<typename A::Value>(result);
+  }
 }
 
 template <typename A>
@@ -119,17 +122,17 @@ void reduce_exact(DataType type, ReduceOp op, std::span<const Operand> operands,
   if (op == ReduceOp::min || op == ReduceOp::max) return reduce(type, op, operands, out, count);
   switch (type) {
     case DataType::float16:
-      return exact_range<Float16Arithmetic<kFloat16>>(op, operands, out, count);
+      return exact_range<Float16Arithmetic<Float16>>(op, operands, out, count);
     case DataType::float32:
       return exact_range<Float32Arithmetic>(op, operands, out, count);
     case DataType::float64:
       return exact_range<Float64Arithmetic>(op, operands, out, count);
     case DataType::bfloat16:
-      return exact_range<Float16Arithmetic<kBfloat16>>(op, operands, out, count);
+      return exact_range<Float16Arithmetic<Bfloat16>>(op, operands, out, count);
     case DataType::float8_e4m3:
-      return exact_range<Float8Arithmetic<kFloat8E4m3>>(op, operands, out, count);
+      return exact_range<Float8Arithmetic<Float8E4m3>>(op, operands, out, count);
     case DataType::float8_e5m2:
-      return exact_range<Float8Arithmetic<kFloat8E5m2>>(op, operands, out, count);
+      return exact_range<Float8Arithmetic<Float8E5m2>>(op, operands, out, count);
     default:
       return reduce(type, op, operands, out, count);
   }

@@ -47,13 +47,13 @@ ElementBits to_element(DataType type, double value) {
     case DataType::float32:
       return std::bit_cast<std::uint32_t>(single);
     case DataType::float16:
-      return kFloat16.encode(single);
+      return Float16::encode(single);
     case DataType::bfloat16:
-      return kBfloat16.encode(single);
+      return Bfloat16::encode(single);
     case DataType::float8_e4m3:
-      return kFloat8E4m3.encode(single);
+      return Float8E4m3::encode(single);
     case DataType::float8_e5m2:
-      return kFloat8E5m2.encode(single);
+      return Float8E5m2::encode(single);
     default:
       return static_cast<ElementBits>(static_cast<std::int64_t>(value)) &
              (~ElementBits{0} >> (64 - 8 * size_of(type)));
@@ -69,11 +69,11 @@ double from_element(DataType type, ElementBits bits) {
     case DataType::bfloat16:
       return std::bit_cast<float>(static_cast<std::uint32_t>(bits << 16U));
     case DataType::float16:
-      return kFloat16.decode(bits);
+      return Float16::decode(bits);
     case DataType::float8_e4m3:
-      return kFloat8E4m3.decode(bits);
+      return Float8E4m3::decode(bits);
     case DataType::float8_e5m2:
-      return kFloat8E5m2.decode(bits);
+      return Float8E5m2::decode(bits);
     case DataType::int8:
       return static_cast<std::int8_t>(bits);
     case DataType::int32:

@@ -59,7 +59,12 @@ std::byte* Context::allocate(int device, std::size_t size, std::optional<Stream>
     throw;
   }
   lock.unlock();
-  if (topology_.poison) poison({block, size});
+  if (topology_.poison && card() != nullptr) {
+    card()->card.fill(card()->queue, block, 0xFF, size);
+    await_engine_queue();
+  } else if (topology_.poison) {
+    poison({block, size});
+  }
   return block;
 }
 
@@ -113,6 +118,7 @@ void Context::synchronize(const Event& event) {
   if (auto tickets = unfinished(event); !tickets.empty()) {
     hold(lock, std::move(tickets), Hold::host_sync);
   }
+  await_engine_queue();
   close_span();
   host_.include(event);
 }
@@ -129,12 +135,17 @@ void Context::synchronize_device(int device) {
 }
 
 void Context::catch_up(Stream stream) {
+  catch_up(record(stream));
+  const Lock lock(mutex_);
+  queue_after_engine(stream);
+}
+
+void Context::catch_up(const Event& event) {
   Lock lock(mutex_);
-  const Event tail = streams_[stream].tail;
-  if (auto tickets = unfinished(tail); !tickets.empty()) {
+  if (auto tickets = unfinished(event); !tickets.empty()) {
     hold(lock, std::move(tickets), Hold::tensor_op);
   }
-  host_.include(tail);  // what runs now may tell the host so
+  host_.include(event);  // what runs now may tell the host so
 }
 
 bool Context::query(const Event& event) {
@@ -145,6 +156,7 @@ bool Context::query(const Event& event) {
   }
   if (!unfinished(event).empty()) hold(lock, {}, Hold::host_sync);
   if (!unfinished(event).empty()) return false;
+  await_engine_queue();
   close_span();
   host_.include(event);
   return true;
@@ -166,6 +178,7 @@ void Context::access(Stream stream, std::string_view what, std::span<const Acces
     if (conflict(accesses, transfer.accesses)) tickets.push_back(ticket);
   }
   if (!tickets.empty()) hold(lock, std::move(tickets), Hold::tensor_op);
+  await_engine_queue();
   if (spans_) add_span(stream, what, site);
 }
 
@@ -210,6 +223,7 @@ Event Context::submit(Transfer transfer) {
                 {point, host_});
     flush_spans();
   }
+  for (const Stream stream : transfer.streams) queue_before_engine(stream);
   link_->post(Submit{ticket, unfinished(point), transfer.lanes, transfer.site,
                      std::move(transfer.payload), first.device});
   if (spans_) spans_->skip();

@@ -123,6 +123,10 @@ Controls Controls::from_environment() {
   const std::string seed = control_variable("MANYRANK_SEED");
   const auto number = number_of<std::uint64_t>(seed.empty() ? "0" : seed);
   if (!number) refuse_control("MANYRANK_SEED must be a number, not '{}'", seed);
+  const std::string on = control_variable("MANYRANK_ON");
+  if (!on.empty() && on != "cpu" && on != "gpu") {
+    refuse_control("MANYRANK_ON is 'cpu' or 'gpu', not '{}'", on);
+  }
   return {.silence = control_variable("MANYRANK_SILENCE"),
           .warn = control_variable("MANYRANK_WARN"),
           .fatal = control_variable("MANYRANK_FATAL"),
@@ -130,7 +134,8 @@ Controls Controls::from_environment() {
           .serial = !serial.empty() && serial != "0",
           .seed = *number,
           .trace = path_in("MANYRANK_TRACE"),
-          .html = path_in("MANYRANK_HTML")};
+          .html = path_in("MANYRANK_HTML"),
+          .on_gpu = on == "gpu"};
 }
 
 void Controls::check(int ranks) const {

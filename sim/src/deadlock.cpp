@@ -13,10 +13,11 @@ namespace {
 
 constexpr std::size_t kCallsShownPerRank = 4;
 
-std::string_view describe(Hold hold) {
+std::string_view describe(Hold hold, bool on_gpu) {
   switch (hold) {
     case Hold::tensor_op:
-      return "is held in a tensor op on the same memory";
+      return on_gpu ? "is held until that call is matched"
+                    : "is held in a tensor op on the same memory";
     case Hold::queue_full:
       return "is held because the stream's queue is full";
     default:
@@ -78,7 +79,7 @@ class Scene {
     for (const Await& wait : context.waits) {
       if (shown.contains(wait.site)) continue;
       explanation.add(waiting.back(), engine_.site(id, wait.site),
-                      std::string(describe(wait.hold)));
+                      std::string(describe(wait.hold, engine_.is_on_gpu())));
     }
   }
 
@@ -131,6 +132,13 @@ std::optional<Finding> find_deadlock(const Engine& engine, bool trust_bystanders
         "whose length differs.");
   }
   const WaitGraph on_gpu(engine, {.bystanders_act = trust_bystanders, .tensor_ops_queue = true});
+  if (!on_gpu.anything_stuck() && engine.is_on_gpu()) {
+    return scene.explanation.finish(
+        FindingKind::unsupported_overlap,
+        "on one GPU a rank waits for its call to be matched, and these ranks wait for each other",
+        "This may be a deadlock, or may work on GPUs of their own. A run without --on gpu tells "
+        "which.");
+  }
   if (!on_gpu.anything_stuck()) {
     return scene.explanation.finish(
         FindingKind::unsupported_overlap,

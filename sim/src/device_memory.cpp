@@ -45,7 +45,12 @@ std::byte* DeviceMemory::reserve(int device, std::size_t size) {
     throw std::invalid_argument(
         fmt::format("invalid device {}: this node has {}", device, stats_.size()));
   }
-  std::byte* const block = size <= capacity_ ? heap_->allocate(Heap::rounded(size)) : nullptr;
+  if (size > capacity_) refuse(device, size);
+  std::byte* const block = card_ ? card_->allocate(size) : heap_->allocate(Heap::rounded(size));
+  if (block == nullptr && card_) {
+    throw OutOfMemory(fmt::format("Tried to allocate {}, but the GPU that all ranks share is full.",
+                                  format_size(size)));
+  }
   if (block == nullptr) refuse(device, size);
   blocks_[block].requested = size;
   return block;
@@ -67,6 +72,10 @@ std::span<std::byte> DeviceMemory::retire(std::byte* block) {
   if (entry.empty()) throw std::invalid_argument("this is not a block of device memory");
   if (entry.mapped().device >= 0) count(entry.mapped(), -1);
   return {block, Heap::rounded(entry.mapped().requested)};
+}
+
+void DeviceMemory::release(std::span<std::byte> bytes) {
+  card_ ? card_->free(bytes.data()) : heap_->free(bytes.data(), bytes.size());
 }
 
 bool DeviceMemory::is_uncharged(const void* block) const {

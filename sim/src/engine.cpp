@@ -3,14 +3,20 @@
 #include <algorithm>
 
 #include "checks.h"
+#include "manyrank/sim/card.h"
 
 namespace manyrank::sim {
 
 Engine::Engine(std::unique_ptr<Fabric> fabric, int seats, const std::optional<Controls>& controls)
     : fabric_(std::move(fabric)),
       seats_(seats),
+      on_gpu_(controls && controls->on_gpu),
       checks_(std::make_unique<Checks>(controls.value_or(Controls()), controls.has_value())) {
   report_.ranks = seats;
+  if (on_gpu_) {
+    report_.notices.insert(Card::is_played() ? "a virtual device played the GPU"
+                                             : "on the GPU, races and overflow are not checked");
+  }
   for (int rank = 0; rank < seats; ++rank) {
     const ContextId id = add_context();
     state(id).rank = rank;

@@ -18,14 +18,27 @@ class LocalSpace final : public AddressSpace {
   explicit LocalSpace(std::shared_ptr<Heap> heap) : heap_(std::move(heap)) {}
 
   std::byte* resolve(Address address, std::size_t size) override {
-    std::byte* const pointer =
-        heap_->base() + (static_cast<std::uint64_t>(address) -
-                         static_cast<std::uint64_t>(address_of(heap_->base())));
+    std::byte* const pointer = pointer_at(address);
     return heap_->contains(pointer, size) ? pointer : nullptr;
   }
 
  private:
   std::shared_ptr<Heap> heap_;
+};
+
+// They share the card too. The program may have allocated there by itself.
+class CardSpace final : public AddressSpace {
+ public:
+  explicit CardSpace(std::shared_ptr<CardShare> share) : share_(std::move(share)) {}
+
+  std::byte* resolve(Address address, std::size_t size) override {
+    std::byte* const bytes = pointer_at(address);
+    return share_->card.reaches(bytes) && share_->card.reaches(bytes + size - 1) ? bytes : nullptr;
+  }
+  [[nodiscard]] CardShare* card() const override { return share_.get(); }
+
+ private:
+  std::shared_ptr<CardShare> share_;
 };
 
 class ThreadDoorbell final : public Doorbell {
@@ -71,11 +84,13 @@ class LocalJob::Impl {
       : topology_(topology),
         controls_(controls),
         heap_(std::make_shared<Heap>(os::Mapping::up_to({}, kHeapReservation), 0)),
+        card_(controls.on_gpu ? std::make_shared<CardShare>(Card::get()) : nullptr),
         ledger_(topology.devices()),
         engine_(std::move(fabric), topology.devices(), controls),
         watchdog_(stall_seconds, false, &stack_of_thread),
         mailboxes_(topology.devices()) {
-    const auto space = std::make_shared<LocalSpace>(heap_);
+    std::shared_ptr<AddressSpace> space = std::make_shared<LocalSpace>(heap_);
+    if (card_) space = std::make_shared<CardSpace>(card_);
     for (int rank = 0; rank < topology.devices(); ++rank) {
       engine_.attach(static_cast<ContextId>(rank), space);
     }
@@ -86,8 +101,9 @@ class LocalJob::Impl {
     mailboxes_.at(rank).doorbell = std::move(doorbell);
     const int node = rank / topology_.devices_per_node;
     const std::size_t devices = topology_.devices_per_node;
-    return {std::make_unique<LocalLink>(*this, rank), topology_, node,
-            DeviceMemory(heap_, topology_, Ledger(ledger_).subspan(node * devices, devices)),
+    DeviceMemory memory(heap_, topology_, Ledger(ledger_).subspan(node * devices, devices));
+    memory.move_to(card_);
+    return {std::make_unique<LocalLink>(*this, rank), topology_, node, std::move(memory),
             controls_};
   }
 
@@ -163,6 +179,7 @@ class LocalJob::Impl {
   Topology topology_;
   Controls controls_;
   std::shared_ptr<Heap> heap_;
+  std::shared_ptr<CardShare> card_;
   std::vector<std::atomic<std::int64_t>> ledger_;
   std::mutex mutex_;
   Engine engine_;

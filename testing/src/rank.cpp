@@ -10,8 +10,10 @@ struct CurrentRank {
   const Rank* rank = nullptr;
 };
 
-void check(cudaError_t result) {
-  if (result != cudaSuccess) throw std::runtime_error(cudaGetErrorString(result));
+void copy_at_once(const sim::Context& context, void* to, const void* from, std::size_t size) {
+  if (size == 0) return;
+  if (context.card() != nullptr) return context.card()->copy_now(to, from, size);
+  std::memcpy(to, from, size);
 }
 
 }  // namespace
@@ -20,7 +22,7 @@ Rank::Rank(dropin::Session& session, int index, int size, const ncclUniqueId& id
     : session_(session), index_(index), size_(size) {
   dropin::Caller& caller = dropin::Caller::current();
   caller.in_user_code = false;
-  check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
+  stream_ = static_cast<cudaStream_t>(session.create_stream(device(), /*blocking=*/false));
   if (ncclCommInitRank(&comm_, size, id, index) != ncclSuccess) {
     throw std::runtime_error(ncclGetLastError(nullptr));
   }
@@ -52,16 +54,22 @@ void* Rank::upload_bytes(const void* from, std::size_t size) const {
   dropin::Caller::current().return_address = __builtin_return_address(0);
   void* const pointer = session_.allocate(dropin::Session::Kind::device, device(), size);
   // At once and on no stream, so that every stream may use it.
-  if (size != 0) std::memcpy(pointer, from, size);
+  copy_at_once(context(), pointer, from, size);
   return pointer;
 }
 
 void Rank::download_bytes(void* to, const void* from, std::size_t size) const {
   // A race should name the test's line, and not this one.
   dropin::Caller::current().return_address = __builtin_return_address(0);
-  context().access(session_.enter_stream(stream_, device()), "download",
-                   std::array{sim::Access{sim::address_of(from), size, false}});
-  check(cudaMemcpyAsync(to, from, size, cudaMemcpyDeviceToHost, stream_));
+  const auto block = session_.find(from);
+  if (size != 0 && (block ? size > block->room_from(from) : !session_.is_on_card(from))) {
+    throw std::runtime_error("download: these are not " + std::to_string(size) +
+                             " bytes of device memory");
+  }
+  const sim::Stream stream = session_.enter_stream(stream_, device());
+  context().access(stream, "download", std::array{sim::Access{sim::address_of(from), size, false}});
+  copy_at_once(context(), to, from, size);
+  context().synchronize(stream);
 }
 
 }  // namespace manyrank

@@ -3,6 +3,7 @@ include(GoogleTest)
 
 add_executable(manyrank_tests EXCLUDE_FROM_ALL
   ${PROJECT_SOURCE_DIR}/corpus/nccl_bugs.cpp
+  card_test.cpp
   collectives_test.cpp
   cuda_test.cpp
   engine_test.cpp

@@ -5,7 +5,7 @@
 namespace manyrank::test {
 namespace {
 
-MANYRANK_ON_EACH_HOST(Collectives);
+MANYRANK_ON_EACH_BACK_END(Collectives);
 
 float real(int number) { return static_cast<float>(number); }
 

@@ -9,7 +9,7 @@ namespace {
 
 using sim::FindingKind;
 
-MANYRANK_ON_EACH_HOST(Findings);
+MANYRANK_ON_EACH_BACK_END(Findings);
 
 // `lines` has one entry for each site, in rank order.
 void expect_finding(const sim::Report& report, FindingKind kind, const std::vector<int>& ranks,

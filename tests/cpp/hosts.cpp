@@ -38,15 +38,21 @@ Call Rank::call(Op op, std::span<const float> in, std::span<float> out, int peer
           .site = context.intern({where.file_name(), static_cast<int>(where.line())})};
 }
 
-sim::Report run_ranks(Host host, int ranks, const std::function<void(Rank&)>& body,
+sim::Report run_ranks(Hosting hosting, int ranks, const std::function<void(Rank&)>& body,
                       const Profile& profile) {
-  return run_in_test({.ranks = ranks, .host = host}, [&](manyrank::Rank& outer) {
-    Rank rank(outer.context(), outer.index(), ranks, profile);
-    body(rank);
-  });
+  return run_in_test({.ranks = ranks, .host = hosting.host, .on = hosting.on},
+                     [&](manyrank::Rank& outer) {
+                       Rank rank(outer.context(), outer.index(), ranks, profile);
+                       body(rank);
+                     });
 }
 
-std::vector<Host> all_hosts() {
+Hosting played_gpu() {
+  setenv("MANYRANK_CARD", "virtual", 1);
+  return {Host::threads, On::gpu};
+}
+
+std::vector<Hosting> all_hosts() {
 #ifdef __SANITIZE_THREAD__  // it follows neither fibers nor a fork
   return {Host::threads};
 #else
@@ -54,8 +60,8 @@ std::vector<Host> all_hosts() {
 #endif
 }
 
-std::string host_name(const testing::TestParamInfo<Host>& test) {
-  return std::array{"threads", "fibers", "processes"}.at(static_cast<std::size_t>(test.param));
+std::string host_name(const testing::TestParamInfo<Hosting>& test) {
+  return std::array{"threads", "fibers", "processes"}.at(static_cast<std::size_t>(test.param.host));
 }
 
 }  // namespace manyrank::test

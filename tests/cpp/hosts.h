@@ -37,13 +37,23 @@ struct Rank {
   fakecomm::Communicator world;
 };
 
-sim::Report run_ranks(Host host, int ranks, const std::function<void(Rank&)>& body,
+struct Hosting {
+  Hosting(Host host, On on = On::cpu) : host(host), on(on) {}
+  operator Host() const { return host; }
+
+  Host host;
+  On on;
+};
+
+sim::Report run_ranks(Hosting hosting, int ranks, const std::function<void(Rank&)>& body,
                       const Profile& profile = {});
 
-std::vector<Host> all_hosts();
-std::string host_name(const testing::TestParamInfo<Host>& test);
+std::vector<Hosting> all_hosts();
+// The CUDA back end, with the runtime stand-in as its card.
+Hosting played_gpu();
+std::string host_name(const testing::TestParamInfo<Hosting>& test);
 
-class OnEachHost : public testing::TestWithParam<Host> {
+class OnEachHost : public testing::TestWithParam<Hosting> {
  protected:
   static sim::Report run(int ranks, const std::function<void(Rank&)>& body) {
     return run_ranks(GetParam(), ranks, body);
@@ -58,6 +68,9 @@ class OnEachHost : public testing::TestWithParam<Host> {
 #define MANYRANK_ON_EACH_HOST(Suite)  \
   class Suite : public OnEachHost {}; \
   INSTANTIATE_TEST_SUITE_P(Hosts, Suite, testing::ValuesIn(all_hosts()), host_name)
+#define MANYRANK_ON_EACH_BACK_END(Suite) \
+  MANYRANK_ON_EACH_HOST(Suite);          \
+  INSTANTIATE_TEST_SUITE_P(Cuda, Suite, testing::Values(played_gpu()), host_name)
 // NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace manyrank::test

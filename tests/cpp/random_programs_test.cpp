@@ -9,7 +9,7 @@
 namespace manyrank::test {
 namespace {
 
-MANYRANK_ON_EACH_HOST(RandomPrograms);
+MANYRANK_ON_EACH_BACK_END(RandomPrograms);
 
 constexpr int kSlots = 6;
 constexpr int kSlotSize = 24;
@@ -185,8 +185,9 @@ void execute(const Program& program, manyrank::Rank& rank) {
 TEST_P(RandomPrograms, AgreeWithASequentialModel) {
   for (unsigned seed = 0; seed < (GetParam() == Host::processes ? 40 : 200); ++seed) {
     const Program program(seed);
-    const Report report = run_in_test({.ranks = program.ranks, .host = GetParam()},
-                                      [&](manyrank::Rank& rank) { execute(program, rank); });
+    const Report report =
+        run_in_test({.ranks = program.ranks, .host = GetParam(), .on = GetParam().on},
+                    [&](manyrank::Rank& rank) { execute(program, rank); });
     ASSERT_TRUE(report.findings.empty() && !HasFailure()) << "seed " << seed << "\n"
                                                           << report.to_text();
   }

@@ -26,6 +26,11 @@ enum class Host : std::uint8_t {
   processes,  // forked, so that ranks share no memory and a crash is a finding
 };
 
+enum class On : std::uint8_t {
+  cpu,
+  gpu,  // all ranks, as threads, share one card; see docs/gpu.md
+};
+
 struct Options {
   int ranks = 2;
   int nodes = 0;  // 0 is as few as hold the ranks
@@ -36,6 +41,7 @@ struct Options {
   Profile profile = Profile::from_environment();
   Controls controls = Controls::from_environment();
   int explore = 0;  // if not 0, the job runs serially with that many seeds, up to its first error
+  On on = controls.on_gpu ? On::gpu : On::cpu;
 };
 
 // Throws std::invalid_argument for options that make no sense.

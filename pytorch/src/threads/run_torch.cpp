@@ -105,6 +105,7 @@ Report run_torch(const Options& options, const std::function<void(TorchRank&)>& 
   if (options.host != Host::threads) {
     throw std::invalid_argument("LibTorch ranks are threads: its state is kept for each thread");
   }
+  if (options.on == On::gpu) throw std::invalid_argument("LibTorch ranks cannot share a GPU");
   const sim::Topology topology = topology_for(options);
   static std::once_flag installed;
   std::call_once(installed, [] {

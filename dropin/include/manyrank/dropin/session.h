@@ -97,6 +97,8 @@ class Session {
   void* allocate(sim::Stream stream, std::size_t size);
   // The block that holds this byte.
   std::optional<Block> find(const void* pointer);
+  // Whether the byte is on the GPU. The real runtime may have made its block.
+  bool is_on_card(const void* pointer);
   void free(const Block& block, std::optional<sim::Stream> pool = {});
   void free_all_on(int device);
 
@@ -104,7 +106,7 @@ class Session {
   void* create_stream(int device, bool blocking);
   void destroy_stream(void* handle);
   // The stream behind a handle, put in order with the default stream, as before any work on it.
-  // The default handles mean `device`.
+  // The default handles mean `device`. On the GPU, handles are the real runtime's.
   sim::Stream enter_stream(void* handle, int device);
 
   // Where the current C call was made.
@@ -148,6 +150,8 @@ struct Caller {
   [[nodiscard]] sim::Site site() const;
   // Joins or starts the process's job at first need. Throws NoDevices.
   Session& session();
+  // Whether its job is one on the GPU. Joins none.
+  [[nodiscard]] bool is_on_gpu() const;
   // The engine should not take this thread for idle as long as it lives.
   void count_as_active();
 };

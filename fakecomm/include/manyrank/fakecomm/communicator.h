@@ -8,6 +8,7 @@
 
 #include "manyrank/fakecomm/call.h"
 #include "manyrank/fakecomm/profile.h"
+#include "manyrank/fakecomm/staging.h"
 #include "manyrank/sim/context.h"
 
 namespace manyrank::fakecomm {
@@ -28,10 +29,11 @@ struct Invitation {
   int job_rank = -1;  // its name in findings, if not its context's rank
 
   Profile profile;
+  bool shares_device = false;  // with other members, on purpose
 
   static auto fields(auto& self) {
     return std::tie(self.id, self.rank, self.size, self.device, self.name, self.purpose, self.world,
-                    self.members, self.job_rank, self.profile);
+                    self.members, self.job_rank, self.profile, self.shares_device);
   }
 };
 
@@ -110,6 +112,10 @@ class Group {
   void add(const Communicator& communicator, sim::Stream stream, Call call);
   // Queues the calls, empties the group, and returns the point after them.
   sim::Event launch();
+  // Makes the calls so far use copies in host memory, which are yet to be fetched. Null if there
+  // are no calls.
+  [[nodiscard]] std::unique_ptr<Staging> stage();
+  [[nodiscard]] const sim::Transfer& transfer() const { return transfer_; }
   // See sim::Transfer.
   void allow_timing_only() { transfer_.may_be_timing_only = true; }
 

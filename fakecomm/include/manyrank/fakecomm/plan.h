@@ -33,7 +33,8 @@ struct Plan {
   std::vector<Segment> segments;
   std::vector<std::vector<int>> rings;  // ranks in sending order
   std::vector<Tree> trees;
-  bool fused = true;  // see kernels::Variant
+  bool fused = true;        // see kernels::Variant
+  std::uint64_t chunk = 0;  // of a ring all-reduce; see kernels::chunk_at
 
   [[nodiscard]] int position_of(int rank, int channel) const;
 };

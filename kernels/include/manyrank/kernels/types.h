@@ -4,6 +4,12 @@
 #include <cstdint>
 #include <string_view>
 
+#ifdef __CUDACC__
+#define MANYRANK_HOST_DEVICE __host__ __device__
+#else
+#define MANYRANK_HOST_DEVICE
+#endif
+
 namespace manyrank::kernels {
 
 // Numbered as ncclDataType_t.

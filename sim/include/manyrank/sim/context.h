@@ -77,7 +77,7 @@ class Context {
   Event record(Stream stream);
   void wait(Stream stream, const Event& event);
   void synchronize(const Event& event);
-  void synchronize(Stream stream) { synchronize(record(stream)); }
+  void synchronize(Stream stream);
   void synchronize_device(int device);
   // The same, but throws CommunicatorError if one that comes before the event has failed.
   void synchronize_or_fail(const Event& event);
@@ -86,9 +86,17 @@ class Context {
   bool has_failed(const Event& event);
   // Holds the thread for the stream's work where a real GPU would queue an op behind it.
   void catch_up(Stream stream);
+  // Likewise for the transfers before an event.
+  void catch_up(const Event& event);
   // Whether the event has happened. The first question about a transfer that nothing has waited
   // for is answered "no", so that a program cannot depend on luck.
   bool query(const Event& event);
+
+  // On the GPU, each stream has a queue there. A transfer waits for what its queues hold when it is
+  // submitted, and a queue takes no more work before catch_up() or synchronize().
+  [[nodiscard]] CardShare* card() const { return memory_.card(); }
+  // The stream of a queue that the program has made.
+  Stream stream_of(Card::Queue queue, int device);
 
   // Announces an op that is about to run. Holds the thread while a transfer uses the same bytes.
   void access(Stream stream, std::string_view what, std::span<const Access> accesses);
@@ -132,6 +140,7 @@ class Context {
   struct StreamState {
     Event tail;
     std::set<Ticket> pending;
+    std::optional<Card::Queue> queue;
   };
 
   [[nodiscard]] std::vector<Ticket> unfinished(const Event& event) const;
@@ -151,6 +160,12 @@ class Context {
   void close_span();
   void flush_spans();
 
+  // In context_card.cpp. Without a card they do nothing.
+  void queue_before_engine(Stream stream);
+  void queue_after_engine(Stream stream);
+  void await_engine_queue() const;
+  Card::Queue queue_of(Stream stream);
+
   // In context_faults.cpp.
   bool strikes(Lock& lock, Fault::Kind kind, std::uint64_t count);
   void count_allocation(Lock& lock, int device, std::size_t size);
@@ -168,6 +183,7 @@ class Context {
   std::mutex mutex_;
   DeviceMemory memory_;
   std::map<Stream, StreamState> streams_;
+  std::map<std::pair<Card::Queue, int>, Stream> adopted_;
   std::map<Ticket, Pending> pending_;  // not yet known to have finished
   std::map<Ticket, Bytes> results_;
   Event asked_about_;  // what has been waited for or queried

@@ -59,6 +59,8 @@ struct Controls {
   std::string trace;
   std::string html;
 
+  bool on_gpu = false;  // every device is the one physical card
+
   // These throw std::invalid_argument, naming the value at fault.
   static Controls from_environment();
   void check(int ranks) const;
@@ -67,11 +69,13 @@ struct Controls {
   [[nodiscard]] std::vector<Fault> fault_list() const;
 
   // For a run that only serves as a reference.
-  [[nodiscard]] Controls rules_only() const { return {silence, warn, fatal}; }
+  [[nodiscard]] Controls rules_only() const {
+    return {.silence = silence, .warn = warn, .fatal = fatal, .on_gpu = on_gpu};
+  }
   [[nodiscard]] bool wants_timeline() const { return !trace.empty() || !html.empty(); }
   static auto fields(auto& self) {
     return std::tie(self.silence, self.warn, self.fatal, self.faults, self.serial, self.seed,
-                    self.trace, self.html);
+                    self.trace, self.html, self.on_gpu);
   }
 };
 

@@ -8,6 +8,7 @@
 #include <stdexcept>
 #include <vector>
 
+#include "manyrank/sim/card.h"
 #include "manyrank/sim/heap.h"
 #include "manyrank/sim/topology.h"
 
@@ -49,12 +50,16 @@ class DeviceMemory {
   DeviceMemory(DeviceMemory&&) = default;
   ~DeviceMemory();
 
+  // Blocks come from that card from now on. Call before there are any.
+  void move_to(std::shared_ptr<CardShare> card) { card_ = std::move(card); }
+  [[nodiscard]] CardShare* card() const { return card_.get(); }
+
   // A block that counts for no device until charge(). Both throw OutOfMemory.
   std::byte* reserve(int device, std::size_t size);
   void charge(std::byte* block, int device);
   // Stops counting the block and returns its bytes, which stay valid until release().
   std::span<std::byte> retire(std::byte* block);
-  void release(std::span<std::byte> bytes) { heap_->free(bytes.data(), bytes.size()); }
+  void release(std::span<std::byte> bytes);
 
   [[nodiscard]] bool holds(const void* block) const { return blocks_.contains(block); }
   [[nodiscard]] bool empty() const { return blocks_.empty(); }
@@ -77,6 +82,7 @@ class DeviceMemory {
   [[noreturn]] void refuse(int device, std::size_t size);
 
   std::shared_ptr<Heap> heap_;
+  std::shared_ptr<CardShare> card_;
   std::uint64_t capacity_;
   Ledger node_;
   Ledger own_;

@@ -16,12 +16,16 @@
 
 namespace manyrank::sim {
 
+class CardShare;
+
 // A context's device memory, as the engine reaches it.
 class AddressSpace {
  public:
   virtual ~AddressSpace() = default;
   // Null if the bytes are not device memory. Valid until the engine gets its next request.
   virtual std::byte* resolve(Address address, std::size_t size) = 0;
+  // Not null if those bytes are on the GPU, where only its queue may touch them.
+  [[nodiscard]] virtual CardShare* card() const { return nullptr; }
 };
 
 // What the engine knows of one context.
@@ -115,6 +119,7 @@ class Engine {
   // For analyses.
   [[nodiscard]] const ContextState& context(ContextId id) const;
   [[nodiscard]] std::size_t context_count() const { return contexts_.size(); }
+  [[nodiscard]] bool is_on_gpu() const { return on_gpu_; }
   [[nodiscard]] bool admits_newcomers() const { return seats_ == 0; }
   [[nodiscard]] const Fabric& fabric() const { return *fabric_; }
 
@@ -159,6 +164,7 @@ class Engine {
 
   std::unique_ptr<Fabric> fabric_;
   int seats_;
+  bool on_gpu_;
   std::unique_ptr<Checks> checks_;
   std::deque<ContextState> contexts_;
   std::map<std::pair<std::string, int>, ContextId> ranks_;

@@ -26,6 +26,9 @@ enum class Address : std::uint64_t {};
 inline Address address_of(const void* pointer) {
   return Address{reinterpret_cast<std::uintptr_t>(pointer)};
 }
+inline std::byte* pointer_at(Address address) {
+  return reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
 inline Address operator+(Address address, std::uint64_t bytes) {
   return Address{static_cast<std::uint64_t>(address) + bytes};
 }
