@@ -1,4 +1,5 @@
 manyrank_component(parity
+  src/bits.cpp
   src/check.cpp
   src/comparable.cpp
   src/comparison.cpp

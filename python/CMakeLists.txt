@@ -1,13 +1,15 @@
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
-pybind11_add_module(_core NO_EXTRAS src/core.cpp)
+pybind11_add_module(_core NO_EXTRAS src/core.cpp src/replay.cpp)
 target_link_libraries(_core PRIVATE manyrank)
 set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/native")
 
 install(TARGETS _core DESTINATION manyrank)
 install(TARGETS manyrank DESTINATION manyrank/native)
-install(TARGETS manyrank_nccl manyrank_cudart LIBRARY DESTINATION manyrank/native/lib NAMELINK_SKIP)
+install(PROGRAMS ${MANYRANK_CUDA_LIBRARY} DESTINATION manyrank/native)
+install(TARGETS manyrank_nccl manyrank_cudart manyrank_one_card
+        LIBRARY DESTINATION manyrank/native/lib NAMELINK_SKIP)
 # A wheel holds no symbolic links, so the names that -lnccl and -lcudart look for are linker scripts.
 foreach(file libnccl.so.2 libcudart.so.13)
   string(REGEX REPLACE "\\.[0-9]+$" "" name ${file})

@@ -43,8 +43,8 @@ std::string table_of(const Verdict& verdict) {
                             : fmt::format("{} gradients are", verdict.in_the_noise.size()),
                         fmt::join(names, ", "), names.size() == distinct.size() ? "" : ", ...");
   }
-  return text +
-         fmt::format("manyrank: parity with {}; replicas agree bit for bit\n", verdict.reference);
+  return text + fmt::format("manyrank: parity with {}{} bit for bit\n", verdict.reference,
+                            verdict.is_exact ? "," : "; replicas agree");
 }
 
 }  // namespace

@@ -23,6 +23,28 @@ def check_parity(
     controls: Controls,
     /,
 ) -> None: ...
+def check_bits(
+    report: Report,
+    run: bytes,
+    reference: bytes,
+    name: str,
+    rerun: Callable[[], bytes],
+    controls: Controls,
+    /,
+) -> None: ...
+def carry_out(
+    collective: str,
+    type: int,
+    reduction: int,
+    scale: int,
+    count: int,
+    root: int,
+    inputs: list[bytes],
+    ring: list[int],
+    architecture: int,
+    buffer_bytes: int,
+    /,
+) -> list[bytes]: ...
 
 class Controls:
     silence: bytes
@@ -31,6 +53,7 @@ class Controls:
     faults: bytes
     serial: bool
     seed: int
+    on_gpu: bool
     trace: bytes
     html: bytes
     def __init__(self) -> None: ...
@@ -67,6 +90,7 @@ class Report:
     def to_text(self) -> bytes: ...
     def write(self, path: bytes, controls: Controls, /) -> bytes: ...
     def add_notice(self, text: str | bytes, /) -> None: ...
+    def add_stall(self, message: str, /) -> None: ...
     def add_failure(self, message: str | bytes, /) -> None: ...
 
 class JobServer:

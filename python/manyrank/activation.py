@@ -22,6 +22,8 @@ def _activate() -> None:
     try:
         hosts = not os.environ.get(JOB_VARIABLE)
         asked = settings.from_environment() if hosts else None
+        if not hosts and settings.published_job().is_on_real_card:
+            settings.require_cuda_torch()
         native = extension.load()
     except (settings.UsageError, extension.BuildError) as error:
         # torch would bury an exception under its advice to turn plugins off.
@@ -30,5 +32,5 @@ def _activate() -> None:
     if asked:
         report = os.fsencode(asked.report or "")
         address = _core.host_until_exit(asked.topology, asked.timeout, asked.controls, report)
-        settings.publish_job(address, asked.topology)
+        settings.publish_job(address, asked)
     device.install(native, settings.published_job())

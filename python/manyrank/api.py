@@ -42,6 +42,7 @@ def run(
     html: File | None = None,
     preload: Names = (),
     backend: Backend = "virtual",
+    on: Literal["cpu", "gpu"] | None = None,
 ) -> list[T]:
     """Calls `function(rank)` on each rank, and returns what each call returns.
 
@@ -174,7 +175,7 @@ def needs_simulation(options: dict[str, Any]) -> list[str]:
         name for name in ("faults", "serial", "explore", "threads", "memory") if options.get(name)
     ]
     shares_gpus = options.get("backend") == "nccl" and options.get("nodes", 1) != 1
-    return names + ["nodes"] * shares_gpus
+    return names + ["nodes"] * shares_gpus + ["on"] * (options.get("on") == "gpu")
 
 
 def _check_real(backend: Backend, ranks: int, options: dict[str, Any]) -> None:

@@ -12,8 +12,11 @@ from typing import Any
 import click
 
 from manyrank import _core
+from manyrank.conform.cli import conform, recipe_option
 from manyrank.launch import command, explore, native_programs, script, supervisor
+from manyrank.parity import against_nccl
 from manyrank.parity import job as parity_job
+from manyrank.real_nccl import Recipe
 from manyrank.settings import MAX_RANKS, Settings, UsageError, make_settings, without_seats
 
 # Options that only set a variable, which each rank reads when it makes a communicator.
@@ -44,6 +47,11 @@ PASS_THROUGH = {"allow_interspersed_args": False}
 
 def job_options(function: Command) -> Command:
     options = [
+        click.option(
+            "--on",
+            type=click.Choice(["cpu", "gpu"]),
+            help="Where the devices are: in host memory, or all on one real GPU.  [default: cpu]",
+        ),
         click.option(
             "--memory",
             metavar="SIZE",
@@ -94,7 +102,21 @@ def job_options(function: Command) -> Command:
     return function
 
 
-def checked_settings(ranks: int, **options: Any) -> Settings:
+def refuse_options(options: dict[str, Any], names: str, why: str) -> None:
+    for name in names.split():
+        if options[name] is not None:
+            raise click.UsageError(f"--{name.replace('_', '-')} does not go with {why}")
+
+
+def checked_settings(
+    ranks: int, comm: str = "fake", recipe: Recipe | None = None, **options: Any
+) -> Settings:
+    if comm == "nccl":
+        pinned = "order algo proto channels ring nccl_version arch"
+        refuse_options(options, pinned, "--comm nccl, which is pinned to one ring")
+        options["recipe"] = recipe or "hosts"
+    elif recipe:
+        raise click.UsageError("--recipe is for real NCCL: add --comm nccl")
     for name, (variable, _, _) in PROFILE_OPTIONS.items():
         if (value := options.pop(name)) is not None:
             os.environ[variable] = value
@@ -129,6 +151,14 @@ def script_options(function: Command) -> Command:
         click.option(
             "--serial", is_flag=True, help="Run one rank at a time, in an order drawn from --seed."
         ),
+        click.option(
+            "--comm",
+            type=click.Choice(["fake", "nccl"]),
+            default="fake",
+            help="What carries the calls; real NCCL runs on one GPU, within --timeout."
+            "  [default: fake]",
+        ),
+        recipe_option,
         job_options,
         click.option("-m", "--module", is_flag=True, help="SCRIPT is a module, as with python -m."),
         click.argument("target", metavar="SCRIPT"),
@@ -167,6 +197,7 @@ def run(
     **options: Any,
 ) -> None:
     """Run a Python script on N ranks, in place of torchrun."""
+    options["serial"] |= seeds is not None
     settings = checked_settings(ranks, **options)
     program = checked_program(target, module, arguments)
 
@@ -175,7 +206,6 @@ def run(
 
     if seeds is None:
         supervisor.supervise(run_once, settings)
-    settings.controls.serial = True
     own_words, words = sys.argv[2 : -1 - len(arguments)], [target, *arguments]
     supervisor.supervise(
         lambda: explore.explore(settings, seeds, run_once, own_words, words), settings
@@ -190,9 +220,10 @@ def run(
 )
 @click.option(
     "--against",
-    type=click.Choice(["device", "gloo"]),
+    type=click.Choice(["device", "gloo", "nccl"]),
     default="device",
-    help="The reference: one device, or the same ranks over real Gloo.  [default: device]",
+    help="The reference: one device, the same ranks over real Gloo, or over real NCCL on one GPU,"
+    " bit for bit.  [default: device]",
 )
 @click.option(
     "--steps", type=click.IntRange(min=1), metavar="K", help="Stop after K optimizer steps."
@@ -209,7 +240,17 @@ def parity(
     **options: Any,
 ) -> None:
     """Check that a script computes on N ranks what it computes on one."""
+    recipe: Recipe | None = None
+    if against == "nccl":
+        refuse_options(
+            options, "algo proto channels", "--against nccl, which is pinned to one ring"
+        )
+        if options["comm"] == "nccl" or options["on"] == "cpu":
+            raise click.UsageError("--against nccl compares the fake with NCCL, both on the GPU")
+        options["on"], recipe = "gpu", options.pop("recipe") or "hosts"
     settings = checked_settings(ranks, **options)
+    if against == "gloo" and settings.controls.on_gpu:
+        raise click.UsageError("--against gloo is for devices on the CPU")
     program = checked_program(target, module, arguments)
     try:
         theirs = (*arguments, *shlex.split(reference or ""))
@@ -217,6 +258,8 @@ def parity(
         raise click.UsageError(f"cannot read --reference {reference!r}: {error}") from None
     request = parity_job.Request(settings, program, theirs, against == "gloo", steps)
     folder = Path(tempfile.mkdtemp(prefix="manyrank-parity-"))
+    if recipe:
+        supervisor.supervise(lambda: against_nccl.host(request, recipe, folder), settings, folder)
     supervisor.supervise(lambda: parity_job.host(request, folder), settings, folder)
 
 
@@ -226,15 +269,18 @@ def parity(
 @click.argument("words", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- COMMAND...")
 def execute(devices: int, words: tuple[str, ...], **options: Any) -> None:
     """Run any launcher or program on a machine that seems to have N GPUs."""
-    settings = checked_settings(devices, **options)
+    settings = checked_settings(devices, uses_torch=False, **options)
     if shutil.which(words[0]) is None:
         raise click.UsageError(f"there is no command {words[0]!r}, or it is not executable")
     try:
         without_seats(settings)
-        os.environ.update(native_programs.variables_for(words))
+        os.environ.update(native_programs.variables_for(words, settings.controls.on_gpu))
     except UsageError as error:
         raise click.UsageError(str(error)) from None
     supervisor.supervise(command.CommandJob(settings, words).run, settings)
+
+
+main.add_command(conform)
 
 
 @main.command()

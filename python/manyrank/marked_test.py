@@ -158,7 +158,7 @@ class MarkedTest:
             options.setdefault("threads", True)
         if option("manyrank_backend") != "virtual":
             options["backend"] = option("manyrank_backend")
-        for name in ("seed", "explore"):
+        for name in ("seed", "explore", "on"):
             if (value := option(f"manyrank_{name}")) is not None:
                 options[name] = value
         if folder := option("manyrank_html"):

@@ -16,6 +16,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         default="virtual",
         help="Run marked tests on virtual GPUs, on real ones over NCCL, or on the CPU over Gloo.",
     )
+    group.addoption(
+        "--manyrank-on", choices=["cpu", "gpu"], help="Where the virtual GPUs of marked tests are."
+    )
     group.addoption("--manyrank-threads", action="store_true", help="Make the ranks threads.")
     group.addoption("--manyrank-serial", action="store_true", help="Run one rank at a time.")
     group.addoption("--manyrank-seed", type=int, metavar="N", help="The seed of that order.")
@@ -36,6 +39,15 @@ def pytest_configure(config: pytest.Config) -> None:
         "manyrank(*sizes, nodes=1, finds=None, **options): run the test's body on that many ranks."
         " `finds` is the kind of finding to expect, and the options are those of manyrank.run.",
     )
+    if config.getoption("manyrank_on") == "gpu":
+        from manyrank import settings
+
+        if config.getoption("manyrank_backend") != "virtual":
+            raise pytest.UsageError("--manyrank-on=gpu is for the backend 'virtual'")
+        try:
+            settings.make_settings(1, threads=config.getoption("manyrank_threads"), on="gpu")
+        except settings.UsageError as error:
+            raise pytest.UsageError(f"--manyrank-on=gpu: {error}") from None
     if config.getoption("manyrank_backend") == "nccl":
         from manyrank.api import gpu_count
 

@@ -2,12 +2,14 @@
 
 import math
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from manyrank import _core
+from manyrank import _core, card, torch_paths
 from manyrank.activation import DEVICES_VARIABLE, JOB_VARIABLE
+from manyrank.real_nccl import Recipe
 
 MAX_RANKS = 512
 MAX_THREAD_RANKS = 64
@@ -19,6 +21,7 @@ REPORT_VARIABLE = "MANYRANK_REPORT"
 TIMEOUT_VARIABLE = "MANYRANK_TIMEOUT"
 NODE_VARIABLE = "MANYRANK_NODE"
 SEED_VARIABLE = "MANYRANK_SEED"
+ON_VARIABLE = "MANYRANK_ON"
 
 File = str | os.PathLike[str]
 Names = str | Sequence[str]
@@ -35,6 +38,7 @@ class Settings:
     timeout: float
     controls: _core.Controls
     threads: bool
+    recipe: Recipe | None = None  # if the ranks use real NCCL
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,11 @@ class JobAddress:
     server: str
     devices: int
     node: int
+    on_gpu: bool = False
+
+    @property
+    def is_on_real_card(self) -> bool:
+        return self.on_gpu and not card.is_played()
 
 
 def make_settings(
@@ -59,6 +68,9 @@ def make_settings(
     trace: File | None = None,
     html: File | None = None,
     threads: bool = False,
+    on: str | None = None,
+    recipe: Recipe | None = None,
+    uses_torch: bool = True,
 ) -> Settings:
     """Checks a request. What it leaves out comes from the environment."""
     if not isinstance(ranks, int) or not 1 <= ranks <= MAX_RANKS:
@@ -86,18 +98,47 @@ def make_settings(
     except ValueError as error:
         raise UsageError(str(error)) from None
     controls.serial |= serial
+    if on not in (None, "cpu", "gpu"):
+        raise UsageError(f"ranks are on 'cpu' or on 'gpu', not on {on!r}")
+    if recipe and (on == "cpu" or controls.serial or controls.faults.strip(b",")):
+        raise UsageError("real NCCL runs on the GPU, with no --serial and no --fault")
+    controls.on_gpu = bool(recipe) or (controls.on_gpu if on is None else on == "gpu")
+    if controls.on_gpu:
+        _check_card(controls, threads, uses_torch)
     controls.trace = os.fsencode(
-        _writable("trace", trace or os.fsdecode(controls.trace) or None) or ""
+        writable("trace", trace or os.fsdecode(controls.trace) or None) or ""
     )
-    controls.html = os.fsencode(_writable("page", html or os.fsdecode(controls.html) or None) or "")
+    controls.html = os.fsencode(writable("page", html or os.fsdecode(controls.html) or None) or "")
     topology.poison = os.environ.get(POISON_VARIABLE) != "0" if poison is None else poison
     return Settings(
         topology,
-        _writable("report", _or_variable(report, REPORT_VARIABLE)),
+        writable("report", _or_variable(report, REPORT_VARIABLE)),
         _seconds(_or_variable(timeout, TIMEOUT_VARIABLE)),
         controls,
         threads,
+        recipe,
     )
+
+
+def require_cuda_torch() -> None:
+    version = (torch_paths.torch_root() / "version.py").read_text()
+    if not re.search(r"^cuda\b.*= *['\"]\d", version, re.MULTILINE):
+        raise UsageError("--on gpu needs a CUDA build of torch, but this one is for the CPU")
+
+
+def _check_card(controls: _core.Controls, threads: bool, uses_torch: bool) -> None:
+    if threads:
+        raise UsageError("on the GPU, Python ranks are processes: leave out --threads")
+    if uses_torch and b"oom:" in controls.faults:
+        raise UsageError("on the GPU, PyTorch's allocations cannot be made to fail: use --memory")
+    try:
+        card.find()
+    except ValueError as error:
+        raise UsageError(
+            f"{error}. Without one, manyrank runs on the CPU, over the fake."
+        ) from None
+    if uses_torch and not card.is_played():
+        require_cuda_torch()
 
 
 def from_environment() -> Settings:
@@ -117,9 +158,12 @@ def without_seats(settings: Settings) -> Settings:
     return settings
 
 
-def publish_job(server: str, topology: _core.Topology) -> None:
+def publish_job(server: str, settings: Settings) -> None:
     """Makes this process and its descendants part of the job, once they import torch."""
-    os.environ[JOB_VARIABLE] = f"{server}:{topology.devices_per_node}"
+    os.environ[JOB_VARIABLE] = f"{server}:{settings.topology.devices_per_node}"
+    os.environ[ON_VARIABLE] = "gpu" if settings.controls.on_gpu else "cpu"
+    if settings.controls.on_gpu:
+        card.hide_others()
     os.environ[NODE_VARIABLE] = "0"
     os.environ.pop("TORCH_DEVICE_BACKEND_AUTOLOAD", None)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -127,14 +171,15 @@ def publish_job(server: str, topology: _core.Topology) -> None:
 
 def published_job() -> JobAddress:
     server, _, devices = os.environ[JOB_VARIABLE].rpartition(":")
-    return JobAddress(server, int(devices), int(os.environ.get(NODE_VARIABLE, "0")))
+    node = int(os.environ.get(NODE_VARIABLE, "0"))
+    return JobAddress(server, int(devices), node, os.environ.get(ON_VARIABLE) == "gpu")
 
 
 def _or_variable(value: object, variable: str) -> str | None:
     return (os.environ.get(variable) or None) if value is None else str(value)
 
 
-def _writable(what: str, given: File | None) -> Path | None:
+def writable(what: str, given: File | None) -> Path | None:
     """Refuses now what would fail after the run."""
     if given is None:
         return None

@@ -9,6 +9,7 @@
 #include "manyrank/sim/job_server.h"
 #include "manyrank/sim/os.h"
 #include "manyrank/sim/wire.h"
+#include "replay.h"
 
 namespace py = pybind11;
 namespace parity = manyrank::parity;
@@ -34,6 +35,7 @@ PYBIND11_MODULE(_core, module) {
   });
   module.def("check_profile", [] { manyrank::fakecomm::Profile::from_environment(); });
   module.def("finish_hosting", &sim::finish_hosting);
+  manyrank::bind_replay(module);
 
   py::class_<sim::Topology>(module, "Topology")
       .def(py::init(&sim::Topology::for_ranks), py::arg("ranks"), py::arg("nodes") = 1)
@@ -47,6 +49,7 @@ PYBIND11_MODULE(_core, module) {
   controls.def(py::init(&sim::Controls::from_environment))
       .def_readwrite("serial", &sim::Controls::serial)
       .def_readwrite("seed", &sim::Controls::seed)
+      .def_readwrite("on_gpu", &sim::Controls::on_gpu)
       .def("check", &sim::Controls::check)
       .def("rules_only", &sim::Controls::rules_only);
   for (const auto& [name, member] : {std::pair("silence", &sim::Controls::silence),
@@ -77,6 +80,11 @@ PYBIND11_MODULE(_core, module) {
            })
       .def("add_notice",
            [](sim::Report& report, std::string text) { report.notices.insert(std::move(text)); })
+      .def("add_stall",
+           [](sim::Report& report, std::string message) {
+             report.findings.push_back(
+                 {.kind = sim::FindingKind::stall, .message = std::move(message)});
+           })
       .def("add_failure", [](sim::Report& report, std::string message) {
         report.findings.push_back(
             {.kind = sim::FindingKind::rank_failed, .message = std::move(message)});
@@ -102,6 +110,14 @@ PYBIND11_MODULE(_core, module) {
                   report.exit_status() != 0)
         .add_to(report, asked.rules());
   });
+
+  module.def("check_bits",
+             [](sim::Report& report, const std::string& run, const std::string& reference,
+                const std::string& name, const py::function& rerun, const sim::Controls& asked) {
+               parity::check_bits(run, reference, name, [&] {
+                 return rerun().cast<std::string>();
+               }).add_to(report, asked.rules());
+             });
 
   py::class_<sim::JobServer>(module, "JobServer")
       .def(py::init([](const sim::Topology& topology, int seats, bool release_ranks, double timeout,

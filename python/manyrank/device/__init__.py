@@ -6,9 +6,15 @@ import warnings
 from types import ModuleType
 from typing import Any
 
+from manyrank import card
+from manyrank.real_nccl import COMM_VARIABLE
 from manyrank.settings import JobAddress
 
 _native: ModuleType | None = None
+_is_connected = False
+# On a card, the ranks that one host forks may use real NCCL in one job and the fake in the next.
+# Such a host sets this before it imports torch, and each rank calls connect().
+ranks_connect = False
 
 
 def is_installed() -> bool:
@@ -25,30 +31,35 @@ def install(module: ModuleType, job: JobAddress) -> None:
     """For good. Runs no op and opens no connection, so ranks can still be forked afterwards."""
     global _native
     _native = module
-    from manyrank.device import (
-        attention,
-        batch_norm,
-        cuda_api,
-        cuda_only_ops,
-        debugger,
-        distributed,
-        failures,
-        unsupported,
-    )
+    from manyrank.device import debugger, distributed, failures, one_card
 
-    grade = module.install(failures.file_prefixes())
-    _route_loaded_libraries()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that these override a CUDA build's kernels
-        for kernels in (cuda_only_ops, attention, batch_norm):
-            kernels.KERNELS.install()
-    cuda_api.install()
-    distributed.install()
+    kinds = module.Hardware
+    on_card = kinds.played_card if card.is_played() else kinds.real_card
+    grade = module.install(
+        failures.file_prefixes(), on_card if job.on_gpu else kinds.virtual_devices
+    )
+    if not job.is_on_real_card:
+        _install_virtual_devices()
+    distributed.keep_stores_off_name_servers()
     move_to(job)
-    unsupported.install()
+    if job.on_gpu:
+        one_card.install()
+    if not (job.on_gpu and ranks_connect):
+        connect(job)
     failures.install(grade)
     if "RANK" in os.environ:
         debugger.install((0, 1))
+
+
+def connect(job: JobAddress) -> None:
+    """Gives the name "nccl" to the fake, unless this process is to use the real one."""
+    global _is_connected
+    from manyrank.device import distributed
+
+    if _is_connected or (job.is_on_real_card and os.environ.get(COMM_VARIABLE) == "nccl"):
+        return
+    _is_connected = True
+    distributed.install(bridges_gloo=not job.is_on_real_card)
 
 
 def move_to(job: JobAddress) -> None:
@@ -60,6 +71,18 @@ def move_to(job: JobAddress) -> None:
     native().move_to_job(job.server, job.devices, job.node)
     torch.cuda._cached_device_count = job.devices
     distributed.World.server = job.server
+
+
+def _install_virtual_devices() -> None:
+    from manyrank.device import attention, batch_norm, cuda_api, cuda_only_ops, unsupported
+
+    _route_loaded_libraries()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that these override a CUDA build's kernels
+        for kernels in (cuda_only_ops, attention, batch_norm):
+            kernels.KERNELS.install()
+    cuda_api.install()
+    unsupported.install()
 
 
 def _route_loaded_libraries() -> None:

@@ -100,7 +100,7 @@ class ProcessGroupNCCL(metaclass=_IsOurBackend):
         return _create(store, rank, size, options.group_name, members, options._timeout)
 
 
-def install() -> None:
+def install(bridges_gloo: bool) -> None:
     c10d.ProcessGroupNCCL = dist.ProcessGroupNCCL = ProcessGroupNCCL
     c10d._NCCL_AVAILABLE = True
     c10d.default_pg_nccl_timeout = dist.constants.default_pg_nccl_timeout = NCCL_TIMEOUT
@@ -116,9 +116,8 @@ def install() -> None:
     if hasattr(dist.Backend, "_ensure_backend_registered"):
         _register_plugins()
     _accept_options_in_split_group()
-    _watch_other_backends()
+    _watch_other_backends(bridges_gloo)
     _watch_new_groups()
-    _keep_stores_off_name_servers()
 
 
 def use_gloo_for_nccl() -> None:
@@ -162,7 +161,7 @@ def _accept_options_in_split_group() -> None:
     dist.ProcessGroup.split_group = split
 
 
-def _keep_stores_off_name_servers() -> None:
+def keep_stores_off_name_servers() -> None:
     """TCPStore asks DNS for the name of ::ffff:127.0.0.1, which can take seconds for each rank."""
     create = dist.TCPStore.__init__
 
@@ -215,7 +214,7 @@ def _declare_group(ranks: Sequence[int] | None, sorts: bool) -> None:
     )
 
 
-def _watch_other_backends() -> None:
+def _watch_other_backends(bridges_gloo: bool) -> None:
     register = dist.ProcessGroup._register_backend
 
     def register_backend(group: Any, device: torch.device, kind: Any, backend: Any = None) -> None:
@@ -224,7 +223,7 @@ def _watch_other_backends() -> None:
                 World.join(uuid.uuid4().hex, backend.rank(), backend.size())
             ranks = list(backend.options.global_ranks_in_group or range(backend.size()))
             native().note_unchecked(native().group_title(ranks).replace("the", "the gloo", 1))
-            if device.type == "cuda":
+            if device.type == "cuda" and bridges_gloo:
                 # A group keeps one backend for each type, so the bridge needs a type of its own.
                 kind, backend = BackendType.CUSTOM, native().bridge_gloo(backend)
         register(group, device, kind, backend)

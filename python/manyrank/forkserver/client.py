@@ -13,8 +13,9 @@ from multiprocessing.reduction import send_handle
 
 from manyrank import extension
 from manyrank.activation import DEVICES_VARIABLE, JOB_VARIABLE
+from manyrank.card import CARD_VARIABLE
 from manyrank.forkserver.messages import Answer, Output, Request
-from manyrank.settings import REPORT_VARIABLE
+from manyrank.settings import ON_VARIABLE, REPORT_VARIABLE
 
 _START = (
     "import sys; sys.path[:] = sys.argv[3:]; from manyrank.forkserver.server import main;"
@@ -67,18 +68,20 @@ class Server:
             self._process.wait()
 
 
-_servers: dict[bool, Server] = {}  # by whether their devices are virtual
+_servers: dict[tuple[bool, str, str], Server] = {}  # by what they have made of torch
 _turn = threading.Lock()
 
 
 def ask(request: Request, terminal: tuple[int, int], show: Callable[[Output], None]) -> Answer:
     is_virtual = request.backend == "virtual"
+    on = request.options.get("on") or request.environment.get(ON_VARIABLE) or "cpu"
+    key = is_virtual, on, request.environment.get(CARD_VARIABLE, "")
     with _turn:
-        if is_virtual not in _servers or not _servers[is_virtual].is_usable():
+        if key not in _servers or not _servers[key].is_usable():
             if is_virtual:
                 extension.ensure_built()
-            _servers[is_virtual] = Server()
-        return _servers[is_virtual].ask(request, terminal, show)
+            _servers[key] = Server()
+        return _servers[key].ask(request, terminal, show)
 
 
 def environment() -> dict[str, str]:

@@ -13,7 +13,7 @@ from manyrank import _core
 from manyrank.activation import JOB_VARIABLE
 from manyrank.forkserver.messages import Outcome, Output, Request
 from manyrank.forkserver.packing import pack_result
-from manyrank.launch.ranks import PRELOADED, RanksJob, preload
+from manyrank.launch.ranks import PRELOADED, PRELOADED_ON_GPU, RanksJob, preload
 from manyrank.launch.relay import Writer
 from manyrank.settings import make_settings
 
@@ -33,7 +33,8 @@ class FunctionJob(RanksJob):
             super().load_torch()
         else:
             del os.environ[JOB_VARIABLE]
-        preload(*PRELOADED, *self._request.preload)
+            preload(*PRELOADED_ON_GPU if self._request.backend == "nccl" else PRELOADED)
+        preload(*self._request.preload)
 
     def writer_for(self, rank: int, fd: int) -> Writer:
         def write(data: bytes) -> None:

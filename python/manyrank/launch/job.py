@@ -61,15 +61,20 @@ class Job(ABC):
             controls=self.settings.controls,
             stalls_when_idle=self.stalls_when_idle,
         )
-        publish_job(self.server.address, topology)
+        publish_job(self.server.address, self.settings)
         try:
             self.start()
             with self._woken_by_signals():
                 self.watch(self.server.verdict_fd, lambda: False)
-                self._wait(until=self.server.has_verdict)
-                if self.children:
+                is_late = self._wait_for_verdict()
+                if self.children and not is_late:
                     self._linger(self.grace_after(self.server.report()))
             report = self.server.stop()
+            if is_late:
+                report.add_stall(
+                    f"the run over real NCCL has not ended in {self.settings.timeout:g} s\n"
+                    "  If it hangs, a run over the fake says where. If it is slow, raise --timeout."
+                )
             clear_up()
         except Stopped as stop:
             stop.report = self.server.report()
@@ -83,6 +88,15 @@ class Job(ABC):
             raise
         self.conclude(report)
         return report
+
+    def _wait_for_verdict(self) -> bool:
+        """True if the time is up. Nobody sees real NCCL's calls, so there it limits the run."""
+        if not (self.settings.recipe and self.settings.timeout):
+            self._wait(until=self.server.has_verdict)
+            return False
+        deadline = time.monotonic() + self.settings.timeout
+        self._wait(until=lambda: self.server.has_verdict() or time.monotonic() > deadline, tick=0.1)
+        return bool(self.children) and not self.server.has_verdict()
 
     @contextlib.contextmanager
     def _woken_by_signals(self) -> Iterator[None]:

@@ -5,30 +5,35 @@ import os
 import shutil
 from collections.abc import Sequence
 
+from manyrank import card
 from manyrank.extension import NATIVE
 from manyrank.settings import UsageError
 
 LIBRARIES = NATIVE / "lib"
 HEADERS = NATIVE / "headers"
 STAND_INS = ("libnccl.so.2", "libcudart.so.13")
+ONE_CARD = "libmanyrank_one_card.so.1"
 
 
-def variables_for(words: Sequence[str]) -> dict[str, str]:
+def variables_for(words: Sequence[str], on_gpu: bool = False) -> dict[str, str]:
     """Any word may name the program, as after mpirun. Raises UsageError if it cannot run.
 
     The search path reaches every descendant, and loses to the RPATH with which LibTorch finds its
     own CUDA libraries. So that it cannot lose to a program's RPATH, a known program gets a preload.
     """
-    variables = {"LD_LIBRARY_PATH": _before(str(LIBRARIES), "LD_LIBRARY_PATH")}
+    is_real = on_gpu and not card.is_played()
+    # The real runtime must stay in reach there.
+    variables = {} if is_real else {"LD_LIBRARY_PATH": _before(str(LIBRARIES), "LD_LIBRARY_PATH")}
     programs = filter(
         None, (word if os.path.isfile(word) else shutil.which(word) for word in words)
     )
     needed = {name for program in programs for name in _stand_ins_needed(program)}
     if needed:
+        if is_real and " " in str(LIBRARIES):
+            raise UsageError(f"the loader cannot preload from {LIBRARIES}, which has a space in it")
+        names = [ONE_CARD] * on_gpu + sorted(needed - {STAND_INS[1]} if is_real else needed)
         # By name, since the loader splits this list at spaces; it then searches as for the program.
-        paths = (
-            name if " " in str(LIBRARIES) else str(LIBRARIES / name) for name in sorted(needed)
-        )
+        paths = (name if " " in str(LIBRARIES) else str(LIBRARIES / name) for name in names)
         variables["LD_PRELOAD"] = ":".join(filter(None, [os.environ.get("LD_PRELOAD"), *paths]))
     return variables
 

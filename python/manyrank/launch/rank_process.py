@@ -17,9 +17,9 @@ from typing import TYPE_CHECKING, NoReturn
 
 import torch
 
-from manyrank import _core, device
+from manyrank import _core, device, real_nccl
 from manyrank.device import debugger, failures
-from manyrank.settings import NODE_VARIABLE
+from manyrank.settings import NODE_VARIABLE, published_job
 
 if TYPE_CHECKING:
     from manyrank.launch.ranks import RanksJob
@@ -75,7 +75,10 @@ def _live_alone(job: "RanksJob", seat: Seat) -> int:
     for sink in seat.sinks.values():
         os.close(sink)
     _sit_down(job, seat, {})
+    if job.settings.recipe:
+        real_nccl.enter(job.settings.recipe, seat.rank)
     if device.is_installed():
+        device.connect(published_job())
         device.native().take_seat(seat.rank, seat.node)
         failures.claim_rank()
         failures.offer_stack()

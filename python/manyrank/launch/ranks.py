@@ -11,10 +11,10 @@ import weakref
 from abc import abstractmethod
 from typing import Any
 
-from manyrank import _core, device, extension
+from manyrank import _core, device, extension, real_nccl
 from manyrank.launch.job import Job
 from manyrank.launch.relay import Relay, Writer, writer_to
-from manyrank.settings import NODE_VARIABLE, Settings, published_job
+from manyrank.settings import NODE_VARIABLE, Settings, UsageError, published_job
 
 AGENT_STORE_VARIABLE = "TORCHELASTIC_USE_AGENT_STORE"
 
@@ -29,6 +29,8 @@ PRELOADED = (
     "torch.distributed.tensor.debug",
     "manyrank.launch.rank_process",
 )
+# A process that has touched a real GPU's driver cannot fork ranks, and the others may.
+PRELOADED_ON_GPU = (PRELOADED[0], PRELOADED[-1])
 
 
 class RanksJob(Job):
@@ -55,8 +57,16 @@ class RanksJob(Job):
     def load_torch(self) -> None:
         if not device.is_installed():
             extension.ensure_built()
-        preload(*PRELOADED)
-        device.move_to(published_job())
+        job = published_job()
+        device.ranks_connect = True
+        preload(*PRELOADED_ON_GPU if job.is_on_real_card else PRELOADED)
+        device.move_to(job)
+        if self.settings.recipe and job.is_on_real_card:
+            major, minor, patch, *_ = sys.modules["torch"].cuda.nccl.version()
+            try:
+                real_nccl.check_version(self.settings.recipe, major * 10000 + minor * 100 + patch)
+            except ValueError as error:
+                raise UsageError(str(error)) from None
 
     def start(self) -> None:
         if self.seats > 1:
@@ -97,6 +107,8 @@ class RanksJob(Job):
         for relay in (*self._stdouts, *self._stderrs):
             os.close(relay.source)
         self._store = None
+        if self.settings.recipe:
+            report.add_notice("over real NCCL, no call is checked")
 
     def _fork(self, ranks: list[int], listener: socket.socket) -> None:
         from manyrank.launch import rank_process

@@ -19,7 +19,7 @@ from typing import NoReturn
 from manyrank import _core, extension
 from manyrank.launch import signals
 from manyrank.launch.cleanup import clear_up
-from manyrank.settings import Settings
+from manyrank.settings import Settings, UsageError
 
 Work = Callable[[], _core.Report]
 
@@ -68,7 +68,7 @@ def be_host(serve: Callable[[], int], front: int, scratch: Path | None = None) -
         signals.ignore_stop_signals()
     except signals.Stopped as stop:
         status = 128 + stop.number
-    except extension.BuildError as error:
+    except (extension.BuildError, UsageError) as error:
         print(f"manyrank: {error}", file=sys.stderr)
         status = 2
     except Exception:

@@ -52,18 +52,12 @@ class RecordedJob(ScriptJob):
         return (lambda data: None) if self._is_reference else super().writer_for(rank, fd)
 
     def run_rank(self, rank: int) -> int:
-        import torch
-
         from manyrank.device import distributed, native
         from manyrank.parity.observer import Observer
 
         # Whatever the script leaves unseeded must not pass for rounding noise in the reruns.
         if self._is_reference or self._request.against_gloo:
-            seed = self._seed + rank
-            random.seed(seed)
-            torch.manual_seed(seed)
-            if numpy_random := sys.modules.get("numpy.random"):
-                numpy_random.seed(seed)
+            seed_all(self._seed + rank)
         if self._is_reference and self._request.against_gloo:
             distributed.use_gloo_for_nccl()
         recorder = native().Recorder(self._errand.encode(), rank)
@@ -83,13 +77,13 @@ def host(request: Request, folder: Path) -> _core.Report:
     seed = random.randrange(1 << 31)
     name = "real Gloo" if request.against_gloo else "one device"
     ranks = request.settings.topology.devices
-    _say(f"recording {ranks} rank{'s' * (ranks != 1)}")
+    say(f"recording {ranks} rank{'s' * (ranks != 1)}")
     errand = _core.Errand(os.fsencode(folder / "run"))
     report = RecordedJob(request, errand, seed).run()
 
     def run_reference(errand: _core.Errand) -> bytes:
         if news := RERUN_NEWS.get(errand.rerun) if errand.rerun else f"recording {name}":
-            _say(news)
+            say(news)
         if request.against_gloo:
             errand.rounds = 0  # a rank that left would break its peers' connections
         return RecordedJob(request, errand, seed).run().first_finding
@@ -111,5 +105,14 @@ def host(request: Request, folder: Path) -> _core.Report:
     return report
 
 
-def _say(text: str) -> None:
+def seed_all(seed: int) -> None:
+    import torch
+
+    random.seed(seed)
+    torch.manual_seed(seed)
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed(seed)
+
+
+def say(text: str) -> None:
     print(f"manyrank: {text}", file=sys.stderr, flush=True)

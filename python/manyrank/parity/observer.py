@@ -18,6 +18,7 @@ from manyrank.parity import layouts, optimizers
 from manyrank.parity.entries import Entry, Feed, Phase, Role
 from manyrank.parity.feeds import Feeds
 from manyrank.parity.names import Member, Models
+from manyrank.real_nccl import COMM_VARIABLE
 
 SECONDS_BETWEEN_NEWS = 10.0
 
@@ -168,5 +169,7 @@ class Observer:
 
 
 def _leave() -> None:
+    if os.environ.get(COMM_VARIABLE) == "nccl":
+        torch.cuda.synchronize()  # the peers need this rank's queued calls
     sys.stdout.flush()
     os._exit(0)

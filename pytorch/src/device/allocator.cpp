@@ -33,7 +33,7 @@ auto or_out_of_memory(Allocate&& allocate) {
 
 void free_block(void* block) {
   if (ThreadRank::free(block)) return;
-  if (sim::Context* const context = job_context_if_joined()) {
+  if (sim::Context* const context = device_owner_if_any()) {
     context->free(static_cast<std::byte*>(block));
   }
 }
@@ -56,14 +56,14 @@ class DeviceAllocator final : public c10::DeviceAllocator {
 
   bool initialized() override { return true; }
   void emptyCache(c10::MempoolId_t /*pool*/) override {
-    job_context().with_memory([](sim::DeviceMemory& memory) { memory.heap().trim(); });
+    device_owner().with_memory([](sim::DeviceMemory& memory) { memory.heap().trim(); });
   }
   void recordStream(const c10::DataPtr& block, c10::Stream stream) override {
     record_stream(block.get(), to_sim(stream));
   }
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
-    const auto ours = job_context().with_memory(
+    const auto ours = device_owner().with_memory(
         [&](sim::DeviceMemory& memory) { return memory.stats(resolve_device(device)); });
     const auto copy = [](auto& to, const sim::Gauge& from) {
       to[0].current = from.current;
@@ -81,17 +81,17 @@ class DeviceAllocator final : public c10::DeviceAllocator {
     return stats;
   }
   void resetAccumulatedStats(c10::DeviceIndex device) override {
-    job_context().with_memory(
+    device_owner().with_memory(
         [&](sim::DeviceMemory& memory) { memory.stats(resolve_device(device)).reset_totals(); });
   }
   void resetPeakStats(c10::DeviceIndex device) override {
-    job_context().with_memory(
+    device_owner().with_memory(
         [&](sim::DeviceMemory& memory) { memory.stats(resolve_device(device)).reset_peaks(); });
   }
   std::pair<std::size_t, std::size_t> getMemoryInfo(c10::DeviceIndex device) override {
-    const std::size_t available = job_context().with_memory(
+    const std::size_t available = device_owner().with_memory(
         [&](sim::DeviceMemory& memory) { return memory.available(resolve_device(device)); });
-    return {available, job_context().topology().device_memory};
+    return {available, device_owner().topology().device_memory};
   }
 };
 
@@ -100,7 +100,7 @@ class DivertingAllocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(std::size_t size) override {
     if (diverted_to < 0 || size == 0) return ordinary()->allocate(size);
-    sim::Context& context = job_context();
+    sim::Context& context = device_owner();
     if (size > context.topology().device_memory && size <= kLargestFreeTemporary) {
       return ordinary()->allocate(size);
     }
@@ -194,7 +194,7 @@ DivertCpuAllocations::~DivertCpuAllocations() { diverted_to = previous_; }
 c10::DataPtr adopt(const c10::Storage& host, c10::DeviceIndex device) {
   auto* const bytes = static_cast<std::byte*>(host.mutable_data());
   const bool in_place = or_out_of_memory(
-      [&] { return job_context().adopt(current_stream(device), bytes, host.nbytes()); });
+      [&] { return device_owner().adopt(current_stream(device), bytes, host.nbytes()); });
   if (in_place) {
     return {bytes, new c10::Storage(host),
             [](void* owner) { delete static_cast<c10::Storage*>(owner); },

@@ -56,13 +56,13 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return previous;
   }
   bool queryStream(const c10::Stream& stream) const override {
-    return job_context().query(job_context().record(to_sim(stream)));
+    return device_owner().query(device_owner().record(to_sim(stream)));
   }
   void synchronizeStream(const c10::Stream& stream) const override {
-    job_context().synchronize(to_sim(stream));
+    device_owner().synchronize(to_sim(stream));
   }
   void synchronizeDevice(c10::DeviceIndex device) const override {
-    job_context().synchronize_device(resolve_device(device));
+    device_owner().synchronize_device(resolve_device(device));
   }
 
   void recordDataPtrOnStream(const c10::DataPtr& block, const c10::Stream& stream) const override {
@@ -75,20 +75,20 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
                 static_cast<int>(device), " does not match recording stream's device index ",
                 static_cast<int>(stream.device_index()), ".");
     if (*event == nullptr) *event = new RecordedEvent;
-    RecordedEvent::at(*event) = {job_context().record(to_sim(stream)),
+    RecordedEvent::at(*event) = {device_owner().record(to_sim(stream)),
                                  std::chrono::steady_clock::now()};
   }
   void destroyEvent(void* event, c10::DeviceIndex /*device*/) const noexcept override {
     delete static_cast<RecordedEvent*>(event);
   }
   void block(void* event, const c10::Stream& stream) const override {
-    if (event != nullptr) job_context().wait(to_sim(stream), RecordedEvent::at(event).point);
+    if (event != nullptr) device_owner().wait(to_sim(stream), RecordedEvent::at(event).point);
   }
   bool queryEvent(void* event) const override {
-    return event == nullptr || job_context().query(RecordedEvent::at(event).point);
+    return event == nullptr || device_owner().query(RecordedEvent::at(event).point);
   }
   void synchronizeEvent(void* event) const override {
-    if (event != nullptr) job_context().synchronize(RecordedEvent::at(event).point);
+    if (event != nullptr) device_owner().synchronize(RecordedEvent::at(event).point);
   }
   // The host's time between the two records: ops run at once, and transfers take no time.
   double elapsedTime(void* start, void* end, c10::DeviceIndex /*device*/) const override {

@@ -38,10 +38,10 @@ struct Hooks final : at::CUDAHooksInterface {
     return exchangeDevice(device);
   }
   void deviceSynchronize(c10::DeviceIndex device) const override {
-    job_context().synchronize_device(resolve_device(device));
+    device_owner().synchronize_device(resolve_device(device));
   }
   c10::Device getDeviceFromPtr(void* pointer) const override {
-    const int device = job_context().with_memory(
+    const int device = device_owner().with_memory(
         [&](const sim::DeviceMemory& memory) { return memory.device_of(pointer); });
     TORCH_CHECK(device >= 0, "The specified pointer is not in the memory of a CUDA device");
     return {c10::kCUDA, static_cast<c10::DeviceIndex>(device)};

@@ -10,7 +10,9 @@
 #include <mutex>
 #include <thread>
 
+#include "manyrank/fakecomm/network.h"
 #include "manyrank/sim/job_server.h"
+#include "manyrank/sim/local_job.h"
 
 namespace manyrank::pytorch {
 namespace {
@@ -24,6 +26,8 @@ struct Process {
   std::mutex joining;
   // Never destroyed: tensors are freed until the very end of the process.
   std::atomic<sim::Context*> context = nullptr;
+  Hardware hardware{};
+  std::atomic<sim::Context*> played_card = nullptr;
   std::atomic<bool> used_devices = false;
   bool bad_fork = false;
   RankGlobals globals;
@@ -65,6 +69,7 @@ thread_local std::array<std::int64_t, sim::kMaxDevicesPerNode> thread_streams{};
 void forget_parent() {
   Process& self = process();
   self.context = nullptr;
+  self.played_card = nullptr;
   self.thread_rank_devices = 0;
   thread_rank = nullptr;
   self.address.seat.reset();
@@ -127,6 +132,9 @@ void configure(JobAddress address, std::shared_ptr<sim::Embedding> embedding) {
   [[maybe_unused]] static const int once = pthread_atfork(nullptr, nullptr, &forget_parent);
 }
 
+void choose_hardware(Hardware hardware) { process().hardware = hardware; }
+bool is_on_card() { return process().hardware != Hardware::virtual_devices; }
+
 void take_seat(int seat, int node) {
   process().address.seat = seat;
   process().address.node = node;
@@ -138,6 +146,7 @@ std::shared_ptr<sim::Context> join_as(int seat, int node) {
 }
 
 int device_count() {
+  if (is_on_card()) return 1;
   if (thread_rank != nullptr) return thread_rank->context->topology().devices_per_node;
   return std::max<int>(process().address.devices, process().thread_rank_devices);
 }
@@ -165,7 +174,7 @@ sim::Context& job_context() {
   return *self.context;
 }
 
-sim::Context& device_context() {
+sim::Context& active_context() {
   sim::Context& context = job_context();
   process().used_devices.store(true, std::memory_order_relaxed);
   if (thread_rank == nullptr) {
@@ -174,6 +183,29 @@ sim::Context& device_context() {
   // Autograd's device threads have no user frames, and the engine could not tell when they idle.
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   return context;
+}
+
+sim::Context* device_owner_if_any() {
+  return is_on_card() ? process().played_card.load() : job_context_if_joined();
+}
+
+sim::Context& device_owner() {
+  if (sim::Context* const owner = device_owner_if_any()) return *owner;
+  sim::Context& context = job_context();
+  if (!is_on_card()) return context;
+  Process& self = process();
+  const std::lock_guard lock(self.joining);
+  if (self.played_card == nullptr) {
+    // A job of its own, so that the engine cannot reach this memory, as it cannot a GPU's.
+    auto* const job = new sim::LocalJob({}, fakecomm::make_network(), 0);
+    self.played_card = new sim::Context(job->join(0), self.embedding);
+  }
+  return *self.played_card;
+}
+
+sim::Context& device_context() {
+  sim::Context& context = active_context();
+  return is_on_card() ? device_owner() : context;
 }
 
 bool is_thread_rank() { return thread_rank != nullptr; }
@@ -201,7 +233,7 @@ sim::Stream current_stream(c10::DeviceIndex device) {
 void set_current_stream(sim::Stream stream) { thread_streams.at(stream.device) = stream.index; }
 
 void record_stream(const void* block, sim::Stream stream) {
-  if (sim::Context* const context = job_context_if_joined()) context->record_stream(block, stream);
+  if (sim::Context* const context = device_owner_if_any()) context->record_stream(block, stream);
 }
 
 sim::Stream pooled_stream(c10::DeviceIndex device) {

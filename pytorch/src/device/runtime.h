@@ -25,6 +25,13 @@ struct JobAddress {
   std::optional<int> seat;
 };
 
+// What holds the tensors. On a card, real or played by a virtual device, the process has that one
+// device, and the job sees only its calls.
+enum class Hardware : std::uint8_t { virtual_devices, played_card, real_card };
+// For good, before anything else.
+void choose_hardware(Hardware hardware);
+bool is_on_card();
+
 // What a process would keep in globals, and so each thread rank keeps for itself.
 struct RankGlobals {
   std::mutex mutex;
@@ -65,6 +72,12 @@ sim::Context& job_context();
 sim::Context* job_context_if_joined();
 // The same, for work on a device: from here on a forked child cannot use devices, as with CUDA,
 // and this thread counts as one that may still make calls.
+sim::Context& active_context();
+
+// What has the virtual devices' memory and streams: the job's context, unless a card is played.
+sim::Context& device_owner();
+sim::Context* device_owner_if_any();
+// The same, as active_context() is to job_context().
 sim::Context& device_context();
 bool is_in_bad_fork();
 bool is_thread_rank();

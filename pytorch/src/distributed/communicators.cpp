@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "device/runtime.h"
+#include "distributed/landings.h"
 
 namespace manyrank::pytorch {
 
@@ -53,8 +54,9 @@ Communicators::Channel Communicators::find_or_open(Key key, fakecomm::Invitation
     if (found != channels_.end()) return found->second;
   }
   const auto& chosen = rank_globals().profile;
+  invitation.shares_device = is_on_card();
   invitation.profile = chosen ? *chosen : fakecomm::Profile::from_environment();
-  return remember(key, fakecomm::Communicator(device_context(), invitation, site));
+  return remember(key, fakecomm::Communicator(active_context(), invitation, site));
 }
 
 Communicators::Channel Communicators::remember(Key key,
@@ -82,7 +84,10 @@ void Communicators::wait_for_all() {
   std::unique_lock lock(mutex_);
   const std::map<Key, Channel> channels = channels_;
   lock.unlock();
-  for (const auto& [key, channel] : channels) job_context().synchronize(channel.stream);
+  for (const auto& [key, channel] : channels) {
+    job_context().synchronize(channel.stream);
+    Landings::get().land_before(job_context().record(channel.stream));
+  }
 }
 
 void Communicators::close(bool abort) {
@@ -96,6 +101,7 @@ void Communicators::close(bool abort) {
       channel.communicator.abort();
     } else {
       channel.communicator.destroy();
+      Landings::get().land_before(job_context().record(channel.stream));
     }
   }
 }

@@ -24,7 +24,7 @@ NcclBackend::NcclBackend(GroupIdentity identity, c10::intrusive_ptr<Options> opt
 
 void NcclBackend::eagerConnectSingleDevice(at::Device device) {
   communicators_.for_group(resolve_device(device.index()), "creating the process group",
-                           device_context().caller_site());
+                           active_context().caller_site());
   eager_ = true;
 }
 
@@ -32,7 +32,7 @@ c10::intrusive_ptr<c10d::Backend> NcclBackend::split(
     const c10::intrusive_ptr<c10d::Store>& /*store*/, const std::vector<int>& ranks,
     const c10::intrusive_ptr<Options>& options) {
   const at::Device device = guess_device();
-  const sim::SiteId site = device_context().caller_site();
+  const sim::SiteId site = active_context().caller_site();
   const GroupIdentity& parent = communicators_.identity();
   GroupIdentity child{c10::str(parent.id, "/split/", ++splits_), "", parent.world};
   for (const int rank : ranks) {
@@ -87,12 +87,12 @@ WorkPtr NcclBackend::endCoalescing() {
 }
 
 WorkPtr NcclBackend::launch(Launch launch) {
-  sim::Context& context = device_context();
+  sim::Context& context = active_context();
   const sim::SiteId site = context.caller_site();
   for (fakecomm::Call& call : launch.calls) call.site = site;
   const Communicators::Channel channel = channel_for(launch, site);
 
-  sim::Stream stream = current_stream(launch.device.index());
+  sim::Stream stream = calling_stream(launch.device.index());
   if (launch.asynchronous) {
     context.wait(channel.stream, context.record(stream));
     stream = channel.stream;

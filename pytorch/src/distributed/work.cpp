@@ -5,8 +5,14 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "device/runtime.h"
+#include "distributed/landings.h"
 
 namespace manyrank::pytorch {
+
+// A card's streams come below 0, apart from those of the communicators.
+sim::Stream calling_stream(c10::DeviceIndex device) {
+  return is_on_card() ? sim::Stream{0, -1 - card_stream().id()} : current_stream(device);
+}
 
 NcclWork::NcclWork(int rank, c10d::OpType type, Details details)
     : Work(rank, type),
@@ -20,6 +26,7 @@ NcclWork::~NcclWork() {
 }
 
 void NcclWork::protect_tensors() const {
+  if (is_on_card()) return;  // Landings keeps them
   for (const Tensors* tensors : {&details_.results, &details_.kept}) {
     for (const at::Tensor& tensor : *tensors) {
       if (tensor.defined() && tensor.has_storage())
@@ -29,12 +36,24 @@ void NcclWork::protect_tensors() const {
 }
 
 void NcclWork::launched(const sim::Event& end) {
-  // The future records its events on the current stream.
-  const c10::StreamGuard on_stream(to_torch(details_.stream));
-  if (details_.afterwards) std::exchange(details_.afterwards, {})();
   end_ = end;
+  if (!is_on_card()) {
+    const c10::StreamGuard on_stream(to_torch(details_.stream));
+    complete();
+    details_.afterwards = {};
+  }
   end_->include(job_context().record(details_.stream));
+}
+
+// The future records its events on the current stream.
+void NcclWork::complete() {
+  if (details_.afterwards) details_.afterwards();
   future_->markCompleted(c10::IValue(details_.results));
+}
+
+c10::intrusive_ptr<c10::ivalue::Future> NcclWork::getFuture() {
+  if (end_) Landings::get().land_before(*end_);
+  return future_;
 }
 
 const sim::Event& NcclWork::end() const {
@@ -42,17 +61,27 @@ const sim::Event& NcclWork::end() const {
   return *end_;
 }
 
-bool NcclWork::isCompleted() { return end_ && (job_context().query(*end_) || !isSuccess()); }
+bool NcclWork::isCompleted() {
+  if (!end_ || !job_context().query(*end_)) return !isSuccess();
+  Landings::get().land_before(*end_);
+  return true;
+}
+
 bool NcclWork::isSuccess() const { return !end_ || !job_context().has_failed(*end_); }
 
 void NcclWork::synchronize() {
+  order_current_stream();
+  if (end_) Landings::get().land_before(*end_);
+}
+
+void NcclWork::order_current_stream() {
   // Inside a batch, a synchronous call is on the current stream and needs no order.
   if (!end_) return;
-  job_context().wait(current_stream(static_cast<c10::DeviceIndex>(details_.stream.device)), *end_);
+  job_context().wait(calling_stream(static_cast<c10::DeviceIndex>(details_.stream.device)), *end_);
   {
     const std::lock_guard lock(mutex_);
     is_waited_for_ = true;
-    details_.kept.clear();
+    if (!is_on_card()) details_.kept.clear();
   }
   if (c10d::allow_inflight_collective_as_graph_input()) {
     c10d::unregister_work(c10::intrusive_ptr<NcclWork>::unsafe_reclaim_from_nonowning(this));
@@ -60,7 +89,7 @@ void NcclWork::synchronize() {
 }
 
 bool NcclWork::wait(std::chrono::milliseconds timeout) {
-  synchronize();
+  order_current_stream();
   try {
     if ((details_.holds_host && details_.is_watchful) || timeout != kNoTimeout)
       job_context().synchronize_or_fail(end());
@@ -68,6 +97,7 @@ bool NcclWork::wait(std::chrono::milliseconds timeout) {
     C10_THROW_ERROR(DistBackendError, std::string("NCCL error: ") + error.what());
   }
   if (details_.holds_host) job_context().synchronize(end());
+  if (end_) Landings::get().land_before(*end_);
   return true;
 }
 
@@ -87,6 +117,7 @@ void Batch::add(const fakecomm::Communicator& communicator, std::vector<fakecomm
     C10_THROW_ERROR(DistBackendError, std::string("NCCL error: ") + error.what());
   }
   works_.push_back(std::move(work));
+  if (is_on_card()) card_streams_.push_back(card_stream());
   begin();
   end();
 }
@@ -96,6 +127,10 @@ void Batch::end(c10::intrusive_ptr<NcclWork> whole) {
   if (whole) works_.push_back(std::move(whole));
   if (--depth_ > 0) return;
   const auto works = std::exchange(works_, {});
+  if (is_on_card()) {
+    for (const c10::Stream& stream : std::exchange(card_streams_, {})) stream.synchronize();
+    return Landings::get().launch(std::exchange(group_, {}), works);
+  }
   const sim::Event end = group_.launch();
   for (const auto& work : works) work->launched(end);
 }

@@ -8,8 +8,12 @@
 
 namespace manyrank::pytorch {
 
+// The current stream, as the job's context knows it.
+sim::Stream calling_stream(c10::DeviceIndex device);
+
 // The handle of queued calls. As with NCCL, wait() only orders the current stream after them, and
-// the future is complete from the start: using its value does the same.
+// the future is complete from the start: using its value does the same. On a card both hold
+// the host instead; see landings.h.
 class NcclWork final : public c10d::Work {
  public:
   struct Details {
@@ -27,6 +31,8 @@ class NcclWork final : public c10d::Work {
 
   // The calls have been queued, and `end` is the point after them.
   void launched(const sim::Event& end);
+  // Their results are where the current stream finds them.
+  void complete();
   // As record_stream does, for all its tensors.
   void protect_tensors() const;
   [[nodiscard]] const Details& details() const { return details_; }
@@ -37,11 +43,12 @@ class NcclWork final : public c10d::Work {
   void blockCurrentStream() override { synchronize(); }
   bool wait(std::chrono::milliseconds timeout) override;
   Tensors result() override { return details_.results; }
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
   std::uint64_t getSequencenumber() const override { return details_.sequence; }
 
  private:
   [[nodiscard]] const sim::Event& end() const;
+  void order_current_stream();
 
   Details details_;
   std::optional<sim::Event> end_;
@@ -67,6 +74,7 @@ class Batch {
   int depth_ = 0;
   fakecomm::Group group_;
   std::vector<c10::intrusive_ptr<NcclWork>> works_;
+  std::vector<c10::Stream> card_streams_;  // that were current at a call
 };
 
 }  // namespace manyrank::pytorch

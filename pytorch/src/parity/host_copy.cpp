@@ -19,7 +19,9 @@ std::pair<at::ScalarType, DataType> stored_as(at::ScalarType type) {
 }
 
 // A virtual device copies at once, and a sync would order work that the program has left unordered.
-bool may_skip_sync() { return pytorch::job_context_if_joined() != nullptr; }
+bool may_skip_sync() {
+  return pytorch::job_context_if_joined() != nullptr && !pytorch::is_on_card();
+}
 
 }  // namespace
 

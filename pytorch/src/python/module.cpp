@@ -11,6 +11,7 @@
 #include "device/install.h"
 #include "device/runtime.h"
 #include "distributed/gloo_bridge.h"
+#include "distributed/landings.h"
 #include "distributed/nccl_backend.h"
 #include "manyrank/sim/os.h"
 #include "python/embedding.h"
@@ -34,10 +35,18 @@ void bind_job(py::module_& module) {
       .value("library", FileGrade::library)
       .value("user", FileGrade::user);
 
-  module.def("install", [module](PythonEmbedding::Prefixes prefixes) mutable {
+  py::enum_<Hardware>(module, "Hardware")
+      .value("virtual_devices", Hardware::virtual_devices)
+      .value("played_card", Hardware::played_card)
+      .value("real_card", Hardware::real_card);
+
+  module.def("install", [module](PythonEmbedding::Prefixes prefixes, Hardware hardware) mutable {
     const auto embedding = std::make_shared<PythonEmbedding>(std::move(prefixes));
-    install_devices();
-    install_ddp_timer();
+    choose_hardware(hardware);
+    if (hardware != Hardware::real_card) {
+      install_devices();
+      install_ddp_timer();
+    }
     sim::os::at_exit(&report_exit);
     module.def("caller_site", [embedding] {
       const sim::Site site = embedding->caller().site;
@@ -77,7 +86,11 @@ void bind_job(py::module_& module) {
                                          needs_outsiders});
   });
   module.def("inject", [](std::string_view kind, std::uint64_t at) {
-    job_context().inject(sim::Fault::kind_named(kind), at);
+    const sim::Fault::Kind fault = sim::Fault::kind_named(kind);
+    if (fault == sim::Fault::Kind::oom && is_on_card()) {
+      throw std::invalid_argument("on the GPU, PyTorch's allocations cannot be made to fail");
+    }
+    job_context().inject(fault, at);
   });
   module.def("pause", [](int change) { job_context().post(sim::Pause{change}); });
   module.def("take_turn", [] { job_context().take_turn(); });
@@ -96,7 +109,7 @@ auto accesses_during(const py::function& body) {
                          access.writes);
     }
   });
-  const auto stop = c10::make_scope_exit([] { job_context().observe({}); });
+  const auto stop = c10::make_scope_exit([] { device_owner().observe({}); });
   body();
   return heard;
 }
@@ -104,13 +117,14 @@ auto accesses_during(const py::function& body) {
 void bind_device(py::module_& module) {
   module.def("route_new_ops", [](const py::function& define) { route_new_ops(define); });
   module.def("device_count", &device_count);
+  module.def("device_memory", [] { return job_context().topology().device_memory; });
   module.def("initialize", [] { device_context(); });
   module.def("is_in_bad_fork", &is_in_bad_fork);
   module.def("default_generator",
              [](c10::DeviceIndex device) { return default_generator(device); });
   module.def("resize_storage", torch::wrap_pybind_function(&resize_storage));
   module.def("set_memory_limit", [](c10::DeviceIndex device, std::uint64_t bytes) {
-    job_context().with_memory(
+    device_owner().with_memory(
         [&](sim::DeviceMemory& memory) { memory.set_limit(resolve_device(device), bytes); });
   });
   module.def("elapsed_time", [](py::handle start, py::handle end) {
@@ -124,6 +138,7 @@ void bind_distributed(py::module_& module) {
   using Options = c10d::Backend::Options;
   module.def("bridge_gloo", &bridge_gloo);
   module.def("group_title", &group_title);
+  module.def("land_all", [] { Landings::get().land_all(); }, WithoutGil());
   module.def("new_options", [](std::chrono::milliseconds timeout) {
     return c10::make_intrusive<Options>("nccl", timeout);
   });

@@ -1,10 +1,10 @@
 #include "python/parity_module.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "device/generator.h"
 #include "device/runtime.h"
 #include "manyrank/sim/wire.h"
 #include "manyrank/tensor_recorder.h"
@@ -73,7 +73,8 @@ void bind_parity(py::module_& module) {
         at::detail::getDefaultCPUGenerator().get<at::CPUGeneratorImpl>()->engine().data();
     std::vector<std::uint64_t> state{engine.next_, engine.state_.front()};
     for (int device = 0; device < device_count(); ++device) {
-      state.push_back(default_generator(static_cast<c10::DeviceIndex>(device)).get_offset());
+      const auto index = static_cast<c10::DeviceIndex>(device);
+      state.push_back(at::detail::getCUDAHooks().getDefaultGenerator(index).get_offset());
     }
     return state;
   });

@@ -30,6 +30,7 @@ struct Verdict {
   std::vector<std::string> in_the_noise;  // gradients that could be wrong by half and pass
   int reruns = 0;
   std::string reference;
+  bool is_exact = false;  // no difference at all was allowed
 
   [[nodiscard]] bool passed() const { return findings.empty(); }
   // The table, and then the findings.
@@ -49,6 +50,11 @@ struct Reference {
 // to `scratch`. With `cut_short`, the run may lack steps: it has failed.
 Verdict check(const std::filesystem::path& run, const std::filesystem::path& scratch,
               const Reference& reference, bool cut_short = false);
+
+// Whether each rank has the very bits that it has in the reference, which is called `name`. Before
+// a difference is believed, `rerun` must record the run again, and get the same.
+Verdict check_bits(const std::filesystem::path& run, const std::filesystem::path& reference,
+                   const std::string& name, const std::function<std::filesystem::path()>& rerun);
 
 // The largest gap between two recordings, in any element of any parameter after any step.
 // Throws std::invalid_argument unless both have the same parameters and steps.
