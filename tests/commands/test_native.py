@@ -54,6 +54,15 @@ def test_findings_have_cpp_lines(shell, program, style, fault, kind):
     assert finding["sites"][0] == {"rank": 0, "file": str(PROGRAM), "line": line_of("call")}
 
 
+@pytest.mark.parametrize("style", ["one-thread", "threads", "processes"])
+def test_on_a_played_card(shell, program, style):
+    words = ["manyrank", "exec", "--devices", 4, "--on", "gpu", program, style]
+    outcome = shell.call(*words, MANYRANK_CARD="virtual").clean()
+    assert sorted(outcome.out.splitlines()) == [f"rank {rank}: 6" for rank in range(4)]
+    faulty = shell.call(*words, "count", MANYRANK_CARD="virtual")
+    faulty.finding("collective-mismatch", [0, 1, 2, 3])
+
+
 def test_a_real_mpirun(shell, tmp_path):
     program = compile_to(tmp_path, PROGRAM, "-DWITH_MPI", compiler="mpicxx")
     mpirun = "mpirun --allow-run-as-root --oversubscribe --mca btl self,vader --mca pml ob1 -n 4"
