@@ -28,6 +28,7 @@ dependencies:
   - hypothesis
   - ipython
   - matplotlib-base
+  - mpi4py
   - mypy
   - numpy
   - openmpi

@@ -46,26 +46,39 @@ install_system_packages() {
   DEBIAN_FRONTEND=noninteractive quietly apt-get install --yes "${missing[@]}"
 }
 
-# For the tests of the HTML page, which say so if it is missing.
-install_browser() {
-  if command -v chromium >/dev/null || [[ $(id -u) != 0 ]] || ! command -v apt-get >/dev/null; then
+# install_program COMMAND PACKAGE...: for tests that say so if it is missing, since this needs root.
+install_program() {
+  if command -v "$1" >/dev/null || [[ $(id -u) != 0 ]] || ! command -v apt-get >/dev/null; then
     return
   fi
-  echo "dev: installing chromium"
+  shift
+  echo "dev: installing $*"
   quietly apt-get update
-  DEBIAN_FRONTEND=noninteractive quietly apt-get install --yes --no-install-recommends chromium
+  DEBIAN_FRONTEND=noninteractive quietly apt-get install --yes --no-install-recommends "$@"
 }
+
+# Real Horovod is built for an old torch, so it gets an environment of its own.
+install_frameworks() {
+  install_program slurmctld slurmctld slurmd slurm-client
+  quietly python -m pip install --group "$root/pyproject.toml:frameworks"
+  [[ ! -x $environment/horovod/bin/horovodrun ]] || return 0
+  echo "dev: installing Horovod"
+  quietly "$(conda_tool)" create --yes --prefix "$environment/horovod" --override-channels \
+    --channel conda-forge 'horovod=0.28.1=*cpu*' 'pytorch=2.1.*=cpu*' 'numpy<2'
+}
+
+conda_tool() { command -v micromamba || command -v mamba || command -v conda || echo micromamba; }
 
 make_environment() {
   local tool verb=create packages
-  tool=$(command -v micromamba || command -v mamba || command -v conda || true)
-  if [[ -n $tool && ! -f $environment/pyvenv.cfg ]]; then
+  tool=$(conda_tool)
+  if [[ -x $tool && ! -f $environment/pyvenv.cfg ]]; then
     echo "dev: setting up $environment from conda-forge (a few minutes, once)"
     [[ ! -d $environment/conda-meta ]] || verb=install
     mapfile -t packages < <(sed -n '/^dependencies:/,$s/^  - \([^ ]*\).*/\1/p' "$root/environment.yml")
     quietly "$tool" "$verb" --yes --prefix "$environment" --override-channels \
       --channel conda-forge "${packages[@]}"
-    quietly "$environment/bin/python" -m pip install expecttest # not on conda-forge
+    quietly "$environment/bin/python" -m pip install accelerate expecttest # not from conda-forge
   else
     install_system_packages
     echo "dev: setting up $environment from PyPI (a few minutes, once)"

@@ -31,6 +31,7 @@ manyrank_component(sim
   src/timeline.cpp
   src/topology.cpp
   src/trace_events.cpp
+  src/visible_devices.cpp
   src/wait_graph.cpp)
 target_link_libraries(manyrank_sim
   PUBLIC Threads::Threads ${CMAKE_DL_LIBS}

@@ -17,7 +17,8 @@ cudaDeviceProp properties_of(Session& session, int device) {
   cudaDeviceProp properties{};
   std::string_view("manyrank virtual GPU").copy(properties.name, sizeof(properties.name));
   properties.uuid.bytes[14] = static_cast<char>(session.context().node());
-  properties.uuid.bytes[15] = static_cast<char>(checked_device(session, device) + 1);
+  properties.pciBusID = session.context().physical(checked_device(session, device));
+  properties.uuid.bytes[15] = static_cast<char>(properties.pciBusID + 1);
   properties.totalGlobalMem = session.context().topology().device_memory;
   properties.sharedMemPerBlock = 49152;
   properties.regsPerBlock = 65536;
@@ -27,7 +28,6 @@ cudaDeviceProp properties_of(Session& session, int device) {
   properties.minor = session.profile().architecture % 10;
   properties.multiProcessorCount = 132;
   properties.canMapHostMemory = properties.unifiedAddressing = 1;
-  properties.pciBusID = device;
   return properties;
 }
 
@@ -94,7 +94,8 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int dev
 cudaError_t cudaDeviceGetPCIBusId(char* text, int size, int device) {
   return guarded(__func__, [&](Session& session) {
     require(text != nullptr && size > 0, "there is no room for the text");
-    *fmt::format_to_n(text, size - 1, "0000:{:02X}:00.0", checked_device(session, device)).out = 0;
+    *fmt::format_to_n(text, size - 1, "0000:{:02X}:00.0", properties_of(session, device).pciBusID)
+         .out = 0;
   });
 }
 

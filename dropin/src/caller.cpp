@@ -12,6 +12,7 @@
 #include "manyrank/sim/code_site.h"
 #include "manyrank/sim/hosting.h"
 #include "manyrank/sim/os.h"
+#include "manyrank/sim/visible_devices.h"
 
 namespace manyrank::dropin {
 namespace {
@@ -83,10 +84,17 @@ Session& process_session() {
     fakecomm::Profile profile = fakecomm::Profile::from_environment();
     process.address = find_or_host_job();
     sim::Membership membership = sim::join_job(process.address, number_in("MANYRANK_NODE", 0), {});
-    if (membership.controls.on_gpu) {
+    // On the GPU the variable chooses the card. The job's name ends with this node's devices.
+    const std::string job = variable("MANYRANK_JOB");
+    const int on_node = std::stoi(job.substr(job.rfind(':') + 1));
+    const std::vector<int> visible = sim::visible_devices(on_node);
+    const bool on_gpu = membership.controls.on_gpu;
+    if (visible.empty() && !on_gpu) throw NoDevices("CUDA_VISIBLE_DEVICES hides all devices");
+    if (on_gpu) {
       membership.memory.move_to(std::make_shared<sim::CardShare>(sim::Card::get()));
     }
     auto* const session = new Session(std::move(membership), std::move(profile), {});
+    if (!on_gpu) session->context().show_only(visible);
     session->context().post(sim::CountThread{-1});  // threads count themselves
     sim::os::write_stack_on_signal(session->context().offer_stack());
     process.session = session;

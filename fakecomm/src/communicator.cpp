@@ -68,7 +68,7 @@ Communicator::Forming Communicator::begin_open(sim::Context& context, const Invi
   const int devices = context.topology().devices_per_node;
   require(invitation.rank >= 0 && invitation.rank < size, "rank {} is not in a communicator of {}",
           invitation.rank, size);
-  require(invitation.device >= 0 && invitation.device < devices,
+  require(invitation.shares_device || (invitation.device >= 0 && invitation.device < devices),
           "invalid device {}: this node has {}", invitation.device, devices);
   require(invitation.members.empty() || std::ssize(invitation.members) == size,
           "{} members are listed for a communicator of {}", invitation.members.size(), size);
@@ -81,8 +81,9 @@ Communicator::Forming Communicator::begin_open(sim::Context& context, const Invi
   future.device_ = invitation.device;
   future.profile_ = std::make_shared<Profile>(invitation.profile);
   forming.site_ = site;
-  forming.ticket_ = context.begin_exchange(
-      {future.lane_}, site, sim::wire::encode(Payload(Open{invitation, context.node()})));
+  const Open open{invitation, context.node(),
+                  invitation.shares_device ? -1 : context.physical(invitation.device)};
+  forming.ticket_ = context.begin_exchange({future.lane_}, site, sim::wire::encode(Payload(open)));
   return forming;
 }
 

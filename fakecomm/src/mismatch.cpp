@@ -111,6 +111,7 @@ bool overlaps_wrongly(const Call& call, int rank, int size) {
 
 std::string describe(const Clique& clique, const Call& call) {
   const std::string_view name = call.label.empty() ? name_of(call.op) : call.label;
+  if (call.label.ends_with(')')) return call.label;  // it has its own arguments
   if (call.op == Op::barrier || call.op == Op::split) return fmt::format("{}()", name);
   if (call.op == Op::all_to_all) return fmt::format("{}({})", name, name_of(call.type));
 

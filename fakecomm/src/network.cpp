@@ -134,8 +134,10 @@ class Network final : public sim::Fabric {
 
   void found(Engine& engine, Clique clique) {
     clique.id = ++cliques_;
-    for (const Member& member : clique.members)
-      engine.claim_device(member.context, member.job_rank, member.node, member.device);
+    for (const Member& member : clique.members) {
+      if (member.device >= 0)
+        engine.claim_device(member.context, member.job_rank, member.node, member.device);
+    }
     const auto shared = std::make_shared<Clique>(std::move(clique));
     for (int rank = 0; rank < shared->size(); ++rank) {
       seats_[{shared->members[rank].context, shared->members[rank].lane}] = {shared, rank};

@@ -12,7 +12,8 @@ namespace manyrank::fakecomm {
 struct Open {
   Invitation invitation;
   int node = 0;
-  static auto fields(auto& self) { return std::tie(self.invitation, self.node); }
+  int device = -1;  // its number on the node, unless it is shared
+  static auto fields(auto& self) { return std::tie(self.invitation, self.node, self.device); }
 };
 
 // The parent is the transfer's lane. Answered with a Place.

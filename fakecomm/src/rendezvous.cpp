@@ -30,7 +30,7 @@ std::optional<Rendezvous::Formed> Rendezvous::arrive(sim::Engine& engine, sim::T
   Formed formed{.clique = {.name = first.name, .profile = first.profile}};
   for (const auto& [rank, member] : arrivals) {
     formed.clique.members.push_back({member.transfer.context, member.lane, member.job_rank,
-                                     member.open.node, member.open.invitation.device});
+                                     member.open.node, member.open.device});
     formed.transfers.push_back(member.transfer);
     claims_.erase(member.transfer);
   }
@@ -100,12 +100,11 @@ std::optional<sim::Finding> Rendezvous::check_claim(const sim::Engine& engine,
 std::optional<sim::Finding> Rendezvous::check_devices(const sim::Engine& engine,
                                                       const Arrivals& all) {
   const auto device_of = [](const Arrival& arrival) {
-    return std::pair(arrival.open.node, arrival.open.invitation.device);
+    return std::pair(arrival.open.node, arrival.open.device);
   };
   std::map<std::pair<int, int>, int> users;
   for (const auto& [rank, arrival] : all) ++users[device_of(arrival)];
-  if (users.size() == all.size() || all.begin()->second.open.invitation.shares_device)
-    return std::nullopt;
+  if (users.size() == all.size() || all.begin()->second.open.device < 0) return std::nullopt;
 
   sim::Explanation explanation;
   for (const auto& [rank, arrival] : all) {

@@ -33,4 +33,5 @@ def _activate() -> None:
         report = os.fsencode(asked.report or "")
         address = _core.host_until_exit(asked.topology, asked.timeout, asked.controls, report)
         settings.publish_job(address, asked)
+        device.hosts_job = True
     device.install(native, settings.published_job())

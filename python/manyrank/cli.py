@@ -7,17 +7,20 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 
-from manyrank import _core
+from manyrank import _core, doctor
+from manyrank.cluster import commands
+from manyrank.cluster import options as cluster_options
+from manyrank.cluster.variables import Launcher
 from manyrank.conform.cli import conform, recipe_option
 from manyrank.launch import command, explore, native_programs, script, supervisor
 from manyrank.parity import against_nccl
 from manyrank.parity import job as parity_job
 from manyrank.real_nccl import Recipe
-from manyrank.settings import MAX_RANKS, Settings, UsageError, make_settings, without_seats
+from manyrank.settings import Settings, UsageError, make_settings, without_seats
 
 # Options that only set a variable, which each rank reads when it makes a communicator.
 PROFILE_OPTIONS = {
@@ -137,17 +140,7 @@ def main() -> None:
 
 def script_options(function: Command) -> Command:
     options: list[Callable[[Command], Command]] = [
-        click.option(
-            "-n",
-            "--ranks",
-            type=int,
-            required=True,
-            help=f"Ranks in all, each with a device: at most {MAX_RANKS},"
-            f" and {_core.MAX_DEVICES_PER_NODE} on a node.",
-        ),
-        click.option(
-            "--nodes", type=int, default=1, help="Nodes to spread the ranks over.  [default: 1]"
-        ),
+        *cluster_options.OPTIONS,
         click.option(
             "--serial", is_flag=True, help="Run one rank at a time, in an order drawn from --seed."
         ),
@@ -167,6 +160,14 @@ def script_options(function: Command) -> Command:
     for option in reversed(options):
         function = option(function)
     return function
+
+
+def script_settings(options: dict[str, Any]) -> Settings:
+    try:
+        cluster_options.resolve(options)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    return checked_settings(**options)
 
 
 def checked_program(target: str, module: bool, arguments: tuple[str, ...]) -> script.Program:
@@ -189,7 +190,6 @@ def checked_program(target: str, module: bool, arguments: tuple[str, ...]) -> sc
 @click.option("--threads", is_flag=True, help="Make the ranks threads of one process.")
 @script_options
 def run(
-    ranks: int,
     module: bool,
     target: str,
     arguments: tuple[str, ...],
@@ -198,7 +198,7 @@ def run(
 ) -> None:
     """Run a Python script on N ranks, in place of torchrun."""
     options["serial"] |= seeds is not None
-    settings = checked_settings(ranks, **options)
+    settings = script_settings(options)
     program = checked_program(target, module, arguments)
 
     def run_once() -> _core.Report:
@@ -230,7 +230,6 @@ def run(
 )
 @script_options
 def parity(
-    ranks: int,
     module: bool,
     target: str,
     arguments: tuple[str, ...],
@@ -248,7 +247,7 @@ def parity(
         if options["comm"] == "nccl" or options["on"] == "cpu":
             raise click.UsageError("--against nccl compares the fake with NCCL, both on the GPU")
         options["on"], recipe = "gpu", options.pop("recipe") or "hosts"
-    settings = checked_settings(ranks, **options)
+    settings = script_settings(options)
     if against == "gloo" and settings.controls.on_gpu:
         raise click.UsageError("--against gloo is for devices on the CPU")
     program = checked_program(target, module, arguments)
@@ -270,17 +269,29 @@ def parity(
 def execute(devices: int, words: tuple[str, ...], **options: Any) -> None:
     """Run any launcher or program on a machine that seems to have N GPUs."""
     settings = checked_settings(devices, uses_torch=False, **options)
-    if shutil.which(words[0]) is None:
-        raise click.UsageError(f"there is no command {words[0]!r}, or it is not executable")
     try:
+        words = tuple(commands.prepare(words))
+        if shutil.which(words[0]) is None:
+            cure = f". `manyrank run --as {words[0]}` needs none" * (words[0] in get_args(Launcher))
+            raise UsageError(f"there is no command {words[0]!r}, or it is not executable{cure}")
         without_seats(settings)
         os.environ.update(native_programs.variables_for(words, settings.controls.on_gpu))
-    except UsageError as error:
+    except (UsageError, ValueError) as error:
         raise click.UsageError(str(error)) from None
-    supervisor.supervise(command.CommandJob(settings, words).run, settings)
+    folder = Path(tempfile.mkdtemp(prefix="manyrank-exec-"))
+    commands.settle_open_mpi(folder)
+    supervisor.supervise(command.CommandJob(settings, words).run, settings, folder)
 
 
 main.add_command(conform)
+
+
+@main.command("doctor")
+def examine() -> None:
+    """Print what manyrank finds on this machine, and what to do about anything missing."""
+    lines, is_well = doctor.examine()
+    click.echo("\n".join(lines))
+    sys.exit(0 if is_well else 1)
 
 
 @main.command()

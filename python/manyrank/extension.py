@@ -40,10 +40,19 @@ def load() -> ModuleType:
     return module
 
 
+def cached_binary() -> Path:
+    """Where it is, or will be."""
+    return _cache_root() / f"torch-{torch_version()}-{_fingerprint()}" / f"{MODULE}.so"
+
+
+def require_python_headers() -> None:
+    if not (Path(sysconfig.get_path("include")) / "Python.h").exists():
+        raise BuildError("manyrank needs Python's headers on first use. Install python3-dev.")
+
+
 def ensure_built() -> Path:
-    version = _torch_version()
-    folder = _cache_root() / f"torch-{version}-{_fingerprint()}"
-    binary = folder / f"{MODULE}.so"
+    binary = cached_binary()
+    folder = binary.parent
     if binary.exists():
         return binary
     try:
@@ -55,7 +64,7 @@ def ensure_built() -> Path:
                 print("manyrank: waiting for another process to compile", file=sys.stderr)
                 fcntl.flock(lock, fcntl.LOCK_EX)
             if not binary.exists():
-                _build(binary, version)
+                _build(binary, torch_version())
     except OSError as error:
         raise BuildError(
             f"cannot build in {folder}: {error}. Set MANYRANK_CACHE to a folder you can write to."
@@ -69,7 +78,7 @@ def _cache_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "manyrank"
 
 
-def _torch_version() -> str:
+def torch_version() -> str:
     try:
         text = (torch_paths.torch_root() / "version.py").read_text()
     except ModuleNotFoundError as error:
@@ -92,7 +101,7 @@ def _fingerprint() -> str:
     return digest.hexdigest()[:16]
 
 
-def _compiler() -> list[str]:
+def find_compiler() -> list[str]:
     if chosen := os.environ.get("CXX"):
         command = shlex.split(chosen)
         if not command or not shutil.which(command[0]):
@@ -106,9 +115,8 @@ def _compiler() -> list[str]:
 
 
 def _build(binary: Path, version: str) -> None:
-    if not (Path(sysconfig.get_path("include")) / "Python.h").exists():
-        raise BuildError("manyrank needs Python's headers on first use. Install python3-dev.")
-    compiler = _compiler()
+    require_python_headers()
+    compiler = find_compiler()
     flags = ["-std=c++20", "-fPIC", "-DNDEBUG", "-w", f"-I{NATIVE}/src", f"-I{NATIVE}/include"]
     flags += [f"-isystem{folder}" for folder in torch_paths.include_folders()]
     launcher = ["ccache"] if shutil.which("ccache") and "ccache" not in compiler[0] else []

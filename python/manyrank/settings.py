@@ -9,6 +9,8 @@ from pathlib import Path
 
 from manyrank import _core, card, torch_paths
 from manyrank.activation import DEVICES_VARIABLE, JOB_VARIABLE
+from manyrank.cluster.hosts import Host
+from manyrank.cluster.variables import Launcher
 from manyrank.real_nccl import Recipe
 
 MAX_RANKS = 512
@@ -22,6 +24,9 @@ TIMEOUT_VARIABLE = "MANYRANK_TIMEOUT"
 NODE_VARIABLE = "MANYRANK_NODE"
 SEED_VARIABLE = "MANYRANK_SEED"
 ON_VARIABLE = "MANYRANK_ON"
+
+# Modules that only a job's processes find.
+STAND_INS = str(Path(__file__).with_name("stand_ins"))
 
 File = str | os.PathLike[str]
 Names = str | Sequence[str]
@@ -39,6 +44,12 @@ class Settings:
     controls: _core.Controls
     threads: bool
     recipe: Recipe | None = None  # if the ranks use real NCCL
+    hosts: Sequence[Host] = ()  # if they have names; the topology then has room for the largest
+    launcher: Launcher = "torchrun"
+
+    @property
+    def ranks(self) -> int:
+        return sum(host.ranks for host in self.hosts) or self.topology.devices
 
 
 @dataclass(frozen=True)
@@ -71,6 +82,8 @@ def make_settings(
     on: str | None = None,
     recipe: Recipe | None = None,
     uses_torch: bool = True,
+    hosts: Sequence[Host] = (),
+    launcher: Launcher = "torchrun",
 ) -> Settings:
     """Checks a request. What it leaves out comes from the environment."""
     if not isinstance(ranks, int) or not 1 <= ranks <= MAX_RANKS:
@@ -82,7 +95,9 @@ def make_settings(
     memory = _or_variable(memory, MEMORY_VARIABLE)
     try:
         _core.check_profile()
-        topology = _core.Topology(ranks, nodes)
+        topology = _core.Topology(
+            max((host.devices * nodes for host in hosts), default=ranks), nodes
+        )
         controls = _core.Controls()
         for name, given in {
             "silence": silence,
@@ -117,12 +132,21 @@ def make_settings(
         controls,
         threads,
         recipe,
+        hosts,
+        launcher,
     )
 
 
+def has_cuda_torch() -> bool:
+    try:
+        version = (torch_paths.torch_root() / "version.py").read_text()
+    except (ModuleNotFoundError, OSError):
+        return False
+    return bool(re.search(r"^cuda\b.*= *['\"]\d", version, re.MULTILINE))
+
+
 def require_cuda_torch() -> None:
-    version = (torch_paths.torch_root() / "version.py").read_text()
-    if not re.search(r"^cuda\b.*= *['\"]\d", version, re.MULTILINE):
+    if not has_cuda_torch():
         raise UsageError("--on gpu needs a CUDA build of torch, but this one is for the CPU")
 
 
@@ -167,6 +191,8 @@ def publish_job(server: str, settings: Settings) -> None:
     os.environ[NODE_VARIABLE] = "0"
     os.environ.pop("TORCH_DEVICE_BACKEND_AUTOLOAD", None)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, dict.fromkeys([STAND_INS, *paths])))
 
 
 def published_job() -> JobAddress:

@@ -31,6 +31,7 @@ struct Engine::Checks {
 
   Docket docket;
   FaultPlan faults;
+  std::set<std::string> failed_attempts;
   History history;
   OrderCheck order;
   GroupLog groups;

@@ -39,6 +39,12 @@ Context::Context(Membership membership, std::shared_ptr<Embedding> embedding)
 
 Context::~Context() = default;
 
+void Context::show_only(std::vector<int> devices) {
+  const Lock lock(mutex_);
+  topology_.devices_per_node = static_cast<int>(devices.size());
+  memory_.show_only(std::move(devices));
+}
+
 std::byte* Context::allocate(int device, std::size_t size) { return allocate(device, size, {}); }
 
 std::byte* Context::allocate(Stream stream, std::size_t size) {

@@ -30,7 +30,7 @@ void Context::check_new_block(Lock& lock, std::byte* block, std::size_t size, in
 
   lock.unlock();
   const SiteId site = intern(embedding_->site(/*while_freeing=*/false));
-  if (is_first) post(UseDevice{node_, device, site});
+  if (is_first) post(UseDevice{node_, physical(device), site});
   lock.lock();
   for (const Shadow::Grave& grave : graves) raise(lock, {reuse_of(grave, home.value(), site)});
 }
@@ -46,6 +46,11 @@ std::vector<Flag> Context::note_uses(Stream stream, Step step, std::string_view 
     if (rival && races.empty()) races.push_back(race_between(*rival, use));
   }
   return races;
+}
+
+void Context::flag(Flag flag) {
+  Lock lock(mutex_);
+  raise(lock, {std::move(flag)});
 }
 
 // The engine has the rules, so it decides whether the thread goes on.

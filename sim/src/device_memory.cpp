@@ -91,13 +91,13 @@ int DeviceMemory::device_of(const void* pointer) const {
 }
 
 std::uint64_t DeviceMemory::available(int device) const {
-  return capacity_ - std::min<std::uint64_t>(node_[device], capacity_);
+  return capacity_ - std::min<std::uint64_t>(node_[physical(device)], capacity_);
 }
 
 void DeviceMemory::count(const Block& block, int sign) {
   const auto bytes = sign * static_cast<std::int64_t>(Heap::rounded(block.requested));
-  node_[block.device] += bytes;
-  if (!own_.empty()) own_[block.device] += bytes;
+  node_[physical(block.device)] += bytes;
+  if (!own_.empty()) own_[physical(block.device)] += bytes;
   MemoryStats& device = stats_[block.device];
   device.blocks.change(sign);
   device.bytes.change(bytes);

@@ -6,6 +6,7 @@
 
 #include "checks.h"
 #include "deadlock.h"
+#include "manyrank/sim/explanation.h"
 #include "manyrank/sim/os.h"
 
 namespace manyrank::sim {
@@ -179,7 +180,8 @@ void Engine::apply(ContextId id, CheckFinite /*request*/) {
 void Engine::apply(ContextId id, Flag request) {
   Remark remark{request.kind, std::move(request.headline), {}, std::move(request.advice)};
   for (Flag::Row& row : request.rows) {
-    remark.rows.push_back({std::max(state(id).rank, 0), site(id, row.site), std::move(row.what)});
+    const int rank = row.rank >= 0 ? row.rank : std::max(state(id).rank, 0);
+    remark.rows.push_back({rank, site(id, row.site), std::move(row.what)});
   }
   state(id).halted |=
       weigh(std::move(remark), request.is_warning ? Severity::warning : Severity::error);
@@ -187,6 +189,7 @@ void Engine::apply(ContextId id, Flag request) {
 
 void Engine::apply(ContextId id, const DeclareGroup& request) {
   if (checks_->faults.cause()) return;  // the survivors may regroup as they like
+  if (state(id).excused) return;
   weigh_groups(checks_->groups.declare(id, request, site(id, request.site)));
 }
 
@@ -226,12 +229,32 @@ bool Engine::is_excused(ContextId id) const {
   return context(id).excused || (!context(id).seated && checks_->faults.cause());
 }
 
+void Engine::apply(ContextId id, Restartable request) {
+  state(id).excused |= checks_->failed_attempts.contains(request.attempt);
+  state(id).attempt = std::move(request.attempt);
+}
+
+// True if the launcher will try again. The last attempt is judged as usual.
+bool Engine::leave_to_launcher(ContextId id, const Remark& failure) {
+  const std::string attempt = state(id).attempt;
+  if (attempt.empty() || failure.kind == FindingKind::invalid_buffer) return false;
+  checks_->failed_attempts.insert(attempt);
+  for (ContextState& context : contexts_) context.excused |= context.attempt == attempt;
+  const Remark::Row& row = failure.rows.front();
+  report_.notices.insert(fmt::format("rank {}{} ({}{}{}), and its launcher started the ranks again",
+                                     row.rank, failure.headline, name_site(row.site),
+                                     row.site.known() ? ": " : "", row.what));
+  return true;
+}
+
 void Engine::apply(ContextId id, Fail request) {
   const int rank = request.rank >= 0 ? request.rank : state(id).rank;
   if (aborted() || rank < 0 || is_excused(id)) return;
+  Remark remark = exception_remark(rank, std::move(request));
+  if (leave_to_launcher(id, remark)) return;
   state(id).halted = true;
   ended_by_exception_ = !has_suspects() || ended_by_exception_;
-  report(exception_remark(rank, std::move(request)));
+  report(std::move(remark));
 }
 
 void Engine::apply(ContextId id, Exit request) {
@@ -241,11 +264,13 @@ void Engine::apply(ContextId id, Exit request) {
   if (!context.seated) checks_->devices.forget(id);
   if (context.rank < 0) return;
   if (request.cause == Exit::Cause::status && request.number == 0) {
-    if (!context.halted && !checks_->faults.cause()) weigh_groups(checks_->groups.leave(id));
+    if (!context.halted && !context.excused && !checks_->faults.cause())
+      weigh_groups(checks_->groups.leave(id));
     return;
   }
   context.excused = is_excused(id);
   if (context.excused || context.halted) return;
+  if (!aborted() && leave_to_launcher(id, exit_remark(context, request))) return;
   const bool by_signal = request.cause == Exit::Cause::signal;
   if (!aborted()) {
     checks_->docket.accuse(exit_remark(context, request), by_signal);

@@ -1,4 +1,5 @@
 #include <condition_variable>
+#include <cstdlib>
 #include <map>
 #include <mutex>
 
@@ -76,6 +77,16 @@ class SocketLink final : public Link {
   std::map<WaitId, Reply> replies_;
 };
 
+// The name of torchrun's attempt, if another may follow.
+std::optional<std::string> restartable_attempt() {
+  const char* const run = std::getenv("TORCHELASTIC_RUN_ID");
+  const char* const count = std::getenv("TORCHELASTIC_RESTART_COUNT");
+  const char* const most = std::getenv("TORCHELASTIC_MAX_RESTARTS");
+  if (run == nullptr || count == nullptr || most == nullptr) return std::nullopt;
+  if (std::strtol(count, nullptr, 10) >= std::strtol(most, nullptr, 10)) return std::nullopt;
+  return std::string(run) + " " + count;
+}
+
 Ledger ledger_at(std::byte* memory, std::size_t first, std::size_t count) {
   return {reinterpret_cast<std::atomic<std::int64_t>*>(memory) + first, count};
 }
@@ -92,6 +103,8 @@ Membership join_job(const std::string& address, int node, std::optional<int> sea
   channel.send(Hello{node, seat.value_or(-1), address_of(pages.data()), pages.size()}, heap_file);
   std::optional<Welcome> welcome;
   while (!(welcome = channel.next<Welcome>())) fill(channel);
+
+  if (auto attempt = restartable_attempt()) channel.send(Request(Restartable{std::move(*attempt)}));
 
   os::seek(heap_file, kStackOffset);
   const Topology topology = welcome->topology;

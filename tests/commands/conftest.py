@@ -140,6 +140,14 @@ def shell(tmp_path):
 
 
 @pytest.fixture(scope="session")
+def horovod():
+    """The programs of real Horovod's environment."""
+    programs = Path(sys.prefix, "horovod/bin")
+    assert programs.exists(), "./dev test-all installs it"
+    return programs
+
+
+@pytest.fixture(scope="session")
 def built():
     """Builds a CMake target in the folder that ./dev has set up, and returns the program."""
     build = Path(os.environ.get("MANYRANK_BUILD", Path(__file__).parents[2] / "build"))

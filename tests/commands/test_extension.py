@@ -1,5 +1,7 @@
 """The build on first use, with a stand-in compiler that only leaves a trace."""
 
+import re
+
 import pytest
 
 BUILD = "from manyrank import extension; print(extension.ensure_built())"
@@ -43,3 +45,14 @@ def test_a_build_that_cannot_work_says_why(shell, variables, change, cause):
     assert outcome.status == 2
     assert cause in outcome.err
     assert "Traceback" not in outcome.err
+
+
+def test_the_doctor_says_what_is_missing_and_what_to_do(shell):
+    well = shell.call("manyrank", "doctor", CUDA_VISIBLE_DEVICES="")
+    assert well.status == 0
+    assert re.search(r"^torch +ok +2\.\d+", well.out, re.MULTILINE)
+    assert re.search(r"^GPU +absent .*\n +Only --on gpu", well.out, re.MULTILINE)
+    ill = shell.call("manyrank", "doctor", CXX="no-such-compiler", MANYRANK_CACHE="/dev/null/cache")
+    assert ill.status == 1
+    assert re.search(r"^compiler +MISSING +CXX is 'no-such-compiler'", ill.out, re.MULTILINE)
+    assert "Set MANYRANK_CACHE" in ill.out

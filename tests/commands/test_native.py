@@ -63,6 +63,12 @@ def test_on_a_played_card(shell, program, style):
     faulty.finding("collective-mismatch", [0, 1, 2, 3])
 
 
+def test_visible_devices(shell, program):
+    words = ["manyrank", "exec", "--devices", 4, program, "threads"]
+    assert shell.call(*words, CUDA_VISIBLE_DEVICES="3,0,2").clean().out.count(": 3\n") == 3
+    assert "hides all devices" in shell.call(*words, CUDA_VISIBLE_DEVICES="").err
+
+
 def test_a_real_mpirun(shell, tmp_path):
     program = compile_to(tmp_path, PROGRAM, "-DWITH_MPI", compiler="mpicxx")
     mpirun = "mpirun --allow-run-as-root --oversubscribe --mca btl self,vader --mca pml ob1 -n 4"

@@ -7,6 +7,7 @@ from typing import NoReturn, get_args
 
 import click
 
+from manyrank.cluster.variables import Place
 from manyrank.conform import one_card, replay, worker
 from manyrank.conform.libraries import LibraryError
 from manyrank.conform.recording import MOST_RANKS, BadRecording, Recording
@@ -71,7 +72,7 @@ def conform(
         if replays:
             _replay(file, ring, arch, every)
         writable("recording", file)
-        place = worker.Place.from_launcher()
+        place = Place.from_launcher()
         if place is None:
             _record_on_one_card(file.absolute(), sizes or WORLDS, recipe or "hosts", timeout)
         if sizes or recipe or not 2 <= place.ranks <= MOST_RANKS:

@@ -7,31 +7,15 @@ import sys
 import tempfile
 import threading
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
 from manyrank import real_nccl
+from manyrank.cluster.variables import Place, launch_mark
 from manyrank.conform import cases
 from manyrank.conform.cases import Case
 from manyrank.conform.libraries import Cuda, LibraryError, Nccl, UniqueId
 from manyrank.conform.recording import Recording, World
 
-# A launcher's names for the rank, the size and the local rank. One may run inside a later one.
-LAUNCHERS = (
-    ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
-    ("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
-    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
-)
-# Equal on all ranks of one launch, and seldom on two launches.
-LAUNCH_MARKS = (
-    "TORCHELASTIC_RUN_ID",
-    "MASTER_PORT",
-    "PMIX_NAMESPACE",
-    "SLURM_JOB_ID",
-    "SLURM_STEP_ID",
-)
 FUNCTIONS = {
     "all_reduce": "ncclAllReduce",
     "reduce": "ncclReduce",
@@ -45,24 +29,9 @@ FUNCTIONS = {
 HOST_SCALAR = 1
 
 
-@dataclass(frozen=True)
-class Place:
-    rank: int
-    ranks: int
-    local_rank: int
-
-    @classmethod
-    def from_launcher(cls) -> "Place | None":
-        for rank, size, local in LAUNCHERS:
-            if rank in os.environ and size in os.environ:
-                number = int(os.environ[rank])
-                return cls(number, int(os.environ[size]), int(os.environ.get(local, number)))
-        return None
-
-
 def record(path: Path, place: Place, seconds: float) -> None:
     """Rank 0 writes the file. All ranks must see its folder, where they exchange NCCL's id."""
-    marks = hashlib.sha256(repr([os.environ.get(name) for name in LAUNCH_MARKS]).encode())
+    marks = hashlib.sha256(os.fsencode(launch_mark()))
     id_file = path.with_name(f".{path.name}.{marks.hexdigest()[:12]}.id")
     with tempfile.TemporaryDirectory(prefix="manyrank-conform-") as folder:
         log = Path(folder, "nccl.log")

@@ -2,19 +2,23 @@
 
 import functools
 import os
+import sys
 import warnings
 from types import ModuleType
 from typing import Any
 
 from manyrank import card
+from manyrank.cluster import labels
+from manyrank.cluster.variables import own_rank
 from manyrank.real_nccl import COMM_VARIABLE
-from manyrank.settings import JobAddress
+from manyrank.settings import STAND_INS, JobAddress
 
 _native: ModuleType | None = None
 _is_connected = False
 # On a card, the ranks that one host forks may use real NCCL in one job and the fake in the next.
 # Such a host sets this before it imports torch, and each rank calls connect().
 ranks_connect = False
+hosts_job = False  # under MANYRANK_DEVICES
 
 
 def is_installed() -> bool:
@@ -47,7 +51,11 @@ def install(module: ModuleType, job: JobAddress) -> None:
     if not (job.on_gpu and ranks_connect):
         connect(job)
     failures.install(grade)
-    if "RANK" in os.environ:
+    if STAND_INS not in sys.path:
+        sys.path.insert(1, STAND_INS)
+    if labels.HOST_VARIABLE in os.environ:
+        labels.install()
+    if own_rank() is not None:
         debugger.install((0, 1))
 
 
@@ -69,7 +77,7 @@ def move_to(job: JobAddress) -> None:
     from manyrank.device import distributed
 
     native().move_to_job(job.server, job.devices, job.node)
-    torch.cuda._cached_device_count = job.devices
+    torch.cuda._cached_device_count = job.devices if job.on_gpu else None
     distributed.World.server = job.server
 
 

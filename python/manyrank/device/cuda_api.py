@@ -82,6 +82,10 @@ def _device_functions() -> dict[str, Any]:
         devices = range(native().device_count())
         torch.cuda.default_generators = tuple(map(native().default_generator, devices))
 
+    def count_and_fix() -> int:
+        # It starts a real driver, which reads CUDA_VISIBLE_DEVICES once.
+        return len(native().fix_visible_devices())
+
     def current_stream(index: int) -> tuple[int, int, int]:
         stream = C._accelerator_getStream(index)
         return stream.stream_id, stream.device_index, stream.device_type
@@ -92,7 +96,7 @@ def _device_functions() -> dict[str, Any]:
     return {
         "init": initialize,
         "isInBadFork": native().is_in_bad_fork,
-        "getDeviceCount": native().device_count,
+        "getDeviceCount": count_and_fix,
         "getArchFlags": lambda: "sm_90",
         "getDevice": C._accelerator_getDeviceIndex,
         "setDevice": C._accelerator_setDeviceIndex,
@@ -152,7 +156,8 @@ def _exchange_device(index: int) -> int:
 
 def _properties(index: int) -> DeviceProperties:
     _, total = C._accelerator_getMemoryInfo(index)
-    return DeviceProperties(total, uuid.UUID(int=index + 1), index)
+    physical = native().fix_visible_devices()[index]
+    return DeviceProperties(total, uuid.UUID(int=physical + 1), physical)
 
 
 class _TensorType(type):

@@ -12,6 +12,7 @@ from typing import Any
 
 from manyrank import device
 from manyrank.activation import JOB_VARIABLE
+from manyrank.cluster.variables import own_rank
 
 
 class RankDebugger(pdb.Pdb):
@@ -20,7 +21,7 @@ class RankDebugger(pdb.Pdb):
         keys = _Lines(terminal[0], closefd=False)
         screen = io.TextIOWrapper(io.FileIO(terminal[1], "w", closefd=False), write_through=True)
         super().__init__(stdin=keys, stdout=screen, nosigint=True)  # type: ignore[arg-type]
-        self.prompt = f"(Pdb rank {os.environ['RANK']}) " if "RANK" in os.environ else "(Pdb) "
+        self.prompt = f"(Pdb rank {own_rank()}) " if own_rank() else "(Pdb) "
 
     def interaction(self, *args: Any) -> None:
         with _paused(), _only_debugger():

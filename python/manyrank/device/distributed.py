@@ -4,18 +4,19 @@ import contextlib
 import functools
 import inspect
 import operator
-import threading
+import os
 import uuid
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from manyrank import _core
+from manyrank.cluster import labels
 from manyrank.device import failures, native
 
 NCCL_VERSION = (2, 27, 5)
@@ -30,13 +31,16 @@ class World:
 
     server = ""
     name = ""
+    parts: ClassVar[dict[str, Any]] = {}  # the rank's state in the stand-ins for other libraries
     on_gloo = False  # "nccl" groups are real Gloo ones
 
     @classmethod
     def agree_on_id(cls, store: Any) -> str:
         """Whoever asks first names the group. Nobody waits, so the engine sees every wait."""
+        # torchrun's store outlives a restart.
+        key = f"manyrank/id/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         proposal = f"{cls.server} {uuid.uuid4().hex}"
-        agreed: str = store.compare_set("manyrank/id", "", proposal).decode()
+        agreed: str = store.compare_set(key, "", proposal).decode()
         if agreed.split()[0] != cls.server:
             raise dist.DistBackendError(
                 "these ranks belong to different manyrank jobs. Start their launcher with"
@@ -48,8 +52,7 @@ class World:
     def join(cls, name: str, rank: int, size: int) -> None:
         cls.name = name
         native().identify(name, rank, size)
-        if threading.current_thread() is threading.main_thread():
-            failures.offer_stack()
+        failures.offer_stack_if_main()
 
 
 class Options:
@@ -118,6 +121,7 @@ def install(bridges_gloo: bool) -> None:
     _accept_options_in_split_group()
     _watch_other_backends(bridges_gloo)
     _watch_new_groups()
+    _finish_ddp_on_its_stream()
 
 
 def use_gloo_for_nccl() -> None:
@@ -166,6 +170,7 @@ def keep_stores_off_name_servers() -> None:
     create = dist.TCPStore.__init__
 
     def create_locally(self: Any, host_name: str, *args: Any, **options: Any) -> None:
+        host_name = labels.resolved(host_name)
         if host_name not in ("127.0.0.1", "localhost"):
             create(self, host_name, *args, **options)
             return
@@ -176,6 +181,24 @@ def keep_stores_off_name_servers() -> None:
             _core.resolve_names_locally(False)
 
     dist.TCPStore.__init__ = create_locally
+
+
+def _finish_ddp_on_its_stream() -> None:
+    """PyTorch's recipe for CUDA graphs builds DDP on a side stream, which nothing waits for."""
+    ddp = torch.nn.parallel.DistributedDataParallel
+    create = ddp.__init__
+
+    @functools.wraps(create)
+    def create_and_finish(self: Any, *args: Any, **options: Any) -> None:
+        create(self, *args, **options)
+        if (
+            self.device_type == "cuda"
+            and (stream := torch.cuda.current_stream(self.device)).stream_id
+        ):
+            stream.synchronize()
+            native().notice("DDP was built on a side stream, and was taken to be ready at once")
+
+    ddp.__init__ = create_and_finish
 
 
 def _watch_new_groups() -> None:

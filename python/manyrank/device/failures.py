@@ -19,9 +19,10 @@ import torch
 
 import manyrank
 from manyrank import _core
+from manyrank.cluster.variables import own_rank
 from manyrank.device import native
 
-# Holds the value of RANK once a process has taken it as its own; its children inherit both.
+# Holds the launcher's rank once a process has taken it as its own; its children inherit both.
 CLAIM_VARIABLE = "MANYRANK_CLAIMED_RANK"
 
 _grade: Callable[[bytes], int]
@@ -47,7 +48,7 @@ def file_prefixes() -> list[tuple[bytes, Any]]:
 def install(grade: Callable[[bytes], int]) -> None:
     global _grade
     _grade = grade
-    if "RANK" in os.environ and os.environ.get(CLAIM_VARIABLE) != os.environ["RANK"]:
+    if own_rank() not in (None, os.environ.get(CLAIM_VARIABLE)):
         claim_rank()
     # An unbuffered print() writes its line in pieces, between which other ranks write theirs.
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.write_through:
@@ -59,7 +60,7 @@ def install(grade: Callable[[bytes], int]) -> None:
 def claim_rank() -> None:
     global _claimant
     _claimant = os.getpid()
-    os.environ[CLAIM_VARIABLE] = os.environ["RANK"]
+    os.environ[CLAIM_VARIABLE] = own_rank() or ""
 
 
 def is_users_file(file: str) -> bool:
@@ -73,6 +74,11 @@ def offer_stack() -> None:
     )
 
 
+def offer_stack_if_main() -> None:
+    if threading.current_thread() is threading.main_thread():
+        offer_stack()
+
+
 def report(error: BaseException, with_traceback: bool = False) -> None:
     """Does nothing in a process that is no rank, or whose job is gone."""
     file, line = _site_of(error)
@@ -82,7 +88,7 @@ def report(error: BaseException, with_traceback: bool = False) -> None:
         if not native().has_joined():
             if _claimant != os.getpid():
                 return
-            native().identify("", int(os.environ.get("RANK", "")), 0)
+            native().identify("", int(own_rank() or ""), 0)
         native().report_failure(
             isinstance(error, torch.OutOfMemoryError),
             summary.encode(errors="replace"),

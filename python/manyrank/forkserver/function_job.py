@@ -15,7 +15,7 @@ from manyrank.forkserver.messages import Outcome, Output, Request
 from manyrank.forkserver.packing import pack_result
 from manyrank.launch.ranks import PRELOADED, PRELOADED_ON_GPU, RanksJob, preload
 from manyrank.launch.relay import Writer
-from manyrank.settings import make_settings
+from manyrank.settings import STAND_INS, make_settings
 
 
 class FunctionJob(RanksJob):
@@ -27,6 +27,9 @@ class FunctionJob(RanksJob):
         self._request, self._caller, self._terminal = request, caller, terminal
         self._files = [tempfile.TemporaryFile(buffering=0) for _ in range(self.seats)]  # noqa: SIM115
         self.outcomes: list[Outcome] = []
+
+    def uses_virtual_devices(self) -> bool:
+        return self._request.backend == "virtual" and super().uses_virtual_devices()
 
     def load_torch(self) -> None:
         if self._request.backend == "virtual":
@@ -61,6 +64,10 @@ class FunctionJob(RanksJob):
         from manyrank.launch import rank_process
 
         sys.path[:] = self._request.path
+        if self._request.backend == "virtual":
+            sys.path.insert(0, STAND_INS)
+        else:
+            del os.environ[JOB_VARIABLE]
         linecache.cache.update(self._request.sources)
         try:
             self._join(rank)

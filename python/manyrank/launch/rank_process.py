@@ -18,6 +18,8 @@ from typing import TYPE_CHECKING, NoReturn
 import torch
 
 from manyrank import _core, device, real_nccl
+from manyrank.activation import JOB_VARIABLE
+from manyrank.cluster import labels
 from manyrank.device import debugger, failures
 from manyrank.settings import NODE_VARIABLE, published_job
 
@@ -34,6 +36,10 @@ class Seat:
     @property
     def node(self) -> int:
         return int(self.variables[NODE_VARIABLE])
+
+    @property
+    def devices(self) -> int:
+        return int(self.variables[JOB_VARIABLE].rpartition(":")[2])
 
 
 def live(job: "RanksJob", seats: list[Seat], host: int) -> NoReturn:
@@ -79,7 +85,7 @@ def _live_alone(job: "RanksJob", seat: Seat) -> int:
         real_nccl.enter(job.settings.recipe, seat.rank)
     if device.is_installed():
         device.connect(published_job())
-        device.native().take_seat(seat.rank, seat.node)
+        device.native().take_seat(seat.rank, seat.node, seat.devices)
         failures.claim_rank()
         failures.offer_stack()
         device.native().take_turn()
@@ -94,7 +100,7 @@ def _live_as_threads(job: "RanksJob", seats: list[Seat]) -> int:
         device.native().take_turn()
         return job.run_rank(rank)
 
-    rank_threads.run([seat.node for seat in seats], life)
+    rank_threads.run([(seat.node, seat.devices) for seat in seats], life)
     return 0
 
 
@@ -110,6 +116,14 @@ def _become_fresh(seat: Seat) -> None:
 
 def _sit_down(job: "RanksJob", seat: Seat, descriptors: dict[int, int]) -> None:
     os.environ.update(seat.variables)
+    if labels.HOST_VARIABLE in seat.variables:
+        labels.install()
+    if job.settings.launcher != "torchrun":
+        from manyrank.cluster import mpi
+
+        mpi.install()
+    if job.settings.controls.on_gpu:
+        torch.cuda._cached_device_count = seat.devices
     # Unbuffered, as under torchrun, so that a rank that is ended has lost no output.
     for name, fd in (("stdout", 1), ("stderr", 2)):
         old = getattr(sys, name)

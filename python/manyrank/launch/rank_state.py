@@ -62,10 +62,10 @@ def all_slots() -> list[Slot]:
         *_attributes(warnings, "filters"),
         # A rank may be held while it imports a module that the others import too.
         *_attributes(importlib._bootstrap, "_module_locks"),
-        *_attributes(torch.cuda, "default_generators"),
+        *_attributes(torch.cuda, "default_generators _cached_device_count"),
         *_attributes(c10d, GROUP_GLOBALS),
         *_attributes(c10d._world, " ".join(vars(c10d._world))),
-        *_attributes(distributed.World, "name"),
+        *_attributes(distributed.World, "name parts"),
         # Its entries name the device of whichever rank has asked for "cuda".
         *_attributes(FakeTensorMode, "cache"),
         *_attributes(dtensor_random, "_rng_tracker"),

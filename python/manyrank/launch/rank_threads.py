@@ -74,8 +74,8 @@ class Baton:
         return wait_aside
 
 
-def run(nodes: list[int], life: Callable[[int], int]) -> None:
-    """`nodes` has each rank's node. `life` is all that a rank does, and returns its status."""
+def run(nodes: list[tuple[int, int]], life: Callable[[int], int]) -> None:
+    """`nodes` has each rank's node and its devices. `life` runs a rank, and returns its status."""
     baton = Baton(len(nodes))
     _keep_apart(baton)
     stack_files: dict[int, int] = {}
@@ -83,7 +83,7 @@ def run(nodes: list[int], life: Callable[[int], int]) -> None:
 
     def live(rank: int) -> None:
         _own.rank = rank
-        native().become_thread_rank(rank, nodes[rank])
+        native().become_thread_rank(rank, *nodes[rank])
         stack_files[threading.get_ident()] = native().offer_stack(main)
         baton.take()
         status = 1

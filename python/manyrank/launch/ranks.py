@@ -5,18 +5,19 @@ import importlib
 import os
 import socket
 import sys
-import uuid
 import warnings
 import weakref
 from abc import abstractmethod
 from typing import Any
 
-from manyrank import _core, device, extension, real_nccl
+from manyrank import _core, card, device, extension, real_nccl
+from manyrank.activation import JOB_VARIABLE
+from manyrank.cluster.hosts import Host
+from manyrank.cluster.labels import HOST_VARIABLE, HOSTS_VARIABLE
+from manyrank.cluster.variables import AGENT_STORE_VARIABLE, Launch, Launcher, forget_launchers
 from manyrank.launch.job import Job
 from manyrank.launch.relay import Relay, Writer, writer_to
 from manyrank.settings import NODE_VARIABLE, Settings, UsageError, published_job
-
-AGENT_STORE_VARIABLE = "TORCHELASTIC_USE_AGENT_STORE"
 
 # What most training scripts import, at once or with their first optimizer step.
 PRELOADED = (
@@ -36,7 +37,7 @@ PRELOADED_ON_GPU = (PRELOADED[0], PRELOADED[-1])
 class RanksJob(Job):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self.seats = settings.topology.devices
+        self.seats = settings.ranks
         self._ranks: dict[int, list[int]] = {}
         self._stdouts: list[Relay] = []
         self._stderrs: list[Relay] = []
@@ -53,6 +54,9 @@ class RanksJob(Job):
     def terminal(self) -> tuple[int, int]:
         """The descriptors of a debugger. Called in the child, before its output is moved."""
         return 0, os.dup(1)
+
+    def uses_virtual_devices(self) -> bool:
+        return not self.settings.controls.on_gpu
 
     def load_torch(self) -> None:
         if not device.is_installed():
@@ -71,15 +75,18 @@ class RanksJob(Job):
     def start(self) -> None:
         if self.seats > 1:
             os.environ.setdefault("OMP_NUM_THREADS", "1")
+        forget_launchers()
+        if self.uses_virtual_devices():
+            os.environ.pop(card.VISIBLE_VARIABLE, None)  # it speaks of this machine's real GPUs
         self.load_torch()
         from torch.distributed import TCPStore
 
         listener = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
         port = listener.getsockname()[1]
-        os.environ.update(_job_variables(self.settings.topology, port))
+        variables = _rank_variables(self.settings, self.server.address, port)
         everyone = list(range(self.seats))
         for ranks in [everyone] if self.settings.threads else [[rank] for rank in everyone]:
-            self._fork(ranks, listener)
+            self._fork(ranks, variables, listener)
         gc.enable()
         self.server.start()
         # As under torchrun, the launcher holds the store.
@@ -110,7 +117,9 @@ class RanksJob(Job):
         if self.settings.recipe:
             report.add_notice("over real NCCL, no call is checked")
 
-    def _fork(self, ranks: list[int], listener: socket.socket) -> None:
+    def _fork(
+        self, ranks: list[int], variables: list[dict[str, str]], listener: socket.socket
+    ) -> None:
         from manyrank.launch import rank_process
 
         seats, relays = [], []
@@ -121,16 +130,14 @@ class RanksJob(Job):
                     relays.append(Relay(write, ends))
                     kept.append(relays[-1])
                     sinks[fd] = relays[-1].sink
-            seats.append(
-                rank_process.Seat(rank, _rank_variables(self.settings.topology, rank), sinks)
-            )
+            seats.append(rank_process.Seat(rank, variables[rank], sinks))
         host = os.getpid()
         with warnings.catch_warnings():
             # The only other threads are the idle pools of numerical libraries.
             warnings.simplefilter("ignore", DeprecationWarning)
             pid = os.fork()
         if pid == 0:
-            _limit_agent_store_to(listener.getsockname()[1])
+            _lend_store(listener.getsockname()[1], self.settings.launcher)
             listener.close()
             for relay in (*self._stdouts, *self._stderrs):
                 os.close(relay.source)
@@ -154,40 +161,39 @@ def preload(*names: str) -> None:
         gc.freeze()
 
 
-def _limit_agent_store_to(own_port: int) -> None:
+def _lend_store(own_port: int, launcher: Launcher) -> None:
     """A script that names its own port would wait there forever for the launcher's store."""
     rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
-    create = rendezvous._create_c10d_store
+    create, from_variables = rendezvous._create_c10d_store, rendezvous._rendezvous_handlers["env"]
 
     def create_store(hostname: str, port: int, *args: Any, **kwargs: Any) -> Any:
         os.environ[AGENT_STORE_VARIABLE] = str(port == own_port)
         return create(hostname, port, *args, **kwargs)
 
+    def as_a_batch_script_would(*args: Any, **kwargs: Any) -> Any:
+        if not {"MASTER_ADDR", "MASTER_PORT"} & os.environ.keys():
+            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(own_port))
+            device.native().notice(
+                f"{launcher} sets no MASTER_ADDR or MASTER_PORT: export them on a cluster"
+            )
+        return from_variables(*args, **kwargs)
+
     rendezvous._create_c10d_store = create_store
+    if launcher != "torchrun":
+        rendezvous._rendezvous_handlers["env"] = as_a_batch_script_would
 
 
-def _job_variables(topology: _core.Topology, port: int) -> dict[str, str]:
-    return {
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-        "WORLD_SIZE": str(topology.devices),
-        "ROLE_WORLD_SIZE": str(topology.devices),
-        "LOCAL_WORLD_SIZE": str(topology.devices_per_node),
-        "GROUP_WORLD_SIZE": str(topology.nodes),
-        "ROLE_NAME": "default",
-        "TORCHELASTIC_RUN_ID": str(uuid.uuid4()),
-        "TORCHELASTIC_RESTART_COUNT": "0",
-        "TORCHELASTIC_MAX_RESTARTS": "0",
-        AGENT_STORE_VARIABLE: "True",
-    }
-
-
-def _rank_variables(topology: _core.Topology, rank: int) -> dict[str, str]:
-    node, local_rank = divmod(rank, topology.devices_per_node)
-    return {
-        "RANK": str(rank),
-        "ROLE_RANK": str(rank),
-        "LOCAL_RANK": str(local_rank),
-        "GROUP_RANK": str(node),
-        NODE_VARIABLE: str(node),
-    }
+def _rank_variables(settings: Settings, server: str, port: int) -> list[dict[str, str]]:
+    nodes, size = settings.topology.nodes, settings.topology.devices_per_node
+    hosts = settings.hosts or [Host(f"node{node}", size, size) for node in range(nodes)]
+    launch, every = Launch(settings.launcher, hosts, port), []
+    for rank, (node, _) in enumerate(launch.seats):
+        own = launch.variables(rank) | {NODE_VARIABLE: str(node)}
+        own[JOB_VARIABLE] = f"{server}:{hosts[node].devices}"
+        if settings.hosts or settings.launcher != "torchrun":
+            own[HOST_VARIABLE] = hosts[node].name
+            own[HOSTS_VARIABLE] = ",".join(host.name for host in hosts)
+        if settings.controls.on_gpu:
+            own.pop(card.VISIBLE_VARIABLE, None)
+        every.append(own)
+    return every

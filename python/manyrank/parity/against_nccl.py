@@ -47,7 +47,7 @@ def host(request: Request, recipe: real_nccl.Recipe, folder: Path) -> _core.Repo
         return os.fsencode(folder / "again")
 
     label = "run"
-    report = run_fake(label, f"recording {settings.topology.devices} ranks over the fake")
+    report = run_fake(label, f"recording {settings.ranks} ranks over the fake")
     if report.exit_status != 0:
         return report
     say(f"recording them over {name}")

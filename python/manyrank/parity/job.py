@@ -44,7 +44,10 @@ class RecordedJob(ScriptJob):
                 alone.poison = settings.topology.poison
                 # The point of sharding is that the model does not fit on one device.
                 alone.device_memory = max(alone.device_memory, settings.topology.device_memory)
-                settings = dataclasses.replace(settings, topology=alone)
+                first = [
+                    dataclasses.replace(host, devices=1, ranks=1) for host in settings.hosts[:1]
+                ]
+                settings = dataclasses.replace(settings, topology=alone, hosts=first)
         super().__init__(settings, program)
         self._news = os.dup(2)
 
@@ -76,7 +79,7 @@ class RecordedJob(ScriptJob):
 def host(request: Request, folder: Path) -> _core.Report:
     seed = random.randrange(1 << 31)
     name = "real Gloo" if request.against_gloo else "one device"
-    ranks = request.settings.topology.devices
+    ranks = request.settings.ranks
     say(f"recording {ranks} rank{'s' * (ranks != 1)}")
     errand = _core.Errand(os.fsencode(folder / "run"))
     report = RecordedJob(request, errand, seed).run()

@@ -15,8 +15,8 @@ namespace {
 struct Hooks final : at::CUDAHooksInterface {
   void init() const override { device_context(); }
   bool isBuilt() const override { return true; }
-  bool isAvailable() const override { return true; }
-  bool hasCUDA() const override { return true; }
+  bool isAvailable() const override { return device_count() > 0; }
+  bool hasCUDA() const override { return device_count() > 0; }
   bool hasPrimaryContext(c10::DeviceIndex /*device*/) const override { return true; }
   std::string showConfig() const override { return "  - manyrank's virtual CUDA devices\n"; }
 

@@ -8,11 +8,13 @@
 #include <atomic>
 #include <map>
 #include <mutex>
+#include <numeric>
 #include <thread>
 
 #include "manyrank/fakecomm/network.h"
 #include "manyrank/sim/job_server.h"
 #include "manyrank/sim/local_job.h"
+#include "manyrank/sim/visible_devices.h"
 
 namespace manyrank::pytorch {
 namespace {
@@ -75,6 +77,7 @@ void forget_parent() {
   self.address.seat.reset();
   self.main_thread = std::this_thread::get_id();
   self.bad_fork = self.used_devices;
+  self.globals.is_fixed = self.globals.context_knows = self.bad_fork;
 }
 
 bool holds_nothing(sim::Context& context) {
@@ -95,7 +98,12 @@ RankGlobals& rank_globals() {
   return thread_rank != nullptr ? thread_rank->globals : process().globals;
 }
 
-ThreadRank::ThreadRank(std::shared_ptr<sim::Context> own) : context(std::move(own)) {
+ThreadRank::ThreadRank(std::shared_ptr<sim::Context> own, std::optional<int> devices_on_node)
+    : context(std::move(own)) {
+  globals.devices_on_node = devices_on_node.value_or(context->topology().devices_per_node);
+  globals.visible.resize(globals.devices_on_node);
+  std::iota(globals.visible.begin(), globals.visible.end(), 0);
+  globals.is_fixed = !devices_on_node;
   const std::lock_guard lock(process().tenancy);
   process().has_ended[context] = false;
   process().thread_rank_devices = context->topology().devices_per_node;
@@ -127,6 +135,8 @@ bool ThreadRank::free(void* block) {
 bool ThreadRank::is_freeing_for_another() { return frees_for_another; }
 
 void configure(JobAddress address, std::shared_ptr<sim::Embedding> embedding) {
+  process().globals.devices_on_node = address.devices;
+  process().globals.is_fixed = false;
   process().address = std::move(address);
   process().embedding = std::move(embedding);
   [[maybe_unused]] static const int once = pthread_atfork(nullptr, nullptr, &forget_parent);
@@ -135,7 +145,8 @@ void configure(JobAddress address, std::shared_ptr<sim::Embedding> embedding) {
 void choose_hardware(Hardware hardware) { process().hardware = hardware; }
 bool is_on_card() { return process().hardware != Hardware::virtual_devices; }
 
-void take_seat(int seat, int node) {
+void take_seat(int seat, int node, int devices) {
+  process().globals.devices_on_node = devices;
   process().address.seat = seat;
   process().address.node = node;
 }
@@ -147,8 +158,20 @@ std::shared_ptr<sim::Context> join_as(int seat, int node) {
 
 int device_count() {
   if (is_on_card()) return 1;
-  if (thread_rank != nullptr) return thread_rank->context->topology().devices_per_node;
-  return std::max<int>(process().address.devices, process().thread_rank_devices);
+  if (thread_rank == nullptr && process().thread_rank_devices != 0)
+    return process().thread_rank_devices;
+  const RankGlobals& globals = rank_globals();
+  return static_cast<int>(globals.is_fixed ? globals.visible.size()
+                                           : sim::visible_devices(globals.devices_on_node).size());
+}
+
+const std::vector<int>& fix_visible_devices() {
+  RankGlobals& globals = rank_globals();
+  const std::lock_guard lock(globals.mutex);
+  if (!globals.is_fixed)
+    globals.visible = is_on_card() ? std::vector{0} : sim::visible_devices(globals.devices_on_node);
+  globals.is_fixed = true;
+  return globals.visible;
 }
 
 sim::Context* job_context_if_joined() {
@@ -176,6 +199,12 @@ sim::Context& job_context() {
 
 sim::Context& active_context() {
   sim::Context& context = job_context();
+  if (!rank_globals().context_knows && !is_on_card()) {
+    const std::vector<int>& visible = fix_visible_devices();
+    TORCH_CHECK(!visible.empty(), "No CUDA GPUs are available: CUDA_VISIBLE_DEVICES hides all");
+    context.show_only(visible);
+    rank_globals().context_knows = true;
+  }
   process().used_devices.store(true, std::memory_order_relaxed);
   if (thread_rank == nullptr) {
     static thread_local const ThreadPresence presence;
@@ -217,7 +246,10 @@ c10::DeviceIndex resolve_device(c10::DeviceIndex index) {
               "CUDA error: invalid device ordinal: there is no cuda:", static_cast<int>(index),
               ", because node ",
               thread_rank != nullptr ? thread_rank->context->node() : process().address.node,
-              " has ", device_count(), " device(s). Choose the device by local rank.");
+              " has ", device_count(), " device(s)",
+              std::getenv("CUDA_VISIBLE_DEVICES") != nullptr
+                  ? " in CUDA_VISIBLE_DEVICES."
+                  : ". Choose the device by local rank.");
   return index;
 }
 

@@ -38,6 +38,10 @@ struct RankGlobals {
   std::vector<at::Generator> generators;  // by device; made at first need
   std::atomic<std::int64_t> pooled_streams = 0;
   std::atomic<std::int64_t> private_streams = 0;
+  int devices_on_node = 0;
+  std::vector<int> visible;  // see fix_visible_devices()
+  std::atomic<bool> is_fixed = false;
+  std::atomic<bool> context_knows = false;
   std::optional<fakecomm::Profile> profile;  // if not the environment's
 };
 RankGlobals& rank_globals();
@@ -45,7 +49,9 @@ RankGlobals& rank_globals();
 // Makes the calling thread a rank for as long as this lives.
 class ThreadRank {
  public:
-  explicit ThreadRank(std::shared_ptr<sim::Context> context);
+  // With `devices_on_node` it obeys CUDA_VISIBLE_DEVICES, as a process would.
+  explicit ThreadRank(std::shared_ptr<sim::Context> context,
+                      std::optional<int> devices_on_node = {});
   ThreadRank(const ThreadRank&) = delete;
   ThreadRank& operator=(const ThreadRank&) = delete;
   ~ThreadRank();
@@ -62,10 +68,12 @@ class ThreadRank {
 // Must come before everything else, unless ranks are threads. Joins nothing yet, so the process can
 // still fork ranks, and can be configured again for another job.
 void configure(JobAddress address, std::shared_ptr<sim::Embedding> embedding);
-void take_seat(int seat, int node);
+void take_seat(int seat, int node, int devices);
 // A context of its own in the configured job, for a ThreadRank.
 std::shared_ptr<sim::Context> join_as(int seat, int node);
+// Follows CUDA_VISIBLE_DEVICES until the first use of a device, or the next function, fixes them.
 int device_count();
+const std::vector<int>& fix_visible_devices();
 
 // Joins the job on first use.
 sim::Context& job_context();

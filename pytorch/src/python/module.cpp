@@ -11,6 +11,7 @@
 #include "device/install.h"
 #include "device/runtime.h"
 #include "distributed/gloo_bridge.h"
+#include "distributed/host_channel.h"
 #include "distributed/landings.h"
 #include "distributed/nccl_backend.h"
 #include "manyrank/sim/os.h"
@@ -78,6 +79,14 @@ void bind_job(py::module_& module) {
         sim::Fail{kind, std::move(error), {std::move(file), line}, std::move(traceback)});
   });
   module.def("report_exit", &report_exit);
+  module.def("flag", [](std::string_view kind, std::string headline,
+                        const std::vector<std::tuple<int, std::string, int, std::string>>& rows,
+                        std::string advice) {
+    sim::Flag flag{sim::kind_named(kind), std::move(headline), {}, std::move(advice)};
+    for (const auto& [rank, file, line, what] : rows)
+      flag.rows.push_back({job_context().intern({file, line}), what, rank});
+    job_context().flag(std::move(flag));
+  });
   module.def("declare_group", [](std::string world, int rank, int size, std::vector<int> members,
                                  bool needs_outsiders) {
     job_context().post(sim::DeclareGroup{{std::move(world), rank, size},
@@ -97,7 +106,8 @@ void bind_job(py::module_& module) {
   module.def("offer_stack", [](int thread) { return job_context().offer_stack(thread); });
   module.attr("STACK_SIGNAL") = sim::os::stack_signal();
   // For the rest of the process, since its tensors may outlive the thread.
-  module.def("become_thread_rank", [](int seat, int node) { new ThreadRank(join_as(seat, node)); });
+  module.def("become_thread_rank",
+             [](int seat, int node, int devices) { new ThreadRank(join_as(seat, node), devices); });
 }
 
 // Collects what the context hears of while a function runs, for tests of the access reports.
@@ -117,6 +127,7 @@ auto accesses_during(const py::function& body) {
 void bind_device(py::module_& module) {
   module.def("route_new_ops", [](const py::function& define) { route_new_ops(define); });
   module.def("device_count", &device_count);
+  module.def("fix_visible_devices", &fix_visible_devices);
   module.def("device_memory", [] { return job_context().topology().device_memory; });
   module.def("initialize", [] { device_context(); });
   module.def("is_in_bad_fork", &is_in_bad_fork);
@@ -142,6 +153,22 @@ void bind_distributed(py::module_& module) {
   module.def("new_options", [](std::chrono::milliseconds timeout) {
     return c10::make_intrusive<Options>("nccl", timeout);
   });
+
+  py::class_<HostChannel>(module, "HostChannel")
+      .def(py::init([](std::string world, std::string name, std::vector<int> members, int rank,
+                       const std::string& purpose) {
+        const int size = static_cast<int>(members.size());
+        return HostChannel(
+            {world + "/host", std::move(name), std::move(world), std::move(members), rank, size},
+            purpose);
+      }))
+      .def("exchange",
+           [](const HostChannel& self, const std::string& own, const std::string& purpose) {
+             py::list parts;
+             for (const std::string& part : self.exchange(own, purpose))
+               parts.append(py::bytes(part));
+             return parts;
+           });
 
   py::class_<NcclBackend, c10d::Backend, c10::intrusive_ptr<NcclBackend>>(module, "NcclBackend")
       .def(

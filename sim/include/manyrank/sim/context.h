@@ -54,6 +54,9 @@ class Context {
 
   [[nodiscard]] const Topology& topology() const { return topology_; }
   [[nodiscard]] int node() const { return node_; }
+  // Renumbers the devices as CUDA_VISIBLE_DEVICES does, in topology() too. Call before using one.
+  void show_only(std::vector<int> devices);
+  [[nodiscard]] int physical(int device) const { return memory_.physical(device); }
 
   // Poisoned memory on the device. Throws OutOfMemory.
   std::byte* allocate(int device, std::size_t size);
@@ -120,6 +123,9 @@ class Context {
   int offer_stack(int thread = os::thread_id());
   // Sends what the timeline lacks. A rank ends with this.
   void flush();
+
+  // Reports a mistake of this rank, and holds the thread for good if the rules make it an error.
+  void flag(Flag flag);
 
   SiteId intern(const Site& site);
   SiteId caller_site() { return intern(embedding_->caller().site); }

@@ -54,6 +54,13 @@ class DeviceMemory {
   void move_to(std::shared_ptr<CardShare> card) { card_ = std::move(card); }
   [[nodiscard]] CardShare* card() const { return card_.get(); }
 
+  // Device k is the node's `devices[k]` from now on. Call before there are any blocks.
+  void show_only(std::vector<int> devices) { shown_ = std::move(devices); }
+  // Its number on the node.
+  [[nodiscard]] int physical(int device) const {
+    return shown_.empty() ? device : shown_.at(device);
+  }
+
   // A block that counts for no device until charge(). Both throw OutOfMemory.
   std::byte* reserve(int device, std::size_t size);
   void charge(std::byte* block, int device);
@@ -86,6 +93,7 @@ class DeviceMemory {
   std::uint64_t capacity_;
   Ledger node_;
   Ledger own_;
+  std::vector<int> shown_;  // empty if all are
   std::vector<std::uint64_t> limits_;
   std::vector<MemoryStats> stats_;
   std::map<const void*, Block> blocks_;

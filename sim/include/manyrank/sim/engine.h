@@ -50,7 +50,8 @@ struct ContextState {
   std::uint64_t checked_calls = 0;
   SiteId last_site{};
   bool halted = false;      // it has made an error, and waits for the verdict
-  bool excused = false;     // its end follows from a fault on demand
+  std::string attempt;      // see Restartable
+  bool excused = false;     // its end follows from a fault on demand, or leads to a restart
   bool struck = false;      // see Tempt
   std::set<Ticket> broken;  // transfers on a communicator that has failed
 
@@ -148,6 +149,8 @@ class Engine {
   void apply(ContextId id, ExpectFault request);
   void apply(ContextId id, Tempt request);
   void apply(ContextId id, AddSpans request);
+  void apply(ContextId id, Restartable request);
+  bool leave_to_launcher(ContextId id, const Remark& failure);
   void weigh_all(std::vector<Remark> remarks, Severity usual);
   void weigh_groups(const std::vector<Remark>& remarks);
   void report_hazards();

@@ -116,7 +116,8 @@ struct Flag {
   struct Row {
     SiteId site{};
     std::string what;
-    static auto fields(auto& self) { return std::tie(self.site, self.what); }
+    int rank = -1;  // if not the context's own
+    static auto fields(auto& self) { return std::tie(self.site, self.what, self.rank); }
   };
 
   FindingKind kind{};
@@ -161,6 +162,12 @@ struct Tempt {
   SiteId site{};
 };
 
+// If one context of this attempt fails, their launcher ends them all and starts new ones.
+struct Restartable {
+  std::string attempt;
+  static auto fields(auto& self) { return std::tie(self.attempt); }
+};
+
 // A debugger has taken (+1) or released (-1) a thread, so time says nothing.
 struct Pause {
   int change = 0;
@@ -195,9 +202,10 @@ struct AddSpans {
   static auto fields(auto& self) { return std::tie(self.node, self.spans); }
 };
 
-using Request = std::variant<DefineSite, Identify, Submit, Await, Withdraw, Cancel, CountThread,
-                             NoteUnchecked, Notice, Fail, Exit, Flag, DeclareGroup, UseDevice,
-                             CheckFinite, ExpectFault, Tempt, Pause, OfferStack, AddSpans>;
+using Request =
+    std::variant<DefineSite, Identify, Submit, Await, Withdraw, Cancel, CountThread, NoteUnchecked,
+                 Notice, Fail, Exit, Flag, DeclareGroup, UseDevice, CheckFinite, ExpectFault, Tempt,
+                 Pause, OfferStack, AddSpans, Restartable>;
 
 struct Completion {
   Ticket ticket{};

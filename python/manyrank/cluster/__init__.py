@@ -1,0 +1,1 @@
+"""Hosts and launchers: what a job on many nodes looks like from inside."""

@@ -1,0 +1,119 @@
+"""Horovod's matching by name. Every rank keeps this table, from the same news."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+# Horovod's numbers.
+Average, Sum, Adasum, Min, Max, Product = range(6)
+OP_NAMES = ("Average", "Sum", "Adasum", "Min", "Max", "Product")
+
+Kind = Literal["allreduce", "allgather", "broadcast", "alltoall", "reducescatter", "barrier"]
+Site = tuple[bytes, int]
+
+
+@dataclass(frozen=True)
+class Request:
+    kind: Kind
+    name: str
+    site: Site
+    dtype: str = ""
+    shape: tuple[int, ...] = ()
+    is_cuda: bool = False
+    op: int = Sum
+    prescale: float = 1.0
+    postscale: float = 1.0
+    root: int = 0
+    splits: tuple[int, ...] = ()
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.kind, self.name
+
+    @property
+    def title(self) -> str:
+        return f"hvd.{self.kind}({self.name!r})" if self.name else f"hvd.{self.kind}()"
+
+    def terms(self) -> dict[str, str]:
+        """What all ranks must agree on."""
+        is_ragged = self.kind in ("allgather", "alltoall")
+        sizes = ["any", *self.shape[1:]] if is_ragged else self.shape
+        terms = {
+            "type": self.dtype,
+            "shape": f"shape [{', '.join(map(str, sizes))}]",
+            "device": "on a GPU" if self.is_cuda else "on the CPU",
+        }
+        if self.kind == "broadcast":
+            terms["root"] = f"from rank {self.root}"
+        if self.kind in ("allreduce", "reducescatter"):
+            terms["op"] = OP_NAMES[self.op]
+            terms["scale"] = f"scaled by {self.prescale} and {self.postscale}"
+        return terms
+
+
+@dataclass(frozen=True)
+class News:
+    """What a rank says when it waits."""
+
+    requests: list[Request]
+    site: Site
+    awaited: Request | None  # None if it has joined
+    may_go_on: bool  # it only polls
+
+
+@dataclass(frozen=True)
+class Mistake:
+    kind: str
+    headline: str
+    rows: list[tuple[int, bytes, int, str]]
+    advice: str
+
+
+@dataclass
+class Table:
+    size: int
+    waiting: dict[tuple[str, str], dict[int, Request]] = field(default_factory=dict)
+    joined: list[int] = field(default_factory=list)  # in the order of joining
+
+    def take_ready(self, news: Sequence[News]) -> list[dict[int, Request]]:
+        """Each is by rank, and lacks the ranks that have joined."""
+        for rank, told in enumerate(news):
+            for request in told.requests:
+                self.waiting.setdefault(request.key, {})[rank] = request
+            if told.awaited is None and rank not in self.joined:
+                self.joined.append(rank)
+        ready = [
+            key for key, asked in self.waiting.items() if len({*asked, *self.joined}) == self.size
+        ]
+        return [self.waiting.pop(key) for key in ready]
+
+    def mismatch_in(self, asked: dict[int, Request]) -> Mistake | None:
+        first = next(iter(asked.values()))
+        if len(asked) < self.size and first.kind not in ("allreduce", "barrier"):
+            rows = [(rank, *one.site, one.title) for rank, one in asked.items()]
+            headline = f"{first.title} comes after other ranks have joined"
+            return Mistake(
+                "collective-mismatch", headline, rows, "Only allreduce goes with hvd.join()."
+            )
+        for term, value in first.terms().items():
+            if any(one.terms()[term] != value for one in asked.values()):
+                rows = [(rank, *one.site, one.terms()[term]) for rank, one in asked.items()]
+                headline = f"the ranks disagree on the {term} of {first.title}"
+                advice = (
+                    "Calls of one name must be alike. Those without a name are matched by number."
+                )
+                return Mistake("collective-mismatch", headline, rows, advice)
+        return None
+
+    def deadlock_in(self, news: Sequence[News]) -> Mistake | None:
+        """Call if nothing was ready."""
+        if len(self.joined) == self.size or any(told.may_go_on for told in news):
+            return None
+        rows = [
+            (rank, *told.site, f"waits for {told.awaited.title}" if told.awaited else "has joined")
+            for rank, told in enumerate(news)
+        ]
+        advice = "Make every rank submit every name. Calls without a name are matched by number."
+        return Mistake(
+            "deadlock", "the ranks wait for Horovod calls that not all have made", rows, advice
+        )
