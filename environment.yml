@@ -21,6 +21,7 @@ dependencies:
   - pybind11
   - scikit-build-core
   # Tests and linters
+  - benchmark
   - clang-22=22.1.0 # for the headers that clang-tidy needs
   - clang-format=22.1.0
   - clang-tools=22.1.0

@@ -76,7 +76,7 @@ class Check:
         return "the package, its kernels and the tests"
 
     def bandwidth(self) -> str:
-        program = self._build / "tests/gpu/manyrank_gpu_bandwidth"
+        program = self._build / "bench/manyrank_gpu_bandwidth"
         kernel, copy = map(float, self._call(30, program, self._mebibytes()).split())
         text = f"{kernel * 1e3:.3f} ms at 8 x {self._mebibytes()} MiB"
         text += f", {copy / kernel:.0%} of a copy's speed"
@@ -85,8 +85,8 @@ class Check:
         return text
 
     def nccl_bandwidth(self) -> str:
-        words = ["run", "-n", "8", "--comm", "nccl", "--timeout", "50", "bench/all_reduce_time.py"]
-        seconds = float(self._call(60, *MANYRANK, *words, self._mebibytes()))
+        words = ["run", "-n", "8", "--comm", "nccl", "--timeout", "50", "bench/all_reduce.py"]
+        seconds = float(self._call(60, *MANYRANK, *words, self._mebibytes() << 20))
         return f"{seconds * 1e3:.3f} ms for the same all-reduce, with 8 processes taking turns"
 
     def record(self) -> str:

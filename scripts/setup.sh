@@ -4,7 +4,7 @@
 environment=${MANYRANK_ENV:-$root/.env}
 build=${MANYRANK_BUILD:-$root/build}
 system_packages=(g++ ccache libhwy-dev libfmt-dev nlohmann-json3-dev libgtest-dev libgmock-dev
-  libboost-fiber-dev libboost-context-dev libopenmpi-dev)
+  libboost-fiber-dev libboost-context-dev libopenmpi-dev libbenchmark-dev)
 
 # Runs a command, and shows its output only if it fails.
 quietly() {

@@ -2,11 +2,6 @@
 add_executable(manyrank_played_gpu_test EXCLUDE_FROM_ALL back_end_test.cpp)
 target_link_libraries(manyrank_played_gpu_test PRIVATE manyrank_one_card manyrank::testing)
 
-add_executable(manyrank_gpu_bandwidth EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/bench/gpu_bandwidth.cpp)
-target_link_libraries(manyrank_gpu_bandwidth PRIVATE manyrank)
-# So that it is at hand to play the card.
-target_link_libraries(manyrank_gpu_bandwidth PRIVATE -Wl,--no-as-needed manyrank_cudart)
-
 if(MANYRANK_CUDA_LIBRARY)
   file(REAL_PATH ${MANYRANK_NVCC} nvcc)
   get_filename_component(toolkit ${nvcc}/../.. ABSOLUTE)

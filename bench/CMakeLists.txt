@@ -1,0 +1,17 @@
+add_executable(manyrank_gpu_bandwidth EXCLUDE_FROM_ALL gpu_bandwidth.cpp)
+# The stand-in runtime must be at hand to play the card.
+target_link_libraries(manyrank_gpu_bandwidth PRIVATE manyrank -Wl,--no-as-needed manyrank_cudart)
+
+if(NOT MANYRANK_TESTS)
+  return()
+endif()
+find_package(benchmark CONFIG QUIET)
+if(benchmark_FOUND)
+  add_executable(manyrank_bench EXCLUDE_FROM_ALL all_reduce.cpp)
+  target_link_libraries(manyrank_bench PRIVATE manyrank::testing benchmark::benchmark)
+endif()
+find_package(MPI QUIET COMPONENTS CXX)
+if(MPI_FOUND)
+  add_executable(manyrank_mpi_bench EXCLUDE_FROM_ALL mpi_all_reduce.cpp)
+  target_link_libraries(manyrank_mpi_bench PRIVATE MPI::MPI_CXX)
+endif()
