@@ -151,22 +151,28 @@ void step_on_mesh(benchmark::State& state) {
   }
 }
 
-// A whole job, whose arguments are its steps, its tensor's KiB and its communicators.
+// The arguments are the steps, the tensor's KiB and the communicators, whose making is timed too.
 void growth(benchmark::State& state) {
+  double time = 0;
   const auto job = [&](Rank& rank) {
     const std::size_t count = state.range(1) * 1024 / sizeof(float);
     float* const data = rank.upload(std::vector<float>(count));
+    ncclAllReduce(data, data, 1, ncclFloat, ncclSum, rank.comm(), rank.stream());
+    rank.synchronize();
     std::vector<ncclComm_t> comms(state.range(2));
-    for (ncclComm_t& comm : comms) ncclCommSplit(rank.comm(), 0, 0, &comm, nullptr);
-    for (int step = 0; step < state.range(0); ++step) {
-      for (ncclComm_t comm : comms)
-        ncclAllReduce(data, data, count, ncclFloat, ncclSum, comm, rank.stream());
-      rank.synchronize();
-    }
+    const double own = seconds_of([&] {
+      for (ncclComm_t& comm : comms) ncclCommSplit(rank.comm(), 0, 0, &comm, nullptr);
+      for (int step = 0; step < state.range(0); ++step) {
+        for (ncclComm_t comm : comms)
+          ncclAllReduce(data, data, count, ncclFloat, ncclSum, comm, rank.stream());
+        rank.synchronize();
+      }
+    });
+    if (rank.index() == 0) time = own;
   };
   for ([[maybe_unused]] auto iteration : state) {
-    state.SetIterationTime(
-        seconds_of([&] { run_clean(state, {.ranks = kRanks, .host = Host::fibers}, job); }));
+    run_clean(state, {.ranks = kRanks, .host = Host::fibers}, job);
+    state.SetIterationTime(time);
   }
 }
 
@@ -190,8 +196,8 @@ BENCHMARK(step_on_mesh)->Arg(1024)->Arg(16384)->MANYRANK_ONCE;
 BENCHMARK(growth)
     ->Args({10000, 1, 1})
     ->Args({100000, 1, 1})
-    ->Args({20, 4096, 1})
-    ->Args({20, 40960, 1})
+    ->Args({10, 16384, 1})
+    ->Args({10, 163840, 1})
     ->Args({10, 1, 500})
     ->Args({10, 1, 5000})
     ->MANYRANK_ONCE;

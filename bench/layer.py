@@ -12,7 +12,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-BATCH, LENGTH, HEADS, ROUNDS = 8, 64, 4, 200
+BATCH, LENGTH, HEADS, ROUNDS = 8, 64, 4, 60
 
 
 class Layer(nn.Module):

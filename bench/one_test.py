@@ -1,9 +1,5 @@
-"""A test with one all-reduce on 4 ranks: manyrank.run against mp.spawn with Gloo, in turns.
+"""A test with one all-reduce on 4 ranks. Prints each way's median seconds, once it is warm."""
 
-Times are medians, after a first run of each.
-"""
-
-import argparse
 import os
 import statistics
 import tempfile
@@ -16,7 +12,7 @@ import torch.multiprocessing as mp
 
 import manyrank
 
-RANKS = 4
+RANKS, ROUNDS = 4, 3
 
 
 def check_sum(device: str) -> None:
@@ -50,14 +46,9 @@ def seconds(way: Callable[[], object]) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    rounds = parser.parse_args().rounds
     os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
-    times = [[seconds(way) for way in WAYS.values()] for _ in range(rounds + 1)][1:]
-    medians = [statistics.median(column) for column in zip(*times, strict=True)]
-    for name, median in zip(WAYS, medians, strict=True):
-        print(f"{name:16} {median:7.3f} s   ratio {median / medians[0]:.3f}")
+    times = [[seconds(way) for way in WAYS.values()] for _ in range(ROUNDS + 1)][1:]
+    print(*map(statistics.median, zip(*times, strict=True)))
 
 
 if __name__ == "__main__":

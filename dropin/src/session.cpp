@@ -23,7 +23,7 @@ class NativeEmbedding final : public sim::Embedding {
       self.session().context().post(sim::CountThread{+1});
       borrowed = true;
     }
-    return {self.site(), is_process && sim::os::has_had_threads()};
+    return {.bystanders = is_process && sim::os::has_had_threads(), .id = self.session().site()};
   }
 
   void block(const std::function<bool()>& attempt) override {
@@ -142,7 +142,15 @@ sim::Stream Session::enter_stream(void* handle, int device) {
   return stream;
 }
 
-sim::SiteId Session::site() { return context_.intern(Caller::current().site()); }
+// By address first, so that a call builds no text.
+sim::SiteId Session::site() {
+  const Caller& caller = Caller::current();
+  if (!caller.in_user_code) return {};
+  const std::lock_guard lock(sites_mutex_);
+  const auto [entry, is_new] = sites_.try_emplace(caller.return_address);
+  if (is_new) entry->second = context_.intern(caller.site());
+  return entry->second;
+}
 
 void Session::fail(sim::FindingKind kind, int rank, std::string error) {
   Caller& caller = Caller::current();

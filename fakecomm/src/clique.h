@@ -1,6 +1,6 @@
 #pragma once
 
-#include <deque>
+#include <list>
 #include <map>
 #include <string>
 #include <utility>
@@ -25,10 +25,10 @@ struct Member {
   int job_rank = 0;  // its name in findings
   int node = 0;
   int device = 0;
-  std::deque<Posted> collectives;
-  std::map<int, std::deque<Posted>> sends;     // by peer
-  std::map<int, std::deque<Posted>> receives;  // by peer
-  bool failed = false;                         // by a fault on demand
+  std::list<Posted> collectives;
+  std::map<int, std::list<Posted>> sends;     // by peer
+  std::map<int, std::list<Posted>> receives;  // by peer
+  bool failed = false;                        // by a fault on demand
 };
 
 // A communicator as the network sees it: all of its members at once.

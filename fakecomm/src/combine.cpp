@@ -62,13 +62,12 @@ void combine(const Plan& plan, const Segment& segment, const Call& call,
   for (Operand& operand : operands) operand.data += offset;
 
   if (!plan.rings.empty()) {
-    kernels::reduce(call.type, call.reduce_op, operands, out + offset, count,
-                    {.fused = plan.fused});
+    kernels::reduce(call.type, call.reduce_op, operands, out, count, {.fused = plan.fused});
   } else if (!plan.trees.empty()) {
     const Tree& tree = plan.trees[segment.channel % plan.trees.size()];
-    TreeFold(tree, call, std::move(operands), count, plan.fused).fold(tree.root, out + offset);
+    TreeFold(tree, call, std::move(operands), count, plan.fused).fold(tree.root, out);
   } else {
-    kernels::reduce_exact(call.type, call.reduce_op, operands, out + offset, count);
+    kernels::reduce_exact(call.type, call.reduce_op, operands, out, count);
   }
 }
 

@@ -7,8 +7,8 @@
 
 namespace manyrank::fakecomm {
 
-// Carries out one segment of a plan. `inputs` has each rank's whole block, and `out` is a whole
-// block too, which may be one of them.
+// Carries out one segment of a plan. `inputs` has each rank's whole block, and `out` takes the
+// segment alone.
 void combine(const Plan& plan, const Segment& segment, const Call& call,
              std::span<const kernels::Operand> inputs, std::byte* out);
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "clique.h"
+#include "manyrank/sim/by_context.h"
 #include "manyrank/sim/wire.h"
 #include "mismatch.h"
 #include "move_data.h"
@@ -27,7 +28,7 @@ class Network final : public sim::Fabric {
 
   void cancel(TransferId transfer) override {
     rendezvous_.leave(transfer);
-    const auto active = active_.extract(transfer);
+    const auto active = active_[transfer.context].extract(transfer.ticket);
     if (active.empty()) return;
     // A lane has one started transfer at a time, so all that these members posted is its.
     for (const Seat& seat : active.mapped().seats) {
@@ -40,10 +41,10 @@ class Network final : public sim::Fabric {
   }
 
   void sever(Engine& engine, sim::ContextId context, sim::LaneId lane) override {
-    const auto seat = seats_.find({context, lane});
-    if (seat == seats_.end()) return;
-    Clique& clique = *seat->second.clique;
-    clique.has_failed_member = seat->second.member().failed = true;
+    const Seat* const seat = seats_.find(context, lane);
+    if (seat == nullptr) return;
+    Clique& clique = *seat->clique;
+    clique.has_failed_member = seat->member().failed = true;
     for (const Member& member : clique.members) mark_broken(engine, clique, member);
   }
 
@@ -51,16 +52,18 @@ class Network final : public sim::Fabric {
                                                     TransferId transfer) const override {
     if (auto opening = rendezvous_.explain(engine, transfer)) return {*opening};
     std::vector<sim::StuckCall> calls;
-    const auto active = active_.find(transfer);
-    if (active == active_.end()) return calls;
-    for (const Seat& seat : active->second.seats) explain(seat, calls);
+    const Active* const active = active_.find(transfer.context, transfer.ticket);
+    if (active == nullptr) return calls;
+    for (const Seat& seat : active->seats) explain(seat, calls);
     return calls;
   }
 
   [[nodiscard]] std::optional<sim::Finding> diagnose(const Engine& engine) const override {
-    for (const auto& [key, seat] : seats_) {
-      if (seat.rank != 0 || seat.clique->revoked || seat.clique->has_failed_member) continue;
-      if (auto finding = check_collective(engine, *seat.clique)) return finding;
+    for (const auto& own : seats_.maps()) {
+      for (const auto& [lane, seat] : *own) {
+        if (seat.rank != 0 || seat.clique->revoked || seat.clique->has_failed_member) continue;
+        if (auto finding = check_collective(engine, *seat.clique)) return finding;
+      }
     }
     return std::nullopt;
   }
@@ -87,19 +90,19 @@ class Network final : public sim::Fabric {
   }
 
   void start(Engine& engine, TransferId transfer, const sim::Submit& request, Revoke /*revoke*/) {
-    const auto seat = seats_.find({transfer.context, request.lanes.at(0)});
-    if (seat != seats_.end()) seat->second.clique->revoked = true;
+    if (const Seat* const seat = seats_.find(transfer.context, request.lanes.at(0)))
+      seat->clique->revoked = true;
     engine.finish(transfer);
   }
 
   void start(Engine& engine, TransferId transfer, const sim::Submit& request, Close /*close*/) {
-    seats_.erase({transfer.context, request.lanes.at(0)});
+    seats_[transfer.context].erase(request.lanes.at(0));
     engine.finish(transfer);
   }
 
   void start(Engine& engine, TransferId transfer, const sim::Submit& request, Split split) {
     if (!activate(engine, transfer, request, 1)) return;
-    post(engine, seats_.at({transfer.context, request.lanes.at(0)}),
+    post(engine, seats_[transfer.context].at(request.lanes.at(0)),
          {transfer, {.op = Op::split, .site = request.site}, std::move(split)});
   }
 
@@ -108,7 +111,7 @@ class Network final : public sim::Fabric {
     if (calls.empty()) return engine.finish(transfer);
     if (!activate(engine, transfer, request, calls.size())) return;
     for (Call& call : calls) {
-      const Seat& seat = seats_.at({transfer.context, call.communicator});
+      const Seat& seat = seats_[transfer.context].at(call.communicator);
       if (auto finding = check_buffers(engine, *seat.clique, seat.rank, call)) {
         return engine.report(*finding);
       }
@@ -121,14 +124,14 @@ class Network final : public sim::Fabric {
                 std::size_t calls) {
     Active active{.calls_left = calls};
     for (const sim::LaneId lane : request.lanes) {
-      const auto seat = seats_.find({transfer.context, lane});
-      if (seat == seats_.end()) {
+      const Seat* const seat = seats_.find(transfer.context, lane);
+      if (seat == nullptr) {
         engine.report(use_after_destroy(engine, transfer.context, request.site));
         return false;
       }
-      active.seats.push_back(seat->second);
+      active.seats.push_back(*seat);
     }
-    active_[transfer] = std::move(active);
+    active_[transfer.context][transfer.ticket] = std::move(active);
     return true;
   }
 
@@ -140,7 +143,7 @@ class Network final : public sim::Fabric {
     }
     const auto shared = std::make_shared<Clique>(std::move(clique));
     for (int rank = 0; rank < shared->size(); ++rank) {
-      seats_[{shared->members[rank].context, shared->members[rank].lane}] = {shared, rank};
+      seats_[shared->members[rank].context][shared->members[rank].lane] = {shared, rank};
     }
   }
 
@@ -189,8 +192,8 @@ class Network final : public sim::Fabric {
     return {engine.context(member.context).memory.get(), &posted.call, member.node};
   }
 
-  static Posted take(std::map<int, std::deque<Posted>>& queues, int peer) {
-    std::deque<Posted>& queue = queues.at(peer);
+  static Posted take(std::map<int, std::list<Posted>>& queues, int peer) {
+    std::list<Posted>& queue = queues.at(peer);
     Posted oldest = std::move(queue.front());
     queue.pop_front();
     if (queue.empty()) queues.erase(peer);
@@ -218,7 +221,7 @@ class Network final : public sim::Fabric {
     announce_collective(engine, clique, overflowed);
     ++clique.collectives_done;
     for (int rank = 0; rank < clique.size(); ++rank) {
-      std::deque<Posted>& queue = clique.members[rank].collectives;
+      std::list<Posted>& queue = clique.members[rank].collectives;
       complete(engine, queue.front().transfer, std::move(results[rank]));
       queue.pop_front();
       if (queue.empty()) --clique.arrived;
@@ -251,8 +254,9 @@ class Network final : public sim::Fabric {
 
   void complete(Engine& engine, TransferId transfer, sim::Bytes result = {}) {
     engine.count_checked_call(transfer.context);
-    if (--active_.at(transfer).calls_left != 0) return;
-    active_.erase(transfer);
+    auto& own = active_[transfer.context];
+    if (--own.at(transfer.ticket).calls_left != 0) return;
+    own.erase(transfer.ticket);
     engine.finish(transfer, std::move(result));
   }
 
@@ -289,8 +293,8 @@ class Network final : public sim::Fabric {
   }
 
   Rendezvous rendezvous_;
-  std::map<std::pair<sim::ContextId, sim::LaneId>, Seat> seats_;
-  std::map<TransferId, Active> active_;
+  sim::ByContext<sim::LaneId, Seat> seats_;
+  sim::ByContext<sim::Ticket, Active> active_;
   std::uint64_t cliques_ = 0;
 };
 

@@ -3,72 +3,76 @@
 #include <numeric>
 
 #include "combine.h"
+#include "in_parallel.h"
 #include "reductions.h"
 
 namespace manyrank::fakecomm {
 namespace {
 
-// A piece of an all-reduce is handed to every rank while it is still in the cache.
-constexpr std::size_t kPieceBytes = std::size_t{64} << 10U;
+// A piece is handed to every rank that gets it while it is still in the cache.
+constexpr std::size_t kPieceBytes = std::size_t{32} << 10U;
+// Outputs of more than this in all would only push each other out of it.
+constexpr std::size_t kCacheBytes = std::size_t{32} << 20U;
 
 class HostReduction {
  public:
   HostReduction(std::span<const Party> parties, const Plan& plan)
       : parties_(parties), plan_(plan), call_(*parties.front().call), width_(size_of(call_.type)) {}
 
-  // Block `block` of all inputs, into the output of rank `to`. True if it has overflowed.
-  [[nodiscard]] bool reduce_to(int to, int block) const {
+  // Block `block` of all inputs, into the output of rank `to`, or of all. True if it has
+  // overflowed.
+  [[nodiscard]] bool reduce(int block, std::optional<int> to) const {
     const std::vector<kernels::Operand> inputs = operands(block);
-    std::byte* const output = parties_[to].output(0).data();
-    const bool watched = can_overflow() && is_finite(inputs[to].data, 0, call_.count);
-    for (Segment segment : plan_.segments) {
-      segment.last = plan_.position_of(to, segment.channel);
-      combine(plan_, segment, call_, inputs, output);
-    }
-    return watched && has_overflowed(output, inputs, to, 0, call_.count);
-  }
-
-  [[nodiscard]] bool all_reduce() const {
-    bool overflowed = false;
-    const std::vector<kernels::Operand> inputs = operands(0);
     std::vector<std::byte*> outputs;
-    outputs.reserve(parties_.size());
-    for (const Party& party : parties_) outputs.push_back(party.output(0).data());
-    const std::uint64_t piece = kPieceBytes / width_;
-    for (const Segment& segment : plan_.segments) {
-      for (std::uint64_t begin = segment.begin; begin < segment.end; begin += piece) {
-        const std::uint64_t end = std::min(begin + piece, segment.end);
-        const bool watched = can_overflow() && is_finite(inputs[0].data, begin, end);
-        combine(plan_, {begin, end, segment.last, segment.channel}, call_, inputs, outputs[0]);
-        overflowed |= watched && has_overflowed(outputs[0], inputs, 0, begin, end);
-        for (std::size_t rank = 1; rank < outputs.size(); ++rank) {
-          std::memcpy(outputs[rank] + begin * width_, outputs[0] + begin * width_,
-                      (end - begin) * width_);
+    const int first = to.value_or(0);
+    for (const Party& party : to ? parties_.subspan(first, 1) : parties_)
+      outputs.push_back(party.output(0).data());
+    const std::vector<Segment> pieces = pieces_for(to);
+    const std::size_t bytes = call_.count * width_;
+    const bool is_large = bytes * outputs.size() > kCacheBytes;
+    std::atomic<bool> overflowed = false;
+    in_parallel(pieces.size(), bytes * (inputs.size() + outputs.size()), [&](std::size_t index) {
+      const Segment& piece = pieces[index];
+      const std::size_t offset = piece.begin * width_;
+      const std::size_t size = (piece.end - piece.begin) * width_;
+      alignas(64) std::array<std::byte, kPieceBytes> result;
+      combine(plan_, piece, call_, inputs, result.data());
+      if (has_overflowed(result.data(), inputs, piece)) overflowed = true;
+      for (std::size_t rank = 0; rank < outputs.size(); ++rank) {
+        if (is_large && outputs[rank] != inputs[first + rank].data) {
+          kernels::copy_past_cache(outputs[rank] + offset, result.data(), size);
+        } else {
+          std::memcpy(outputs[rank] + offset, result.data(), size);
         }
       }
-    }
+    });
     return overflowed;
   }
 
  private:
-  [[nodiscard]] bool can_overflow() const {
-    return is_floating(call_.type) && call_.reduce_op != ReduceOp::max &&
-           call_.reduce_op != ReduceOp::min;
-  }
-  [[nodiscard]] bool is_finite(const std::byte* data, std::uint64_t begin,
-                               std::uint64_t end) const {
-    return kernels::all_finite(call_.type, data + begin * width_, end - begin);
-  }
-  // The result may have replaced the input of `owner`, which the caller has therefore looked at
-  // before. The others are read again only if the result is not finite.
-  [[nodiscard]] bool has_overflowed(const std::byte* result,
-                                    std::span<const kernels::Operand> inputs, int owner,
-                                    std::uint64_t begin, std::uint64_t end) const {
-    if (is_finite(result, begin, end)) return false;
-    for (int rank = 0; rank < std::ssize(inputs); ++rank) {
-      if (rank != owner && !is_finite(inputs[rank].data, begin, end)) return false;
+  [[nodiscard]] std::vector<Segment> pieces_for(std::optional<int> to) const {
+    const std::uint64_t most = kPieceBytes / width_;
+    std::vector<Segment> pieces;
+    pieces.reserve(plan_.segments.size());
+    for (const Segment& segment : plan_.segments) {
+      const int last = to ? plan_.position_of(*to, segment.channel) : segment.last;
+      for (std::uint64_t begin = segment.begin; begin < segment.end; begin += most) {
+        pieces.push_back({begin, std::min(begin + most, segment.end), last, segment.channel});
+      }
     }
-    return true;
+    return pieces;
+  }
+
+  // The inputs are read again only if the result is not finite.
+  [[nodiscard]] bool has_overflowed(const std::byte* result,
+                                    std::span<const kernels::Operand> inputs,
+                                    const Segment& piece) const {
+    const std::uint64_t count = piece.end - piece.begin;
+    if (call_.reduce_op == ReduceOp::max || call_.reduce_op == ReduceOp::min) return false;
+    if (kernels::all_finite(call_.type, result, count)) return false;
+    return std::ranges::all_of(inputs, [&](const kernels::Operand& input) {
+      return kernels::all_finite(call_.type, input.data + piece.begin * width_, count);
+    });
   }
 
   [[nodiscard]] std::vector<kernels::Operand> operands(int block) const {
@@ -97,13 +101,13 @@ std::vector<int> reduce_on_host(std::span<const Party> parties, const Plan& plan
   const HostReduction reduction(parties, plan);
   const Call& call = *parties.front().call;
   std::vector<int> overflowed;
-  if (call.op == Op::all_reduce && reduction.all_reduce()) {
+  if (call.op == Op::all_reduce && reduction.reduce(0, std::nullopt)) {
     overflowed.resize(parties.size());
     std::iota(overflowed.begin(), overflowed.end(), 0);
   }
-  if (call.op == Op::reduce && reduction.reduce_to(call.peer, 0)) return {call.peer};
+  if (call.op == Op::reduce && reduction.reduce(0, call.peer)) return {call.peer};
   for (int rank = 0; call.op == Op::reduce_scatter && rank < std::ssize(parties); ++rank) {
-    if (reduction.reduce_to(rank, rank)) overflowed.push_back(rank);
+    if (reduction.reduce(rank, rank)) overflowed.push_back(rank);
   }
   return overflowed;
 }

@@ -41,8 +41,8 @@ struct NativeLanes {
 };
 
 // float16 and bfloat16 ride in float32 lanes, which are wide enough that rounding a sum or a
-// product twice equals rounding it once. Conversions are bit arithmetic, because Highway's own
-// do not round to nearest on every target and version.
+// product twice equals rounding it once. Conversions are bit arithmetic, unless the CPU has
+// F16C: Highway's emulations do not round to nearest on every target and version.
 template <typename Format>
 struct NarrowLanes {
   using Bits = std::uint16_t;
@@ -51,6 +51,11 @@ struct NarrowLanes {
   using V = hn::Vec<D>;
 
   static HWY_INLINE V load(const std::byte* from) {
+    if constexpr (Format::kIsNative) {
+      using Half = hwy::float16_t;
+      return hn::PromoteTo(D(),
+                           hn::LoadU(hn::Rebind<Half, D>(), reinterpret_cast<const Half*>(from)));
+    }
     const auto bits = hn::LoadU(hn::Rebind<Bits, D>(), reinterpret_cast<const Bits*>(from));
     return Format::widen(hn::PromoteTo(U(), bits));
   }
@@ -62,7 +67,11 @@ struct NarrowLanes {
     hn::StoreU(hn::DemoteTo(narrow, hn::BitCast(hn::RebindToSigned<D>(), bits)), narrow,
                reinterpret_cast<Bits*>(to));
   }
-  static HWY_INLINE V round(V v) { return Format::round(v); }
+  static HWY_INLINE V round(V v) {
+    if constexpr (Format::kIsNative)
+      return hn::PromoteTo(D(), hn::DemoteTo(hn::Rebind<hwy::float16_t, D>(), v));
+    return Format::round(v);
+  }
 
   // The product is exact in float32 unless it leaves float32's range. The sum is rounded to odd.
   static HWY_INLINE V mul_add(V x, V scale, V sum, bool& unsure) {
@@ -84,6 +93,7 @@ struct NarrowLanes {
 };
 
 struct Bfloat16Format {
+  static constexpr bool kIsNative = false;
   using D = hn::ScalableTag<float>;
   using U = hn::RebindToUnsigned<D>;
 
@@ -96,11 +106,16 @@ struct Bfloat16Format {
   // A NaN here has the payload of a bfloat16 or none, so the carry cannot reach its exponent.
   static HWY_INLINE hn::Vec<D> round(hn::Vec<D> v) {
     const auto bias = hn::Add(hn::And(narrow(v), hn::Set(U(), 1)), hn::Set(U(), 0x7FFF));
-    return widen(hn::ShiftRight<16>(hn::Add(hn::BitCast(U(), v), bias)));
+    return hn::BitCast(D(), hn::And(hn::Add(hn::BitCast(U(), v), bias), hn::Set(U(), 0xFFFF0000)));
   }
 };
 
 struct Float16Format {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2 && !defined(HWY_DISABLE_F16C)
+  static constexpr bool kIsNative = true;
+#else
+  static constexpr bool kIsNative = false;
+#endif
   using D = hn::ScalableTag<float>;
   using U = hn::RebindToUnsigned<D>;
   using V = hn::Vec<D>;

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import resource
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -92,6 +93,7 @@ def make_settings(
         raise UsageError(f"at most {MAX_THREAD_RANKS} ranks can be threads, not {ranks}")
     if not isinstance(nodes, int) or not 1 <= nodes <= ranks:
         raise UsageError(f"{ranks} ranks need from 1 to {ranks} nodes, not {nodes}")
+    _check_file_limit(ranks, 6 if uses_torch else 2)
     memory = _or_variable(memory, MEMORY_VARIABLE)
     try:
         _core.check_profile()
@@ -148,6 +150,16 @@ def has_cuda_torch() -> bool:
 def require_cuda_torch() -> None:
     if not has_cuda_torch():
         raise UsageError("--on gpu needs a CUDA build of torch, but this one is for the CPU")
+
+
+def _check_file_limit(ranks: int, each: int) -> None:
+    """The host has each rank's socket and memory, and its own ranks' output, result and store."""
+    needed, limit = ranks * each + 32, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    if 0 <= limit < needed:
+        raise UsageError(
+            f"{ranks} ranks need {needed} open files, but the hard limit is {limit}. Raise it with"
+            f" `ulimit -Hn {needed}` as root, or `docker run --ulimit nofile={needed}`."
+        )
 
 
 def _check_card(controls: _core.Controls, threads: bool, uses_torch: bool) -> None:

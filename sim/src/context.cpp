@@ -207,8 +207,9 @@ Event Context::submit(Transfer transfer) {
   if (observer_) observer_(transfer.streams.front(), "transfer", transfer.accesses);
   for (const Access& access : transfer.accesses) bytes_since_news_ += access.size;
 
-  Event point;
-  for (const Stream stream : transfer.streams) point.include(streams_[stream].tail);
+  Event point = streams_[transfer.streams.front()].tail;
+  for (const Stream stream : std::span(transfer.streams).subspan(1))
+    point.include(streams_[stream].tail);
   for (const LaneId lane : transfer.lanes) point.include(lane_tails_[lane]);
   const Ticket ticket{++last_ticket_};
   const Step step{++last_step_};
@@ -319,7 +320,7 @@ void Context::hold(Lock& lock, std::vector<Ticket> tickets, Hold reason, SiteId 
   flush_spans();
   lock.unlock();
   const Embedding::Caller caller = tickets.empty() ? Embedding::Caller() : embedding_->caller();
-  if (site == SiteId{}) site = intern(caller.site);
+  if (site == SiteId{}) site = caller.id != SiteId{} ? caller.id : intern(caller.site);
   link_->post(Await{id, std::move(tickets), reason, site, caller.bystanders});
 
   std::optional<Reply> reply;

@@ -118,14 +118,13 @@ void Engine::start_ready_transfers() {
     if (found == state(id.context).transfers.end()) continue;  // cancelled
     found->second.started = true;
     // The fabric may finish the transfer, and so destroy it, while it still reads the request.
-    const Submit& queued = found->second.request;
+    Submit& queued = found->second.request;
     if (queued.severs) {
       fabric_->sever(*this, id.context, queued.lanes.at(0));
       finish(id);
       continue;
     }
-    const Submit request{
-        queued.ticket, {}, queued.lanes, queued.site, std::move(found->second.request.payload)};
+    const Submit request{queued.ticket, {}, queued.lanes, queued.site, std::move(queued.payload)};
     fabric_->start(*this, id, request);
   }
 }

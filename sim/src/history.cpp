@@ -12,7 +12,6 @@
 namespace manyrank::sim {
 namespace {
 
-constexpr std::size_t kRecentCalls = 3;
 constexpr std::size_t kRecentRows = 6;
 constexpr std::size_t kPartingRows = 3;
 
@@ -45,10 +44,10 @@ std::string name_parting(const Engine& engine, const Match& match, std::string_v
 void History::add(const Engine& engine, const std::shared_ptr<const Match>& match) {
   ++matches_;
   for (std::size_t index = 0; index < match->parties.size(); ++index) {
-    auto& [roles, calls] = recent_[match->parties[index].rank];
-    ++calls;
-    roles.push_front({match, index});
-    if (roles.size() > kRecentCalls) roles.pop_back();
+    const auto rank = static_cast<std::size_t>(std::max(match->parties[index].rank, 0));
+    if (rank >= recent_.size()) recent_.resize(rank + 1);
+    auto& [roles, calls] = recent_[rank];
+    roles[++calls % kRecentCalls] = {match, index};
   }
   if (match->number == 0 || !lines_differ(engine, *match, /*look_up=*/false)) return;
   Drift& drift = drifts_[match->communicator];
@@ -68,11 +67,11 @@ std::string History::last_calls(const Engine& engine, const std::vector<int>& ra
   Explanation explanation;
   for (std::size_t age = 0; age < kRecentCalls; ++age) {
     for (const int rank : ranks) {
-      const auto recent = recent_.find(rank);
-      if (recent == recent_.end() || age >= recent->second.roles.size()) continue;
-      const Role& role = recent->second.roles[age];
+      if (rank < 0 || rank >= std::ssize(recent_) || age >= recent_[rank].calls) continue;
+      const std::uint64_t call = recent_[rank].calls - age;
+      const Role& role = recent_[rank].roles[call % kRecentCalls];
       explanation.add(rank, site_of(engine, role.party()),
-                      fmt::format("call {}: {}", recent->second.calls - age, role.what()));
+                      fmt::format("call {}: {}", call, role.what()));
     }
   }
   const std::string table = explanation.table(4, kRecentRows);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <deque>
+#include <array>
 #include <map>
 
 #include "manyrank/sim/match.h"
@@ -17,13 +17,15 @@ class History {
   void explain(const Engine& engine, Finding& finding) const;
 
  private:
+  static constexpr std::size_t kRecentCalls = 3;
+
   // A collective that the ranks made from different lines.
   struct Parting {
     std::shared_ptr<const Match> match;
     std::uint64_t order = 0;
   };
   struct Recent {
-    std::deque<Role> roles;  // newest first
+    std::array<Role, kRecentCalls> roles;  // call k is at k modulo their number
     std::uint64_t calls = 0;
   };
   struct Drift {
@@ -35,7 +37,7 @@ class History {
   [[nodiscard]] std::string last_calls(const Engine& engine, const std::vector<int>& ranks) const;
   [[nodiscard]] std::string partings(const Engine& engine, const std::vector<int>& ranks) const;
 
-  std::map<int, Recent> recent_;           // by rank
+  std::vector<Recent> recent_;             // by rank
   std::map<std::uint64_t, Drift> drifts_;  // by communicator
   std::uint64_t matches_ = 0;
 };

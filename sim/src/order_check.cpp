@@ -13,16 +13,16 @@ constexpr std::size_t kLongestLine = 4096;
 }  // namespace
 
 void OrderCheck::queue(TransferId transfer, int device) {
-  Line& line = lines_[{transfer.context, device}];
+  Line& line = lines_[transfer.context][device];
   line.transfers.push_back(transfer);
-  items_[transfer].line = &line;
+  items_[transfer.context][transfer.ticket].line = &line;
 }
 
 // Null if the transfer is first in line, or in none.
 OrderCheck::Line* OrderCheck::line_behind(TransferId transfer) const {
-  const auto item = items_.find(transfer);
-  if (item == items_.end() || item->second.line->transfers.front() == transfer) return nullptr;
-  return item->second.line;
+  Item* const item = item_of(transfer);
+  if (item == nullptr || item->line->transfers.front() == transfer) return nullptr;
+  return item->line;
 }
 
 void OrderCheck::match(const std::shared_ptr<const Match>& match) {
@@ -32,41 +32,40 @@ void OrderCheck::match(const std::shared_ptr<const Match>& match) {
   if (not_first == 0) return;
   const auto meeting = std::make_shared<Meeting>(Meeting{match, not_first});
   for (const Match::Party& party : match->parties) {
-    const auto item = items_.find(party.transfer);
-    if (item == items_.end()) continue;
-    item->second.meetings.push_back(meeting);
-    if (line_behind(party.transfer) == nullptr) suspect_.insert(item->second.line);
+    Item* const item = item_of(party.transfer);
+    if (item == nullptr) continue;
+    item->meetings.push_back(meeting);
+    if (line_behind(party.transfer) == nullptr) suspect_.insert(item->line);
   }
 }
 
 void OrderCheck::finish(TransferId transfer) {
-  const auto item = items_.find(transfer);
-  if (item == items_.end()) return;
-  item->second.finished = true;
-  advance(*item->second.line);
+  Item* const item = item_of(transfer);
+  if (item == nullptr) return;
+  item->finished = true;
+  advance(*item->line);
 }
 
 void OrderCheck::hold_meeting(Meeting& meeting) {
   meeting.done = true;
   for (const Match::Party& party : meeting.match->parties) {
-    if (const auto item = items_.find(party.transfer); item != items_.end())
-      stirred_.insert(item->second.line);
+    if (Item* const item = item_of(party.transfer); item != nullptr) stirred_.insert(item->line);
   }
 }
 
 void OrderCheck::advance(Line& line) {
   while (!line.transfers.empty()) {
-    const Item& first = items_.at(line.transfers.front());
+    const Item& first = *item_of(line.transfers.front());
     const bool waits =
         !std::ranges::all_of(first.meetings, [](const auto& one) { return one->done; });
     if (waits) suspect_.insert(&line);
     const bool overtaken = !first.finished && line.transfers.size() > kLongestLine &&
-                           items_.at(line.transfers[kLongestLine]).finished;
+                           item_of(line.transfers[kLongestLine])->finished;
     if ((waits || !first.finished) && !overtaken) return;
-    items_.erase(line.transfers.front());
+    items_[line.transfers.front().context].erase(line.transfers.front().ticket);
     line.transfers.pop_front();
     if (line.transfers.empty()) return;
-    for (const auto& meeting : items_.at(line.transfers.front()).meetings) {
+    for (const auto& meeting : item_of(line.transfers.front())->meetings) {
       if (--meeting->not_first == 0) hold_meeting(*meeting);
     }
   }
@@ -80,7 +79,7 @@ bool OrderCheck::find_cycle(Line* start, Path& path) const {
     path.emplace_back(line, nullptr);
     Path& ways = branches.emplace_back();
     if (line->transfers.empty()) return;
-    for (const auto& meeting : items_.at(line->transfers.front()).meetings) {
+    for (const auto& meeting : item_of(line->transfers.front())->meetings) {
       for (const Match::Party& party : meeting->match->parties) {
         Line* const next = meeting->done ? nullptr : line_behind(party.transfer);
         if (next != nullptr) ways.emplace_back(next, meeting.get());

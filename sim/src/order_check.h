@@ -1,11 +1,11 @@
 #pragma once
 
 #include <deque>
-#include <map>
 #include <memory>
 #include <set>
 #include <vector>
 
+#include "manyrank/sim/by_context.h"
 #include "manyrank/sim/match.h"
 
 namespace manyrank::sim {
@@ -41,14 +41,15 @@ class OrderCheck {
   };
   using Path = std::vector<std::pair<Line*, Meeting*>>;
 
+  [[nodiscard]] Item* item_of(TransferId id) const { return items_.find(id.context, id.ticket); }
   [[nodiscard]] Line* line_behind(TransferId transfer) const;
   void hold_meeting(Meeting& meeting);
   void advance(Line& line);
   bool find_cycle(Line* start, Path& path) const;
   void break_cycle(const Path& cycle);
 
-  std::map<std::pair<ContextId, int>, Line> lines_;
-  std::map<TransferId, Item> items_;
+  ByContext<int, Line> lines_;  // by device
+  ByContext<Ticket, Item> items_;
   std::set<Line*> stirred_;
   std::set<Line*> suspect_;
   std::vector<Hazard> hazards_;

@@ -4,6 +4,7 @@
 #include <execinfo.h>
 #include <fmt/format.h>
 #include <link.h>
+#include <sched.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -92,6 +93,17 @@ double thread_cpu_seconds() { return seconds_of(CLOCK_THREAD_CPUTIME_ID); }
 double process_cpu_seconds(int process) {
   clockid_t clock{};
   return clock_getcpuclockid(process, &clock) == 0 ? seconds_of(clock) : 0;
+}
+
+std::size_t usable_cores() {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
+}
+
+double coarse_seconds() {
+  timespec now{};
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+  return static_cast<double>(now.tv_sec) + 1e-9 * static_cast<double>(now.tv_nsec);
 }
 
 }  // namespace manyrank::sim::os

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <chrono>
 #include <functional>
 #include <map>
 
@@ -35,29 +34,29 @@ class Watchdog {
     return wait != nullptr ? !wait->tickets.empty() : !std::holds_alternative<AddSpans>(request);
   }
 
-  void start() { last_progress_ = Clock::now(); }
+  void start() { last_progress_ = os::coarse_seconds(); }
 
   // Call before the engine gets the request.
   void hear(const Engine& engine, ContextId id, const Request& request) {
-    if (!engine.has_suspects()) last_innocent_ = Clock::now();
+    if (!engine.has_suspects()) last_innocent_ = os::coarse_seconds();
     if (const auto* offer = std::get_if<OfferStack>(&request)) offers_[id] = *offer;
     idle_.reset();
     if (!is_progress(request)) return;
-    last_progress_ = Clock::now();
+    last_progress_ = os::coarse_seconds();
     settled_ = false;
   }
 
   void check(Engine& engine) {
-    const Clock::time_point now = Clock::now();
+    const double now = os::coarse_seconds();
     if (engine.aborted()) return;
     if (!engine.has_suspects() || engine.is_paused()) last_innocent_ = now;
     if (engine.is_paused()) {
       last_progress_ = now;
       return;
     }
-    if (seconds(now - last_innocent_) >= kGatherSeconds) engine.decide();
+    if (now - last_innocent_ >= kGatherSeconds) engine.decide();
     watch_turn(engine, now);
-    const double quiet = seconds(now - last_progress_);
+    const double quiet = now - last_progress_;
     const bool stalled = stall_seconds_ > 0 && quiet >= stall_seconds_;
     if ((stalled || quiet >= kSettleSeconds) && !std::exchange(settled_, true)) engine.settle();
     if (!stalled || engine.aborted()) return;
@@ -67,16 +66,9 @@ class Watchdog {
   }
 
  private:
-  using Clock = std::chrono::steady_clock;
-
-  static double seconds(Clock::duration time) {
-    return std::chrono::duration<double>(time).count();
-  }
-
-  void watch_turn(Engine& engine, Clock::time_point now) {
+  void watch_turn(Engine& engine, double now) {
     const std::optional<ContextId> turn = engine.turn();
-    if (!turn || !offers_.contains(*turn) || (idle_ && seconds(now - idle_->first) < kIdleSeconds))
-      return;
+    if (!turn || !offers_.contains(*turn) || (idle_ && now - idle_->first < kIdleSeconds)) return;
     const double used = os::process_cpu_seconds(offers_[*turn].process);
     if (idle_ && used - idle_->second < kIdleShare * kIdleSeconds) {
       idle_.reset();
@@ -98,9 +90,9 @@ class Watchdog {
   bool even_if_idle_;
   ReadStack read_stack_;
   std::map<ContextId, OfferStack> offers_;
-  Clock::time_point last_progress_ = Clock::now();
-  Clock::time_point last_innocent_ = Clock::now();
-  std::optional<std::pair<Clock::time_point, double>> idle_;  // since when, and the CPU time then
+  double last_progress_ = os::coarse_seconds();
+  double last_innocent_ = os::coarse_seconds();
+  std::optional<std::pair<double, double>> idle_;  // since when, and the CPU time then
   bool settled_ = false;
 };
 

@@ -47,3 +47,32 @@ def test_nothing_is_left(shell, launcher, blow):
         outcome.finding("rank-failed", [1], status=1)
     else:
         assert outcome.status != 0
+
+
+@pytest.mark.parametrize("runs", [10, pytest.param(200, marks=pytest.mark.slow)])
+def test_ranks_killed_at_random_moments_are_named(shell, runs):
+    outcome = shell.call("python", Path(__file__).with_name("programs") / "random_kills.py", runs)
+    assert (outcome.status, outcome.out) == (0, f"named {runs}\n"), outcome.err
+
+
+def test_a_low_limit_on_open_files_works_or_is_refused(shell):
+    script = shell.write("join()\ndist.all_reduce(x := ones(1))\nassert x.item() == 16")
+
+    def run_under(limits):
+        return shell.call("sh", "-c", f"{limits}; exec manyrank run -n 16 {script}")
+
+    run_under("ulimit -Sn 32; ulimit -Hn 128").clean()
+    refused = run_under("ulimit -n 64")
+    assert refused.status == 2
+    assert "ulimit -Hn 128" in refused.err
+
+
+def test_device_memory_takes_no_room_in_dev_shm(shell):
+    body = """
+        import shutil
+        before = shutil.disk_usage("/dev/shm").used
+        join()
+        dist.all_reduce(x := ones(32 << 20))
+        assert x[-1].item() == 2 and shutil.disk_usage("/dev/shm").used - before < 64 << 20
+    """
+    shell.run(2, body).clean()

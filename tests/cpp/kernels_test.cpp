@@ -146,5 +146,42 @@ TEST(Kernels, VectorKernelsMatchOnEverySixteenBitValue) {
   }
 }
 
+// These scales take a shorter way, but for the last, which is just beyond it.
+TEST(Kernels, VectorKernelsMatchForScalesThatArePowersOfTwo) {
+  std::mt19937_64 random(2);
+  std::vector<Bits> all(65536);
+  for (std::size_t i = 0; i < all.size(); ++i) all[i] = i;
+  for (const DataType type : {DataType::float16, DataType::bfloat16}) {
+    for (const double scale : {1.0, 0x1p-1, 0x1p-3, 0x1p-14, 0x1p-15}) {
+      for (int round = 0; round < 8; ++round) {
+        std::vector<Bits> partners = all;
+        // Half are near the scaled value, where ties lie.
+        for (Bits& bits : partners) {
+          const Bits near =
+              to_element(type, from_element(type, bits) * scale) ^ (random() & 0x8FFFU);
+          bits = round % 2 == 0 ? near : random() & 0xFFFFU;
+        }
+        SCOPED_TRACE(testing::Message() << name_of(type) << " " << scale << " " << round);
+        expect_vectors_match(type, ReduceOp::premul_sum, {partners, all},
+                             {to_element(type, 1), to_element(type, scale)});
+      }
+    }
+  }
+}
+
+TEST(Kernels, CopyPastCacheTakesAnyAlignment) {
+  std::vector<std::byte> from(300);
+  for (std::size_t i = 0; i < from.size(); ++i) from[i] = static_cast<std::byte>(i % 255 + 1);
+  for (std::size_t offset = 0; offset < 70; ++offset) {
+    for (const std::size_t size : {0, 5, 64, 217}) {
+      std::vector<std::byte> to(from.size());
+      std::vector<std::byte> expected = to;
+      std::copy_n(&from[3], size, &expected[offset]);
+      copy_past_cache(&to[offset], &from[3], size);
+      ASSERT_EQ(to, expected) << offset << " " << size;
+    }
+  }
+}
+
 }  // namespace
 }  // namespace manyrank::kernels

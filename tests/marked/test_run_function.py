@@ -237,3 +237,13 @@ def test_memory_stays_flat_over_100_000_collectives():
     growth = manyrank.run(body, ranks=2)
     print("bytes of growth in each rank and the host:", growth)
     assert np.max(growth) < 2 << 20
+
+
+@pytest.mark.manyrank(3)
+def test_large_reductions_are_shared_among_threads_and_keep_their_order(rank):
+    count = 3 * 2**20
+    inputs = [torch.randn(3, count, generator=torch.Generator().manual_seed(r)) for r in range(3)]
+    output = torch.empty(count, device="cuda")
+    dist.reduce_scatter_tensor(output, inputs[rank].cuda().view(-1))
+    second, third, last = (inputs[(rank + step) % 3][rank] for step in (1, 2, 3))
+    assert torch.equal(output.cpu(), second + third + last)

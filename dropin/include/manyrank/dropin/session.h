@@ -129,6 +129,8 @@ class Session {
   std::map<const void*, Block> blocks_;
   std::map<void*, StreamInfo> streams_;
   std::int64_t last_stream_ = 0;
+  std::mutex sites_mutex_;
+  std::map<const void*, sim::SiteId> sites_;  // by return address
 };
 
 // The state of one thread or fiber.

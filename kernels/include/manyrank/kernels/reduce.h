@@ -42,4 +42,7 @@ void reduce(DataType type, ReduceOp op, std::span<const Operand> operands, std::
 void reduce_exact(DataType type, ReduceOp op, std::span<const Operand> operands, std::byte* out,
                   std::size_t count);
 
+// A memcpy for a target that will not be read soon: its old bytes are not fetched first.
+void copy_past_cache(std::byte* to, const std::byte* from, std::size_t size);
+
 }  // namespace manyrank::kernels

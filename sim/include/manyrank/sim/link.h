@@ -49,6 +49,7 @@ class Embedding {
   struct Caller {
     Site site;
     bool bystanders = false;  // see Await
+    SiteId id{};              // in place of `site`, if the embedding has interned it
   };
 
   virtual ~Embedding() = default;

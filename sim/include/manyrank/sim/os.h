@@ -111,4 +111,9 @@ void remove_openmp_leftovers(std::time_t since);
 // Calls `handler` with the status when the process ends through exit().
 void at_exit(void (*handler)(int status));
 
+// Those that this thread may run on.
+std::size_t usable_cores();
+// Cheaper than steady_clock, and right to a few milliseconds.
+double coarse_seconds();
+
 }  // namespace manyrank::sim::os

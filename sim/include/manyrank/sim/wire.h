@@ -4,6 +4,7 @@
 // the same machine, and nothing is stored, so this is no format and has no version.
 // A struct that is not trivially copyable lists its members in `static auto fields(auto& self)`.
 
+#include <algorithm>
 #include <cstring>
 #include <span>
 #include <stdexcept>
@@ -25,12 +26,20 @@ template <typename T>
 concept Plain = std::is_trivially_copyable_v<T> && !HasFields<T> && !Variant<T>;
 
 struct Writer {
+  static constexpr std::size_t kFirstSize = 192;  // enough for a call
+
   Bytes& out;
+  std::size_t used = 0;
+
+  [[gnu::noinline]] void grow(std::size_t size) {
+    out.resize(std::max(kFirstSize, 2 * used) + size);
+  }
 
   void raw(const void* data, std::size_t size) {
     if (size == 0) return;
-    out.resize(out.size() + size);
-    std::memcpy(out.data() + out.size() - size, data, size);
+    if (size > out.size() - used) grow(size);
+    std::memcpy(out.data() + used, data, size);
+    used += size;
   }
 
   template <typename T>
@@ -100,7 +109,9 @@ struct Reader {
 template <typename T>
 Bytes encode(const T& value) {
   Bytes bytes;
-  detail::Writer{bytes}.put(value);
+  detail::Writer writer{bytes};
+  writer.put(value);
+  bytes.erase(bytes.begin() + writer.used, bytes.end());
   return bytes;
 }
 
