@@ -7,6 +7,8 @@ import socket
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import psutil
+
 from manyrank.cluster import hosts
 
 # By program: which launcher it is most like, and its options for a list of hosts and for a file.
@@ -43,7 +45,7 @@ _ONE_DASH = ("-bind-to", "-map-by", "-rank-by")
 def prepare(words: Sequence[str]) -> list[str]:
     """Returns the command to run. Raises ValueError if it would leave this machine."""
     start = next((i for i, word in enumerate(words) if _launcher_of(word)), None)
-    if start is None:
+    if start is None or any(word.endswith((".py", ".sh")) for word in words[:start]):
         return list(words)
     end = next((i for i in range(start + 1, len(words)) if _starts_program(words[i])), len(words))
     _refuse_remote_hosts(_launcher_of(words[start]), words[start + 1 : end], words[end:])
@@ -97,9 +99,9 @@ def _options_of(words: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 def _is_here(name: str) -> bool:
     own = socket.gethostname()
-    return name in ("", "localhost", "::1", "0.0.0.0", own, own.partition(".")[0]) or bool(
-        re.fullmatch(r"127(\.\d+){3}", name)
-    )
+    names = ["", "localhost", "0.0.0.0", "::1", own, own.partition(".")[0]]
+    names += [one.address for card in psutil.net_if_addrs().values() for one in card]
+    return name in names or bool(re.fullmatch(r"127(\.\d+){3}", name))
 
 
 def _refuse_remote_hosts(launcher: str, options: Sequence[str], program: Sequence[str]) -> None:

@@ -3,10 +3,11 @@
 import sys
 import tempfile
 from pathlib import Path
-from typing import NoReturn, get_args
+from typing import NoReturn
 
 import click
 
+from manyrank.cli_options import recipe_option
 from manyrank.cluster.variables import Place
 from manyrank.conform import one_card, replay, worker
 from manyrank.conform.libraries import LibraryError
@@ -16,13 +17,6 @@ from manyrank.real_nccl import Recipe
 from manyrank.settings import UsageError, make_settings, writable
 
 WORLDS = (3, 4, 5, 8)
-
-recipe_option = click.option(
-    "--recipe",
-    type=click.Choice(get_args(Recipe)),
-    help="How real NCCL gets N ranks on one GPU: each poses as a host, or, from NCCL 2.30, they"
-    " share it openly.  [default: hosts]",
-)
 
 
 @click.command()

@@ -87,6 +87,7 @@ class Job(ABC):
             self.conclude(stop.report)
             raise
         self.conclude(report)
+        del self.server  # the job itself is in a cycle, so its descriptors would wait for gc
         return report
 
     def _wait_for_verdict(self) -> bool:
