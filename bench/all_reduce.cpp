@@ -36,8 +36,10 @@ double median(std::vector<double> times) {
 void run_clean(benchmark::State& state, const manyrank::Options& options,
                const std::function<void(Rank&)>& body) {
   const manyrank::Report report = manyrank::run(options, body);
-  if (!report.findings.empty() || !report.warnings.empty())
-    state.SkipWithError(report.to_text().c_str());
+  if (report.findings.empty() && report.warnings.empty()) return;
+  const std::string text = report.to_text();
+  const char* const reason = text.c_str();  // older releases take no string
+  state.SkipWithError(reason);
 }
 
 // Like gradients: normal, with a deviation of 0.01.

@@ -34,7 +34,8 @@ class Comm:
     def __init__(self, path: str = "", members: list[int] | None = None) -> None:
         self._path, self._members = path, members
 
-    __getattr__ = staticmethod(__getattr__)
+    def __getattr__(self, name: str) -> NoReturn:
+        __getattr__(name)
 
     def Get_rank(self) -> int:
         return self._all().index(_place().rank)

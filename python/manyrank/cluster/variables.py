@@ -48,7 +48,7 @@ class Place:
 
 def own_rank() -> str | None:
     place = Place.from_launcher()
-    return os.environ.get("RANK", place and str(place.rank))
+    return os.environ.get("RANK", str(place.rank) if place else None)
 
 
 def launch_mark() -> str:

@@ -25,7 +25,7 @@ class WorldJob(Job):
         ranks = self.settings.topology.devices
         words = [sys.executable, "-m", "manyrank", "conform", "--timeout", "0", str(self._path)]
         # Only the stand-ins join the job, when they play the card and NCCL.
-        common = os.environ | {
+        common = dict(os.environ) | {
             "WORLD_SIZE": str(ranks),
             "TMPDIR": str(self._path.parent),
             ON_VARIABLE: "cpu",
@@ -33,7 +33,7 @@ class WorldJob(Job):
         for rank in range(ranks):
             own = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
             own |= real_nccl.sharing_variables(self.settings.recipe, rank)
-            self.children.add(os.posix_spawn(words[0], words, common | own))
+            self.children.add(os.posix_spawn(words[0], words, {**common, **own}))
 
     def child_exited(self, pid: int, status: int) -> None:
         if status != 0 and not self._failure:

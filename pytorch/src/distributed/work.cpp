@@ -42,7 +42,7 @@ void NcclWork::launched(const sim::Event& end) {
     complete();
     details_.afterwards = {};
   }
-  end_->include(job_context().record(details_.stream));
+  end_.value().include(job_context().record(details_.stream));
 }
 
 // The future records its events on the current stream.
