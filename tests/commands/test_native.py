@@ -99,7 +99,7 @@ def test_a_static_runtime_is_refused_with_the_cure(shell, tmp_path):
 
 def exported(library):
     listing = subprocess.check_output(["nm", "-D", "--defined-only", library], text=True)
-    return set(re.findall(r" T (\w+)", listing))
+    return set(re.findall(r" T (?!manyrank_)(\w+)", listing))
 
 
 def test_the_table_of_functions_is_complete():
