@@ -61,6 +61,7 @@ def test_srun(shell, cluster):
     assert lines(execute(shell, "srun -n 2 python script.py", **cluster)) == SUMS
     (shell.folder / "store").unlink(missing_ok=True)
     execute(shell, "srun -n 2 python script.py 1", **cluster).finding("deadlock", [0, 1])
+    assert shell.call("srun", "--immediate=20", "true", **cluster).status == 0  # the node is free
 
 
 @pytest.mark.slow

@@ -85,7 +85,7 @@ def resolve(options: dict[str, Any]) -> None:
         options.update(ranks=sum(host.ranks for host in placed), nodes=len(placed), hosts=placed)
         return
     if ranks is None and not per_node:
-        raise ValueError("say how many ranks, with -n, --nproc-per-node, -H or --hostfile")
+        raise ValueError("Missing option: say how many ranks, with -n, -H or --nproc-per-node")
     if nodes is None:
         nodes = max(ranks // per_node, 1) if ranks and per_node else 1
     if per_node and ranks not in (None, nodes * per_node):
