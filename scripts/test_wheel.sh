@@ -1,7 +1,6 @@
 #!/usr/bin/env bash
 # Installs a wheel in a clean venv outside the checkout, beside PyPI's torch, and tests it there.
 # Run through `./dev test-wheel [REQUIREMENT]`, for example with torch==2.11.0.
-# MANYRANK_TEST_ALL=1 adds the marked tests, for which CI has no time.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 scratch=$(mktemp -d)
@@ -20,7 +19,8 @@ manyrank run -n 8 examples/parallel3d.py --dtype float64
 manyrank exec --devices 2 -- python -m pytest -q tests/device tests/cuda_build
 manyrank run -n 4 --silence foreign-device@test_collectives.py \
   -m pytest -q -x -p no:cacheprovider tests/distributed
-[[ -z ${MANYRANK_TEST_ALL:-} ]] || python -m pytest -q -n 2 tests/marked
+[[ -z ${MANYRANK_TEST_SHORT:-} ]] || exit 0
+python -m pytest -q -n 2 tests/marked
 
 # The C++ example with its real NCCL path. Without a GPU, only the other two communicators can run.
 cmake -S "$root/examples/cpp/transformer" -B cpp -G Ninja -DCMAKE_UNITY_BUILD=ON --log-level=WARNING \
