@@ -10,6 +10,9 @@ install(TARGETS manyrank DESTINATION manyrank/native)
 install(PROGRAMS ${MANYRANK_CUDA_LIBRARY} DESTINATION manyrank/native)
 install(TARGETS manyrank_nccl manyrank_cudart manyrank_one_card
         LIBRARY DESTINATION manyrank/native/lib NAMELINK_SKIP)
+# `manyrank exec` puts this folder first on the search path, so it holds nothing else.
+install(TARGETS manyrank_nccl manyrank_cudart manyrank_one_card
+        LIBRARY DESTINATION manyrank/native/stand_ins NAMELINK_SKIP)
 # A wheel holds no symbolic links, so the names that -lnccl and -lcudart look for are linker scripts.
 foreach(file libnccl.so.2 libcudart.so.13)
   string(REGEX REPLACE "\\.[0-9]+$" "" name ${file})
@@ -29,7 +32,7 @@ if(hwy_type STREQUAL SHARED_LIBRARY)
 endif()
 
 # The stand-ins are loaded into programs built with the system's compiler. If ours is another, such
-# as conda's, its newer C++ library must come first on their search path.
+# as conda's, they need its C++ library wherever the system's is older.
 execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libstdc++.so.6
                 OUTPUT_VARIABLE cxx_library OUTPUT_STRIP_TRAILING_WHITESPACE)
 if(IS_ABSOLUTE "${cxx_library}")

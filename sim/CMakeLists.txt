@@ -7,6 +7,7 @@ manyrank_component(sim
   src/context_checks.cpp
   src/context_faults.cpp
   src/controls.cpp
+  src/coverage.cpp
   src/deadlock.cpp
   src/device_memory.cpp
   src/docket.cpp
@@ -22,7 +23,9 @@ manyrank_component(sim
   src/local_job.cpp
   src/order_check.cpp
   src/os_linux.cpp
+  src/os_linux_names.cpp
   src/os_linux_threads.cpp
+  src/output_files.cpp
   src/page.cpp
   src/report.cpp
   src/shadow.cpp

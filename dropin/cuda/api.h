@@ -35,7 +35,8 @@ inline sim::Stream enter(Session& session, cudaStream_t stream) {
   return session.enter_stream(stream, Caller::current().device);
 }
 
-// Prints the exception being handled, keeps it as the thread's last error, and returns its code.
+// Prints and reports the exception being handled, keeps it as the thread's last error, and returns
+// its code.
 cudaError_t translate_exception(const char* function) noexcept;
 
 // Runs the body of a C function, which may take the Session and may return a code. It must be
@@ -43,7 +44,9 @@ cudaError_t translate_exception(const char* function) noexcept;
 template <typename Body>
 [[gnu::always_inline]] inline cudaError_t guarded(const char* function, const Body& body) noexcept {
   try {
-    Caller::current().return_address = __builtin_return_address(0);
+    Caller& caller = Caller::current();
+    caller.return_address = __builtin_return_address(0);
+    caller.named_rank = -1;
     const OnCard on_card;
     if constexpr (std::is_invocable_v<Body>) {
       body();

@@ -2,6 +2,7 @@
 #include <cstdio>
 
 #include "api.h"
+#include "manyrank/dropin/invalid_calls.h"
 
 namespace manyrank::cuda {
 namespace {
@@ -49,10 +50,16 @@ cudaError_t translate_exception(const char* function) noexcept {
     (void)std::fprintf(stderr, "manyrank: %s: %s\n", function, error.what());
     return last_error() = code;
   };
+  const auto reject = [&](cudaError_t code, const std::exception& error) {
+    dropin::report_rejected_call(function, error.what());
+    return say(code, error);
+  };
   try {
     throw;
   } catch (const Error& error) {
-    return say(error.code, error);
+    // Correct programs enable peer access twice, and ignore this code.
+    if (error.code == cudaErrorPeerAccessAlreadyEnabled) return say(error.code, error);
+    return reject(error.code, error);
   } catch (const sim::JobAborted&) {  // the report says why
     Caller::current().saw_abort = true;
     return last_error() = cudaErrorLaunchFailure;
@@ -61,8 +68,11 @@ cudaError_t translate_exception(const char* function) noexcept {
   } catch (const dropin::NoDevices& error) {
     return say(cudaErrorNoDevice, error);
   } catch (const dropin::BadHandle& error) {
-    return say(cudaErrorInvalidResourceHandle, error);
+    return reject(cudaErrorInvalidResourceHandle, error);
+  } catch (const std::invalid_argument& error) {
+    return reject(cudaErrorUnknown, error);
   } catch (const std::exception& error) {
+    dropin::report_unexpected_exception(function, error.what());
     return say(cudaErrorUnknown, error);
   } catch (...) {
     return last_error() = cudaErrorUnknown;

@@ -55,19 +55,26 @@ void copy(Session& session, void* to, const void* from, std::size_t size, int ki
   const bool within_devices =
       target && source && target->kind == Kind::device && source->kind == Kind::device;
   const bool holds_host = !target || (blocks && !within_devices);
+  // CUDA runs a synchronous copy between two devices after their earlier work, and before the rest.
+  const auto order_devices = [&] {
+    if (blocks && within_devices && source->device != target->device)
+      session.order_devices({stream.device, source->device, target->device});
+  };
+  order_devices();
   if (holds_host) session.context().synchronize(stream);
   const std::array<sim::Access, 2> accesses{
       {{sim::address_of(from), size, false}, {sim::address_of(to), size, true}}};
   session.context().access(stream, "memcpy", accesses);
   std::memmove(to, from, size);
+  order_devices();
   if (holds_host) session.context().synchronize(stream);
 }
 
 void copy_between(Session& session, void* to, int to_device, const void* from, int from_device,
-                  std::size_t size, cudaStream_t stream) {
+                  std::size_t size, cudaStream_t stream, bool blocks) {
   checked_device(session, to_device);
   checked_device(session, from_device);
-  copy(session, to, from, size, cudaMemcpyDeviceToDevice, stream, false);
+  copy(session, to, from, size, cudaMemcpyDeviceToDevice, stream, blocks);
 }
 
 void fill(Session& session, void* pointer, int value, std::size_t size, cudaStream_t handle) {
@@ -157,14 +164,14 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyK
 cudaError_t cudaMemcpyPeer(void* to, int to_device, const void* from, int from_device,
                            size_t size) {
   return guarded(__func__, [&](Session& s) {
-    copy_between(s, to, to_device, from, from_device, size, nullptr);
+    copy_between(s, to, to_device, from, from_device, size, nullptr, true);
   });
 }
 
 cudaError_t cudaMemcpyPeerAsync(void* to, int to_device, const void* from, int from_device,
                                 size_t size, cudaStream_t stream) {
   return guarded(__func__, [&](Session& s) {
-    copy_between(s, to, to_device, from, from_device, size, stream);
+    copy_between(s, to, to_device, from, from_device, size, stream, false);
   });
 }
 

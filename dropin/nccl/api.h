@@ -41,7 +41,8 @@ int raw(const Enum& value) {
 
 inline Session& session() { return Caller::current().session(); }
 
-// Prints the exception being handled, keeps its text, spoils the open group, and returns its code.
+// Prints and reports the exception being handled, keeps its text, spoils the open group, and
+// returns its code.
 ncclResult_t translate_exception(const char* function) noexcept;
 
 // Runs the body of a C function, which may return a code. It must be inlined, so that the return
@@ -50,7 +51,9 @@ template <typename Body>
 [[gnu::always_inline]] inline ncclResult_t guarded(const char* function,
                                                    const Body& body) noexcept {
   try {
-    Caller::current().return_address = __builtin_return_address(0);
+    Caller& caller = Caller::current();
+    caller.return_address = __builtin_return_address(0);
+    caller.named_rank = -1;
     if constexpr (std::is_void_v<std::invoke_result_t<Body>>) {
       body();
       return ncclSuccess;

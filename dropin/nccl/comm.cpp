@@ -8,6 +8,7 @@ std::shared_ptr<Comm> Comm::of(ncclComm_t handle) {
   require(handle != nullptr, "the communicator is null");
   auto comm = session().parts.get<Comms>().find(handle);
   require(comm != nullptr, "this is no communicator of this rank, or it has been destroyed");
+  Caller::current().named_rank = comm->invitation.job_rank;
   return comm;
 }
 

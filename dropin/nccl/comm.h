@@ -50,7 +50,7 @@ class OpenGroup {
 
   static OpenGroup& get() { return Caller::current().parts.get<OpenGroup>(); }
 
-  void start() { ++depth_; }
+  void start();
   ncclResult_t end();
   [[nodiscard]] bool is_open() const { return depth_ > 0; }
   void spoil(ncclResult_t error);

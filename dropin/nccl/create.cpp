@@ -76,15 +76,9 @@ std::string read_id(const ncclUniqueId& given) {
   return id;
 }
 
-// In findings, a process's ranks go by what they were in the first communicator on their device.
-struct JobRanks {
-  std::mutex mutex;
-  std::map<int, int> by_device;
-};
-
 int job_rank_of(const manyrank::fakecomm::Invitation& invitation) {
   if (const auto rank = session().rank()) return *rank;
-  auto& ranks = session().parts.get<JobRanks>();
+  auto& ranks = session().parts.get<manyrank::dropin::JobRanks>();
   const std::lock_guard lock(ranks.mutex);
   if (ranks.by_device.empty()) {
     session().context().post(manyrank::sim::Identify{"nccl", invitation.rank, invitation.size});

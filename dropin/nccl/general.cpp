@@ -4,6 +4,7 @@
 #include <cstdio>
 
 #include "comm.h"
+#include "manyrank/dropin/invalid_calls.h"
 
 using namespace manyrank::nccl;
 
@@ -13,30 +14,35 @@ struct LastText {
   std::string text;
 };
 
-ncclResult_t code_of_exception(std::string& text) {
+ncclResult_t code_of_exception(const char* function, std::string& text) {
   const auto say = [&](ncclResult_t code, const std::exception& error) {
     text = error.what();
     return code;
   };
+  const auto reject = [&](ncclResult_t code, const std::exception& error) {
+    manyrank::dropin::report_rejected_call(function, error.what());
+    return say(code, error);
+  };
   try {
     throw;
   } catch (const Error& error) {
-    return say(error.code, error);
+    return reject(error.code, error);
   } catch (const manyrank::sim::JobAborted& error) {
     Caller::current().saw_abort = true;
     const bool is_usage = std::string_view(error.what()).starts_with("duplicate-device");
     return say(is_usage ? ncclInvalidUsage : ncclRemoteError, error);
   } catch (const manyrank::fakecomm::UnsupportedOrder& error) {
-    return say(ncclInvalidUsage, error);
+    return reject(ncclInvalidUsage, error);
   } catch (const manyrank::dropin::BadHandle& error) {
-    return say(ncclUnhandledCudaError, error);
+    return reject(ncclUnhandledCudaError, error);
   } catch (const std::invalid_argument& error) {
-    return say(ncclInvalidArgument, error);
+    return reject(ncclInvalidArgument, error);
   } catch (const manyrank::dropin::NoDevices& error) {
     return say(ncclUnhandledCudaError, error);
   } catch (const manyrank::sim::OutOfMemory& error) {
     return say(ncclUnhandledCudaError, error);
   } catch (const std::exception& error) {
+    manyrank::dropin::report_unexpected_exception(function, error.what());
     return say(ncclInternalError, error);
   } catch (...) {
     return ncclInternalError;
@@ -48,7 +54,7 @@ ncclResult_t code_of_exception(std::string& text) {
 ncclResult_t manyrank::nccl::translate_exception(const char* function) noexcept {
   Caller& caller = Caller::current();
   std::string& text = caller.parts.get<LastText>().text;
-  const ncclResult_t code = code_of_exception(text);
+  const ncclResult_t code = code_of_exception(function, text);
   // After a finding, the report says why.
   if (!caller.saw_abort) (void)std::fprintf(stderr, "manyrank: %s: %s\n", function, text.c_str());
   OpenGroup::get().spoil(code);

@@ -4,9 +4,13 @@
 
 namespace manyrank::nccl {
 
+void OpenGroup::start() {
+  if (depth_++ == 0) Caller::current().open_group = Caller::current().return_address;
+}
+
 ncclResult_t OpenGroup::end() {
   if (depth_ == 0) throw Error(ncclInvalidUsage, "there is no ncclGroupStart to end");
-  --depth_;
+  if (--depth_ == 0) Caller::current().open_group = nullptr;
   return launch_if_alone();
 }
 

@@ -7,11 +7,13 @@
 #include <cstdlib>
 #include <filesystem>
 
+#include "manyrank/dropin/invalid_calls.h"
 #include "manyrank/dropin/session.h"
 #include "manyrank/fakecomm/network.h"
 #include "manyrank/sim/code_site.h"
 #include "manyrank/sim/hosting.h"
 #include "manyrank/sim/os.h"
+#include "manyrank/sim/output_files.h"
 #include "manyrank/sim/visible_devices.h"
 
 namespace manyrank::dropin {
@@ -67,6 +69,7 @@ std::string find_or_host_job() {
   options.controls = sim::Controls::from_environment();
   std::string report = variable("MANYRANK_REPORT");
   if (!report.empty()) report = std::filesystem::absolute(report);
+  sim::claim({report, options.controls.trace, options.controls.html}, sim::os::command_line());
 
   const std::string address = sim::host_until_exit(options, fakecomm::make_network(), report);
   setenv("MANYRANK_JOB", fmt::format("{}:{}", address, options.topology.devices()).c_str(), 1);
@@ -110,6 +113,7 @@ Session& process_session() {
 
 // Registered when the library loads, so that it runs after the program's own exit handlers.
 const bool kReportsExit = (sim::os::at_exit([](int status) {
+                             if (current_caller != nullptr) report_open_group(*current_caller);
                              if (Session* const session = Process::get().session) {
                                session->context().flush();
                                session->context().post(sim::Exit{.number = status});
@@ -124,6 +128,7 @@ Caller* new_thread_caller() {
     pthread_key_t created{};
     pthread_key_create(&created, [](void* value) {
       const std::unique_ptr<Caller> caller(static_cast<Caller*>(value));
+      report_open_group(*caller);
       current_caller = nullptr;
       Session* const session = Process::get().session;
       if (caller->counted && session != nullptr) session->context().post(sim::CountThread{-1});

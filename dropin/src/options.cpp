@@ -1,6 +1,9 @@
 #include "manyrank/options.h"
 
+#include <utility>
+
 #include "manyrank/kernels/launch.h"
+#include "manyrank/sim/output_files.h"
 
 namespace manyrank {
 namespace {
@@ -35,10 +38,12 @@ Report run_jobs(const Options& options, const std::function<Report(const Control
   controls.check(options.ranks);
   controls.on_gpu = options.on == On::gpu;
   controls.serial |= options.explore != 0;
+  sim::claim({.trace = controls.trace, .html = controls.html});
   Report report = run(controls);
   for (int tried = 1; tried < options.explore && report.findings.empty(); ++tried) {
     ++controls.seed;
-    report = run(controls);
+    const Report earlier = std::exchange(report, run(controls));
+    report.keep_warnings_of(earlier, controls.seed - 1);
   }
   if (controls.serial && !report.findings.empty()) {
     report.notices.insert("to replay this order, set MANYRANK_SERIAL=1 MANYRANK_SEED=" +

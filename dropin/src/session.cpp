@@ -107,8 +107,9 @@ void Session::free_all_on(int device) {
 void* Session::create_stream(int device, bool blocking) {
   if (context_.card() != nullptr) return context_.card()->add_queue();
   const std::lock_guard lock(mutex_);
-  return streams_.emplace(new_handle(), StreamInfo{{device, ++last_stream_}, blocking})
-      .first->first;
+  const sim::Stream stream{device, ++last_stream_};
+  if (last_orders_.contains(device)) context_.wait(stream, last_orders_[device]);
+  return streams_.emplace(new_handle(), StreamInfo{stream, blocking}).first->first;
 }
 
 void Session::destroy_stream(void* handle) {
@@ -140,6 +141,21 @@ sim::Stream Session::enter_stream(void* handle, int device) {
   const auto [stream, blocking] = found->second;
   if (blocking) context_.wait(stream, context_.record({stream.device, 0}));
   return stream;
+}
+
+void Session::order_devices(std::initializer_list<int> devices) {
+  const std::lock_guard lock(mutex_);
+  std::vector<sim::Stream> streams;
+  for (const int device : devices) {
+    streams.push_back({device, 0});
+    for (const auto& [handle, info] : streams_) {
+      if (info.stream.device == device) streams.push_back(info.stream);
+    }
+  }
+  sim::Event all;
+  for (const sim::Stream stream : streams) all.include(context_.record(stream));
+  for (const sim::Stream stream : streams) context_.wait(stream, all);
+  for (const int device : devices) last_orders_[device] = all;
 }
 
 // By address first, so that a call builds no text.

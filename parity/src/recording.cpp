@@ -28,7 +28,7 @@ struct Slot {
 void append_to(const fs::path& file, std::span<const std::byte> bytes) {
   std::ofstream out(file, std::ios::binary | std::ios::app);
   if (out.write(reinterpret_cast<const char*>(bytes.data()), std::ssize(bytes)).flush()) return;
-  throw std::runtime_error(
+  throw sim::InternalError(
       fmt::format("manyrank cannot write its recording to {}: {}. Record fewer steps, or set "
                   "TMPDIR to a larger disk.",
                   file.parent_path().string(), std::strerror(errno)));
@@ -38,7 +38,7 @@ sim::Bytes read_from(const fs::path& file, std::uint64_t offset, std::uint64_t s
   sim::Bytes bytes(size);
   std::ifstream in(file, std::ios::binary);
   if (in.seekg(offset).read(reinterpret_cast<char*>(bytes.data()), size)) return bytes;
-  throw std::runtime_error("manyrank cannot read its recording " + file.string());
+  throw sim::InternalError("manyrank cannot read its recording " + file.string());
 }
 
 fs::path index_path(const fs::path& folder, std::size_t number) {

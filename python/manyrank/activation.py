@@ -15,20 +15,34 @@ def on_torch_import() -> None:
 
 
 def _activate() -> None:
-    from manyrank import _core, device, extension, settings
+    from manyrank import device, extension, internal_error, settings
 
     if device.is_installed():
         return
     try:
-        hosts = not os.environ.get(JOB_VARIABLE)
-        asked = settings.from_environment() if hosts else None
-        if not hosts and settings.published_job().is_on_real_card:
-            settings.require_cuda_torch()
-        native = extension.load()
-    except (settings.UsageError, extension.BuildError) as error:
+        _install_devices()
+    except Exception as error:
+        is_usage = isinstance(error, settings.UsageError)
+        # A host that forks its ranks is not serving yet, and reports the error itself.
+        if not is_usage and not device.ranks_connect:
+            internal_error.tell_job(error)
+        if not is_usage and not isinstance(error, extension.BuildError):
+            raise
         # torch would bury an exception under its advice to turn plugins off.
         print(f"manyrank: {error}", file=sys.stderr)
         raise SystemExit(2) from None
+
+
+def _install_devices() -> None:
+    from manyrank import _core, device, extension, settings
+
+    asked = None
+    if not os.environ.get(JOB_VARIABLE):
+        settings.claim_outputs(sys.orig_argv)
+        asked = settings.from_environment()
+    elif settings.published_job().is_on_real_card:
+        settings.require_cuda_torch()
+    native = extension.load()
     if asked:
         report = os.fsencode(asked.report or "")
         address = _core.host_until_exit(asked.topology, asked.timeout, asked.controls, report)

@@ -16,7 +16,7 @@ from manyrank.findings import FindingError, FindingWarning
 from manyrank.forkserver import client
 from manyrank.forkserver.messages import Answer, Backend, Output, Request
 from manyrank.forkserver.packing import pack_function
-from manyrank.settings import SEED_VARIABLE, File, Names, UsageError, make_settings
+from manyrank.settings import SEED_VARIABLE, File, Names, UsageError, claim_outputs, make_settings
 
 T = TypeVar("T")
 
@@ -96,16 +96,11 @@ class Call:
         request = self._request(options)
         if seed is None:
             seed = int(request.environment.get(SEED_VARIABLE) or 0)
-        for tried in range(seed, seed + max(explore, 1)):
-            seeded = request.environment | {SEED_VARIABLE: str(tried)}
-            with _open_descriptors(self.terminal) as terminal:
-                answer = client.ask(
-                    dataclasses.replace(request, environment=seeded), terminal, self.show
-                )
-            if has_error(answer):
-                if options["serial"]:
-                    answer.report["notices"].append(f"To replay this order: {self.replay(tried)}")
-                break
+        request = dataclasses.replace(request, first_seed=seed, seeds=max(explore, 1))
+        with _open_descriptors(self.terminal) as terminal:
+            answer = client.ask(request, terminal, self.show)
+        if has_error(answer) and options["serial"]:
+            answer.report["notices"].append(f"To replay this order: {self.replay(answer.seed)}")
         return answer
 
     def _request(self, options: dict[str, Any]) -> Request:
@@ -115,6 +110,10 @@ class Call:
         if backend not in get_args(Backend):
             raise ValueError(f"the backend is 'virtual', 'nccl' or 'gloo', not {backend!r}")
         try:
+            # MANYRANK_REPORT is the caller's own, and does not reach this job.
+            claim_outputs(
+                [], options.get("report") or "", options.get("trace"), options.get("html")
+            )
             make_settings(self.ranks, **options)
         except UsageError as error:
             raise ValueError(str(error)) from None
@@ -157,9 +156,8 @@ def values_of(answer: Answer) -> list[Any]:
             import pytest
 
             getattr(pytest, outcome.skip[0])(outcome.skip[1])
-    killed = " ".join(answer.report["notices"])
     for rank, outcome in enumerate(answer.outcomes):
-        if outcome.value is None and f"rank {rank} was killed on demand" not in killed:
+        if outcome.value is None and rank not in answer.report.get("killed_ranks", ()):
             raise RuntimeError(f"rank {rank} ended before its function returned")
     return [outcome.value and pickle.loads(outcome.value) for outcome in answer.outcomes]
 

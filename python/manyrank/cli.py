@@ -12,6 +12,7 @@ import click
 
 from manyrank import _core, doctor
 from manyrank.cli_options import (
+    check_outputs,
     checked_program,
     checked_settings,
     job_options,
@@ -59,6 +60,7 @@ def run(
     **options: Any,
 ) -> None:
     """Run a Python script on N ranks, in place of torchrun."""
+    check_outputs(options, [target, *arguments, options["hostfile"]])
     options["serial"] |= seeds is not None
     settings = script_settings(options)
     program = checked_program(target, module, arguments)
@@ -101,6 +103,7 @@ def parity(
     **options: Any,
 ) -> None:
     """Check that a script computes on N ranks what it computes on one."""
+    check_outputs(options, [target, *arguments, options["hostfile"], reference])
     recipe: Recipe | None = None
     if against == "nccl":
         refuse_options(
@@ -130,6 +133,7 @@ def parity(
 @click.argument("words", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- COMMAND...")
 def execute(devices: int, words: tuple[str, ...], **options: Any) -> None:
     """Run any launcher or program on a machine that seems to have N GPUs."""
+    check_outputs(options, words)
     settings = checked_settings(devices, uses_torch=False, **options)
     try:
         words = tuple(commands.prepare(words))

@@ -1,7 +1,7 @@
 """The options that the commands share, and their checks."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -10,7 +10,7 @@ import click
 from manyrank.cluster import options as cluster_options
 from manyrank.launch import script
 from manyrank.real_nccl import Recipe
-from manyrank.settings import Settings, UsageError, make_settings
+from manyrank.settings import File, Settings, UsageError, claim_outputs, make_settings
 
 # Options that only set a variable, which each rank reads when it makes a communicator.
 PROFILE_OPTIONS = {
@@ -103,6 +103,16 @@ def refuse_options(options: dict[str, Any], names: str, why: str) -> None:
     for name in names.split():
         if options[name] is not None:
             raise click.UsageError(f"--{name.replace('_', '-')} does not go with {why}")
+
+
+def check_outputs(options: dict[str, Any], words: Sequence[File | None]) -> None:
+    """Comes before the other checks, so that an old report does not outlive a refused command."""
+    try:
+        claim_outputs(
+            [word for word in words if word], options["report"], options["trace"], options["html"]
+        )
+    except UsageError as error:
+        raise click.UsageError(str(error)) from None
 
 
 def checked_settings(

@@ -48,7 +48,7 @@ def examine() -> tuple[list[str], bool]:
 
 def _is_built() -> bool:
     try:
-        return extension.cached_binary().exists()
+        return extension.is_whole(extension.cached_binary())
     except (extension.BuildError, OSError):
         return False
 
@@ -78,8 +78,10 @@ def _cached_build() -> str:
         binary = extension.cached_binary()
     except (extension.BuildError, OSError):
         raise Lack("it needs torch") from None
-    if binary.exists():
+    if extension.is_whole(binary):
         return str(binary.parent)
+    if binary.exists():
+        raise Lack(f"{binary} is damaged\nThe next run compiles it again, in about a minute.")
     nearest = next(folder for folder in binary.parents if os.path.exists(folder))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise Lack(f"cannot write to {nearest}\nSet MANYRANK_CACHE to a folder you can write to.")

@@ -1,5 +1,6 @@
 """Compiles the part of manyrank that links LibTorch, once for each torch, and loads it."""
 
+import errno
 import fcntl
 import hashlib
 import importlib.util
@@ -25,6 +26,8 @@ NATIVE = Path(_core.__file__).parent / "native"
 # The folders of each translation unit. Units are few, because parsing LibTorch's headers takes most
 # of the time. Only the devices are on the path of every tensor op. The slowest unit comes first.
 UNITS = {"python": "-O0", "distributed+parity": "-O1", "device": "-O2"}
+COMPILE_FLAGS = ("-std=c++20", "-fPIC", "-DNDEBUG", "-w")
+LINK_FLAGS = ("-shared", "-s", "-lmanyrank", "-ltorch_python", "-ltorch_cpu", "-lc10")
 
 
 class BuildError(Exception):
@@ -41,8 +44,26 @@ def load() -> ModuleType:
 
 
 def cached_binary() -> Path:
-    """Where it is, or will be."""
-    return _cache_root() / f"torch-{torch_version()}-{_fingerprint()}" / f"{MODULE}.so"
+    """Where it is, or will be. On a machine with no compiler, any compiler's build will do."""
+    stem, name = f"torch-{torch_version()}-{_fingerprint()}", f"{MODULE}.so"
+    try:
+        return _cache_root() / f"{stem}-{_compiler_fingerprint()}" / name
+    except BuildError:
+        return min(_cache_root().glob(f"{stem}-*/{name}"), default=_cache_root() / stem / name)
+
+
+def is_whole(binary: Path) -> bool:
+    """Whether it is there, as it was built. Raises BuildError if another user has put it there."""
+    try:
+        for path in (binary.parent, binary):
+            if path.stat().st_uid not in (0, os.geteuid()):
+                raise BuildError(
+                    f"{path} belongs to another user, so its code is not loaded."
+                    " Set MANYRANK_CACHE to a folder of your own."
+                )
+        return _checksum_file(binary).read_bytes() == _checksum(binary)
+    except OSError:
+        return False
 
 
 def require_python_headers() -> None:
@@ -53,7 +74,7 @@ def require_python_headers() -> None:
 def ensure_built() -> Path:
     binary = cached_binary()
     folder = binary.parent
-    if binary.exists():
+    if is_whole(binary):
         return binary
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -63,13 +84,23 @@ def ensure_built() -> Path:
             except BlockingIOError:
                 print("manyrank: waiting for another process to compile", file=sys.stderr)
                 fcntl.flock(lock, fcntl.LOCK_EX)
-            if not binary.exists():
+            if not is_whole(binary):
+                if binary.exists():
+                    print(f"manyrank: the cached build in {folder} is damaged", file=sys.stderr)
                 _build(binary, torch_version())
     except OSError as error:
         raise BuildError(
             f"cannot build in {folder}: {error}. Set MANYRANK_CACHE to a folder you can write to."
         ) from error
     return binary
+
+
+def _checksum(binary: Path) -> bytes:
+    return hashlib.sha256(binary.read_bytes()).hexdigest().encode()
+
+
+def _checksum_file(binary: Path) -> Path:
+    return binary.with_suffix(".sha256")
 
 
 def _cache_root() -> Path:
@@ -90,8 +121,9 @@ def torch_version() -> str:
 
 
 def _fingerprint() -> str:
-    """Covers all that the binary depends on, but no path: environments that match share it."""
-    digest = hashlib.sha256(f"{sysconfig.get_config_var('SOABI')} {UNITS}".encode())
+    """Covers the binary's sources and flags, but no path: environments that match share it."""
+    recipe = sysconfig.get_config_var("SOABI"), UNITS, COMPILE_FLAGS, LINK_FLAGS
+    digest = hashlib.sha256(repr(recipe).encode())
     digest.update((torch_paths.torch_root() / "version.py").read_bytes())
     digest.update(
         str((torch_paths.torch_root() / "lib/libtorch_python.so").stat().st_size).encode()
@@ -99,6 +131,16 @@ def _fingerprint() -> str:
     for path in sorted((*NATIVE.rglob("*.h"), *NATIVE.rglob("*.cpp"))):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
+
+
+def _compiler_fingerprint() -> str:
+    """Covers the words of CXX, and the programs that they name, without running them."""
+    programs = [Path(shutil.which(word) or "").resolve() for word in find_compiler()]
+    described = [
+        (program.name, program.stat().st_size) if program.is_file() else word
+        for word, program in zip(find_compiler(), programs, strict=True)
+    ]
+    return hashlib.sha256(repr(described).encode()).hexdigest()[:8]
 
 
 def find_compiler() -> list[str]:
@@ -117,7 +159,7 @@ def find_compiler() -> list[str]:
 def _build(binary: Path, version: str) -> None:
     require_python_headers()
     compiler = find_compiler()
-    flags = ["-std=c++20", "-fPIC", "-DNDEBUG", "-w", f"-I{NATIVE}/src", f"-I{NATIVE}/include"]
+    flags = [*COMPILE_FLAGS, f"-I{NATIVE}/src", f"-I{NATIVE}/include"]
     flags += [f"-isystem{folder}" for folder in torch_paths.include_folders()]
     launcher = ["ccache"] if shutil.which("ccache") and "ccache" not in compiler[0] else []
     scratch = binary.parent / "scratch"
@@ -137,9 +179,10 @@ def _build(binary: Path, version: str) -> None:
             progress.advance()
         pool.shutdown()
         # No run path: torch and _core have loaded these libraries by the time this one is.
-        link = [*compiler, "-shared", "-s", "-o", binary.name, *(f"{unit}.o" for unit in UNITS)]
+        link = [*compiler, "-o", binary.name, *(f"{unit}.o" for unit in UNITS)]
         link += [f"-L{folder}" for folder in (NATIVE, *torch_paths.library_folders())]
-        _run([*link, "-lmanyrank", "-ltorch_python", "-ltorch_cpu", "-lc10"], scratch)
+        _run([*link, *LINK_FLAGS], scratch)
+        _checksum_file(binary).write_bytes(_checksum(scratch / binary.name))
         (scratch / binary.name).replace(binary)
         progress.advance()
     finally:
@@ -151,6 +194,8 @@ def _build(binary: Path, version: str) -> None:
 def _run(command: Sequence[str], folder: Path) -> None:
     result = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
     if result.returncode != 0:
+        if os.strerror(errno.ENOSPC) in result.stderr:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         lines = result.stderr.splitlines()
         errors = "\n".join([line for line in lines if "error" in line][:20] or lines[-20:])
         raise BuildError(f"compiling for this torch failed:\n{shlex.join(command)}\n{errors}")

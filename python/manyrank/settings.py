@@ -25,6 +25,11 @@ TIMEOUT_VARIABLE = "MANYRANK_TIMEOUT"
 NODE_VARIABLE = "MANYRANK_NODE"
 SEED_VARIABLE = "MANYRANK_SEED"
 ON_VARIABLE = "MANYRANK_ON"
+TRACE_VARIABLE = "MANYRANK_TRACE"
+HTML_VARIABLE = "MANYRANK_HTML"
+# What a rank tells the processes that it starts; see device/rank_children.py.
+FORKED_RANK_VARIABLE = "MANYRANK_FORKED_RANK"
+WORLD_MEMBER_VARIABLE = "MANYRANK_WORLD_MEMBER"
 
 # Modules that only a job's processes find.
 STAND_INS = str(Path(__file__).with_name("stand_ins"))
@@ -201,7 +206,8 @@ def publish_job(server: str, settings: Settings) -> None:
     if settings.controls.on_gpu:
         card.hide_others()
     os.environ[NODE_VARIABLE] = "0"
-    os.environ.pop("TORCH_DEVICE_BACKEND_AUTOLOAD", None)
+    for name in ("TORCH_DEVICE_BACKEND_AUTOLOAD", FORKED_RANK_VARIABLE, WORLD_MEMBER_VARIABLE):
+        os.environ.pop(name, None)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, dict.fromkeys([STAND_INS, *paths])))
@@ -215,6 +221,25 @@ def published_job() -> JobAddress:
 
 def _or_variable(value: object, variable: str) -> str | None:
     return (os.environ.get(variable) or None) if value is None else str(value)
+
+
+def claim_outputs(
+    command: Sequence[File],
+    report: File | None = None,
+    trace: File | None = None,
+    html: File | None = None,
+) -> None:
+    """Refuses outputs that would replace the user's files, and voids an earlier run's.
+
+    What is left out comes from the environment. `command` has the words that may name files.
+    """
+    given = {REPORT_VARIABLE: report, TRACE_VARIABLE: trace, HTML_VARIABLE: html}
+    report_path, trace_path, html_path = (
+        os.fsencode(_or_variable(path, variable) or "") for variable, path in given.items()
+    )
+    words = [os.fsencode(word) for word in command]
+    if refusal := _core.claim_outputs(report_path, trace_path, html_path, words):
+        raise UsageError(os.fsdecode(refusal))
 
 
 def writable(what: str, given: File | None) -> Path | None:

@@ -1,19 +1,38 @@
 // manyrank._core: the job's host and its report. It does not link LibTorch.
 
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
 #include "manyrank/fakecomm/network.h"
 #include "manyrank/fakecomm/profile.h"
 #include "manyrank/parity/check.h"
+#include "manyrank/sim/coverage.h"
 #include "manyrank/sim/hosting.h"
 #include "manyrank/sim/job_server.h"
 #include "manyrank/sim/os.h"
+#include "manyrank/sim/output_files.h"
 #include "manyrank/sim/wire.h"
 #include "replay.h"
 
 namespace py = pybind11;
 namespace parity = manyrank::parity;
 namespace sim = manyrank::sim;
+
+namespace {
+
+// Returns once the engine has the error, so that the exit of this process cannot overtake it.
+void report_internal_error(const std::string& address, std::string error, std::string traceback) {
+  const sim::Membership guest = sim::join_job(address, 0, {});
+  guest.link->post(sim::BeginExit{});
+  guest.link->post(sim::Fail{.kind = sim::FindingKind::internal_error,
+                             .error = std::move(error),
+                             .traceback = std::move(traceback)});
+  guest.link->post(sim::Await{});
+  while (!guest.link->collect({})) {
+  }
+}
+
+}  // namespace
 
 PYBIND11_MODULE(_core, module) {
   using WithoutGil = py::call_guard<py::gil_scoped_release>;
@@ -22,11 +41,22 @@ PYBIND11_MODULE(_core, module) {
   py::list kinds;
   for (const std::string_view name : sim::kind_names()) kinds.append(name);
   module.attr("KINDS") = kinds;
+  py::register_exception<sim::InternalError>(module, "InternalError", PyExc_RuntimeError);
   module.def("parse_size", &sim::parse_size);
   module.def("adopt_orphans", &sim::os::adopt_orphans);
   module.def("signal_when_orphaned", &sim::os::signal_when_orphaned);
   module.def("remove_openmp_leftovers", &sim::os::remove_openmp_leftovers);
-  module.def("resolve_names_locally", &sim::os::resolve_names_locally);
+  module.def("keep_loopback_numeric", &sim::os::keep_loopback_numeric);
+  module.def("claim_outputs", [](std::string report, std::string trace, std::string html,
+                                 const std::vector<std::string>& command) {
+    try {
+      sim::claim({std::move(report), std::move(trace), std::move(html)}, command);
+    } catch (const std::invalid_argument& error) {
+      return py::bytes(error.what());
+    }
+    return py::bytes();
+  });
+  module.def("report_internal_error", &report_internal_error, WithoutGil());
   module.def("host_until_exit", [](const sim::Topology& topology, double timeout,
                                    const sim::Controls& controls, std::string report_path) {
     return sim::host_until_exit(
@@ -65,7 +95,16 @@ PYBIND11_MODULE(_core, module) {
 
   // Text is bytes, because it quotes paths and errors that need not be UTF-8.
   py::class_<sim::Report>(module, "Report")
+      .def_static("of_internal_error",
+                  [](const std::string& error, std::string traceback) {
+                    sim::Report report{.findings = {sim::internal_error(error)}};
+                    report.findings.front().traceback = std::move(traceback);
+                    return report;
+                  })
       .def_readwrite("interrupted", &sim::Report::interrupted)
+      .def_readwrite("lost_output", &sim::Report::lost_output)
+      .def("check_coverage", &sim::check_coverage)
+      .def("keep_warnings_of", &sim::Report::keep_warnings_of)
       .def_property_readonly(
           "first_finding",
           [](const sim::Report& report) {
@@ -136,6 +175,13 @@ PYBIND11_MODULE(_core, module) {
       .def_property_readonly("address", &sim::JobServer::address)
       .def_property_readonly("verdict_fd", &sim::JobServer::verdict_fd)
       .def("has_verdict", &sim::JobServer::has_verdict, WithoutGil())
+      .def("has_exiting_ranks", &sim::JobServer::has_exiting_ranks, WithoutGil())
+      .def(
+          "rank_vanished",
+          [](sim::JobServer& server, int seat) {
+            server.rank_exited(seat, {sim::Exit::Cause::vanished});
+          },
+          WithoutGil())
       .def("start", &sim::JobServer::start)
       .def("stop", &sim::JobServer::stop, WithoutGil())
       .def("report", &sim::JobServer::report, WithoutGil())

@@ -331,9 +331,9 @@ void Context::hold(Lock& lock, std::vector<Ticket> tickets, Hold reason, SiteId 
   } catch (...) {
     // Even a withdrawn wait is answered, and its news must not be lost.
     link_->post(Withdraw{id});
-    if (!reply) reply = link_->collect(id);
+    while (!reply) reply = link_->collect(id);
     lock.lock();
-    if (reply) absorb(*reply);
+    absorb(*reply);
     throw;
   }
   lock.lock();

@@ -44,7 +44,8 @@ bool can_go_on_after(FindingKind kind) {
   using enum FindingKind;
   constexpr std::array kFinal{
       collective_mismatch, deadlock,      unsupported_overlap, invalid_buffer,
-      duplicate_device,    out_of_memory, rank_failed,         stall};
+      duplicate_device,    out_of_memory, rank_failed,         stall,
+      internal_error};
   return std::ranges::count(kFinal, kind) == 0;
 }
 

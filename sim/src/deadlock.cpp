@@ -6,7 +6,6 @@
 #include <set>
 
 #include "manyrank/sim/explanation.h"
-#include "wait_graph.h"
 
 namespace manyrank::sim {
 namespace {
@@ -115,8 +114,8 @@ bool owner_is_stuck(const Engine& engine, const WaitGraph& graph) {
 
 }  // namespace
 
-std::optional<Finding> find_deadlock(const Engine& engine, bool trust_bystanders) {
-  const WaitGraph graph(engine, {.bystanders_act = trust_bystanders});
+std::optional<Finding> find_deadlock(const Engine& engine, WaitGraph::Assumptions assumptions) {
+  const WaitGraph graph(engine, assumptions);
   if (!owner_is_stuck(engine, graph)) return std::nullopt;
   if (auto mismatch = engine.fabric().diagnose(engine)) return mismatch;
 
@@ -131,7 +130,8 @@ std::optional<Finding> find_deadlock(const Engine& engine, bool trust_bystanders
         "Make every rank of the group reach this call: look for a branch on the rank, or a loop "
         "whose length differs.");
   }
-  const WaitGraph on_gpu(engine, {.bystanders_act = trust_bystanders, .tensor_ops_queue = true});
+  assumptions.tensor_ops_queue = true;
+  const WaitGraph on_gpu(engine, assumptions);
   if (!on_gpu.anything_stuck() && engine.is_on_gpu()) {
     return scene.explanation.finish(
         FindingKind::unsupported_overlap,

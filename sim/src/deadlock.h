@@ -3,11 +3,12 @@
 #include <optional>
 
 #include "manyrank/sim/engine.h"
+#include "wait_graph.h"
 
 namespace manyrank::sim {
 
 // The finding for a job in which some rank provably waits forever, if this is one.
-std::optional<Finding> find_deadlock(const Engine& engine, bool trust_bystanders);
+std::optional<Finding> find_deadlock(const Engine& engine, WaitGraph::Assumptions assumptions);
 
 // The watchdog's finding. Nothing if no transfer is unfinished: then the ranks merely compute.
 std::optional<Finding> describe_stall(const Engine& engine, double seconds, bool even_if_idle);

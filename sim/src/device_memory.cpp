@@ -60,9 +60,13 @@ void DeviceMemory::charge(std::byte* block, int device) {
   Block& entry = blocks_.at(block);
   const Block charged{entry.requested, device};
   const std::size_t size = Heap::rounded(entry.requested);
-  if (size > available(device) || stats(device).bytes.current + size > limits_.at(device)) {
-    refuse(device, entry.requested);
-  }
+  if (stats(device).bytes.current + size > limits_.at(device)) refuse(device, entry.requested);
+  // Another process may be charging the same device.
+  std::atomic<std::int64_t>& used = node_[physical(device)];
+  std::int64_t before = used;
+  do {
+    if (before + size > capacity_) refuse(device, entry.requested);
+  } while (!used.compare_exchange_weak(before, before + static_cast<std::int64_t>(size)));
   count(charged, +1);
   entry = charged;
 }
@@ -96,7 +100,7 @@ std::uint64_t DeviceMemory::available(int device) const {
 
 void DeviceMemory::count(const Block& block, int sign) {
   const auto bytes = sign * static_cast<std::int64_t>(Heap::rounded(block.requested));
-  node_[physical(block.device)] += bytes;
+  if (sign < 0) node_[physical(block.device)] += bytes;  // charge() has added them
   if (!own_.empty()) own_[physical(block.device)] += bytes;
   MemoryStats& device = stats_[block.device];
   device.blocks.change(sign);

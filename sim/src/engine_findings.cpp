@@ -103,6 +103,14 @@ void Engine::decide() {
   if (const auto& cause = checks_->faults.cause(); cause && may_follow && !is_concluded_) {
     findings.insert(findings.begin(), Docket::finding_of(*cause));
   }
+  end_with(std::move(findings));
+}
+
+void Engine::give_up(const std::exception& error) {
+  if (!aborted()) end_with({internal_error(fmt::format("the engine failed: {}", error.what()))});
+}
+
+void Engine::end_with(std::vector<Finding> findings) {
   report_.findings = std::move(findings);
   for (std::size_t id = 0; id < contexts_.size(); ++id) refresh(static_cast<ContextId>(id));
 }
@@ -111,11 +119,17 @@ void Engine::look_for_deadlock(bool trust_bystanders) {
   if (aborted() || has_suspects()) return decide();
   // A launcher gets time to end the survivors of a fault, and to start them again.
   if (trust_bystanders && admits_newcomers() && checks_->faults.cause()) return;
-  if (auto finding = find_deadlock(*this, trust_bystanders)) report(*finding);
+  if (auto finding = find_deadlock(*this, {.bystanders_act = trust_bystanders})) report(*finding);
   decide();
 }
 
 void Engine::settle() { look_for_deadlock(/*trust_bystanders=*/false); }
+
+void Engine::settle(const std::set<ContextId>& active) {
+  if (aborted() || has_suspects()) return;
+  if (auto finding = find_deadlock(*this, {.active = &active})) report(*finding);
+  decide();
+}
 
 void Engine::declare_stall(double seconds, bool even_if_idle) {
   if (aborted()) return;
@@ -130,6 +144,10 @@ void Engine::add_stacks(std::string stacks) {
 void Engine::conclude() {
   settle();
   is_concluded_ = true;
+  for (const ContextState& context : contexts_) {
+    if (context.rank >= 0 && !context.finished && !context.excused)
+      report_.unfinished_ranks.insert(context.rank);
+  }
   for (auto& [key, remarks] : std::exchange(checks_->overflows, {})) {
     for (auto& [context, remark] : remarks)
       checks_->docket.weigh(std::move(remark), Severity::warning);
@@ -188,7 +206,6 @@ void Engine::apply(ContextId id, Flag request) {
 }
 
 void Engine::apply(ContextId id, const DeclareGroup& request) {
-  if (checks_->faults.cause()) return;  // the survivors may regroup as they like
   if (state(id).excused) return;
   weigh_groups(checks_->groups.declare(id, request, site(id, request.site)));
 }
@@ -221,6 +238,8 @@ void Engine::apply(ContextId id, Tempt request) {
   if (!checks_->faults.strike(request.fault, site(id, request.site))) return;
   context.struck = true;
   context.excused |= request.fault.kind == Fault::Kind::kill;
+  if (request.fault.kind == Fault::Kind::kill) report_.killed_ranks.insert(context.rank);
+  if (request.fault.kind != Fault::Kind::oom) checks_->groups.note_fault(id);
   report_.notices.insert(request.fault.describe());
 }
 
@@ -248,8 +267,14 @@ bool Engine::leave_to_launcher(ContextId id, const Remark& failure) {
 }
 
 void Engine::apply(ContextId id, Fail request) {
+  if (aborted()) return;
+  if (request.kind == FindingKind::internal_error) {
+    Finding finding = internal_error(request.error);
+    finding.traceback = std::move(request.traceback);
+    return end_with({std::move(finding)});
+  }
   const int rank = request.rank >= 0 ? request.rank : state(id).rank;
-  if (aborted() || rank < 0 || is_excused(id)) return;
+  if (rank < 0 || is_excused(id)) return;
   Remark remark = exception_remark(rank, std::move(request));
   if (leave_to_launcher(id, remark)) return;
   state(id).halted = true;
@@ -264,8 +289,7 @@ void Engine::apply(ContextId id, Exit request) {
   if (!context.seated) checks_->devices.forget(id);
   if (context.rank < 0) return;
   if (request.cause == Exit::Cause::status && request.number == 0) {
-    if (!context.halted && !context.excused && !checks_->faults.cause())
-      weigh_groups(checks_->groups.leave(id));
+    if (!context.halted && !context.excused) weigh_groups(checks_->groups.leave(id));
     return;
   }
   context.excused = is_excused(id);

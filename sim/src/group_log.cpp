@@ -15,6 +15,10 @@ void GroupLog::enrol(ContextId context, const Identify& self) {
   world.ranks[context] = self.rank;
 }
 
+void GroupLog::note_fault(ContextId context) {
+  for (auto& [name, world] : worlds_) world.has_fault |= world.ranks.contains(context);
+}
+
 std::vector<Remark> GroupLog::declare(ContextId context, const DeclareGroup& request, Site site) {
   enrol(context, request.self);
   World& world = worlds_[request.self.world];
@@ -74,7 +78,7 @@ std::optional<Remark> GroupLog::compare(const World& world, int number,
                                : fmt::format("new_group({})", claim.members)});
   }
   for (const int rank : world.finished) {
-    if (claims.contains(rank) || !first.needs_outsiders) continue;
+    if (claims.contains(rank) || !first.needs_outsiders || world.has_fault) continue;
     differ = true;
     remark.rows.push_back({rank, {}, "finished without it"});
   }

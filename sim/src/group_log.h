@@ -14,6 +14,9 @@ namespace manyrank::sim {
 class GroupLog {
  public:
   void enrol(ContextId context, const Identify& self);
+  // A fault has struck the context. From now on, ranks of its worlds may end without a group that
+  // the survivors create.
+  void note_fault(ContextId context);
   // Both return the groups on which all ranks have now spoken, and disagree.
   std::vector<Remark> declare(ContextId context, const DeclareGroup& request, Site site);
   std::vector<Remark> leave(ContextId context);
@@ -32,6 +35,7 @@ class GroupLog {
     std::map<int, std::map<int, Claim>> open;  // by the group's number, then by rank
     std::map<ContextId, int> ranks;
     std::set<int> finished;
+    bool has_fault = false;
   };
 
   static std::vector<Remark> review(World& world, bool partial);

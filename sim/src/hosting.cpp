@@ -6,6 +6,7 @@
 #include <iostream>
 #include <utility>
 
+#include "manyrank/sim/coverage.h"
 #include "manyrank/sim/os.h"
 
 namespace manyrank::sim {
@@ -15,6 +16,7 @@ struct Hosted {
   JobServer server;
   std::string report_path;
   Controls controls;
+  int devices;
   pid_t host;
   std::time_t start = std::time(nullptr);
 };
@@ -31,8 +33,11 @@ std::string host_until_exit(const ServerOptions& options, std::unique_ptr<Fabric
     throw std::invalid_argument(
         "MANYRANK_SERIAL needs ranks that manyrank starts: use `manyrank run`");
   }
-  hosted =
-      new Hosted{{options, std::move(fabric)}, std::move(report_path), options.controls, getpid()};
+  hosted = new Hosted{{options, std::move(fabric)},
+                      std::move(report_path),
+                      options.controls,
+                      options.topology.devices(),
+                      getpid()};
   hosted->server.start();
   return hosted->server.address();
 }
@@ -41,6 +46,7 @@ void finish_hosting(int status) {
   if (hosted == nullptr || hosted->host != getpid()) return;
   Hosted& job = *std::exchange(hosted, nullptr);
   Report report = job.server.stop();
+  if (status == 0) check_coverage(report, job.devices, job.controls);
   int final_status = report.exit_status();
   if (status != 0 && report.findings.empty()) {
     report.findings.push_back(

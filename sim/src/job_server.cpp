@@ -40,8 +40,10 @@ class JobServer::Impl {
     ring(stop_in_);
     thread_.join();
     const std::lock_guard lock(mutex_);
-    for (Peer& peer : peers_) read(peer);
-    engine_.conclude();
+    guarded([&] {
+      for (Peer& peer : peers_) read(peer);
+      engine_.conclude();
+    });
     peers_.clear();
     listener_ = {};
   }
@@ -49,10 +51,12 @@ class JobServer::Impl {
   void rank_exited(int seat, Exit exit) {
     const std::lock_guard lock(mutex_);
     const auto id = static_cast<ContextId>(seat);
-    for (Peer& peer : peers_) {
-      if (peer.context == id) read(peer);
-    }
-    handle(id, exit);
+    guarded([&] {
+      for (Peer& peer : peers_) {
+        if (peer.context == id) read(peer);
+      }
+      handle(id, exit);
+    });
     deliver();
   }
 
@@ -68,6 +72,13 @@ class JobServer::Impl {
     return engine_.aborted();
   }
 
+  [[nodiscard]] bool has_exiting_ranks() {
+    const std::lock_guard lock(mutex_);
+    return std::ranges::any_of(peers_, [&](const Peer& peer) {
+      return peer.is_exiting && !peer.gone && !engine_.context(peer.context.value()).finished;
+    });
+  }
+
   [[nodiscard]] const std::string& address() const { return address_; }
   [[nodiscard]] int verdict_fd() const { return verdict_out_.get(); }
 
@@ -78,7 +89,17 @@ class JobServer::Impl {
     std::shared_ptr<RemoteSpace> space;
     int node = 0;
     bool gone = false;
+    bool is_exiting = false;
   };
+
+  template <typename Step>
+  void guarded(const Step& step) {
+    try {
+      step();
+    } catch (const std::exception& error) {
+      engine_.give_up(error);
+    }
+  }
 
   static void ring(const os::Fd& bell) { os::send(bell, Bytes(1)); }
 
@@ -91,7 +112,7 @@ class JobServer::Impl {
       const std::vector<std::size_t> readable = os::wait_readable(fds, kTickMilliseconds);
       if (!readable.empty() && readable.front() == 0) return;
       const std::lock_guard lock(mutex_);
-      try {
+      guarded([&] {
         for (const std::size_t index : readable) {
           if (index == 1) {
             if (os::Fd socket = os::accept_local(listener_)) {
@@ -102,12 +123,7 @@ class JobServer::Impl {
           }
         }
         watchdog_.check(engine_);
-      } catch (const std::exception& error) {
-        engine_.report(
-            Finding{.kind = FindingKind::rank_failed,
-                    .message = std::string("manyrank's engine failed: ") + error.what()});
-        engine_.decide();
-      }
+      });
       deliver();
       std::erase_if(peers_, [](const Peer& peer) { return peer.gone; });
       fds.resize(2);
@@ -124,7 +140,10 @@ class JobServer::Impl {
     peer.gone |= !open;
     if (!peer.context) return;
     const ContextId id = *peer.context;
-    while (auto request = peer.channel.next<Request>()) handle(id, std::move(*request));
+    while (auto request = peer.channel.next<Request>()) {
+      peer.is_exiting |= std::holds_alternative<BeginExit>(*request);
+      handle(id, std::move(*request));
+    }
     if (!peer.gone) return;
 
     const std::size_t devices = options_.topology.devices_per_node;
@@ -162,9 +181,9 @@ class JobServer::Impl {
 
   void deliver() {
     for (const auto& [context, reply] : engine_.take_replies()) {
-      if (!reply.abort_reason.empty() && !options_.release_ranks) continue;
+      const bool is_released = reply.abort_reason.empty() || options_.release_ranks;
       for (Peer& peer : peers_) {
-        if (peer.context == context) peer.channel.send(reply);
+        if (peer.context == context && (is_released || peer.is_exiting)) peer.channel.send(reply);
       }
     }
     if (engine_.aborted() && !std::exchange(announced_, true)) ring(verdict_in_);
@@ -204,6 +223,7 @@ Report JobServer::stop() {
 const std::string& JobServer::address() const { return impl_->address(); }
 int JobServer::verdict_fd() const { return impl_->verdict_fd(); }
 bool JobServer::has_verdict() const { return impl_->has_verdict(); }
+bool JobServer::has_exiting_ranks() const { return impl_->has_exiting_ranks(); }
 Report JobServer::report() const { return impl_->report(); }
 void JobServer::rank_exited(int seat, Exit exit) { impl_->rank_exited(seat, exit); }
 

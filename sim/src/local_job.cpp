@@ -112,8 +112,12 @@ class LocalJob::Impl {
     {
       const std::lock_guard lock(mutex_);
       watchdog_.hear(engine_, static_cast<ContextId>(rank), request);
-      engine_.handle(static_cast<ContextId>(rank), std::move(request));
-      if (polls || engine_.has_suspects()) watchdog_.check(engine_);
+      try {
+        engine_.handle(static_cast<ContextId>(rank), std::move(request));
+        if (polls || engine_.has_suspects()) watchdog_.check(engine_);
+      } catch (const std::exception& error) {
+        engine_.give_up(error);
+      }
       deliver();
     }
     if (polls) mailboxes_[rank].doorbell->give_way();
@@ -212,6 +216,8 @@ bool run_rank(Context& context, int rank, const RankBody& body) {
     return true;
   } catch (const OutOfMemory& error) {
     context.post(Fail{.kind = FindingKind::out_of_memory, .error = error.what()});
+  } catch (const InternalError& error) {
+    context.post(Fail{.kind = FindingKind::internal_error, .error = error.what()});
   } catch (const std::exception& error) {
     context.post(Fail{.error = error.what()});
   } catch (...) {

@@ -2,7 +2,6 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <link.h>
-#include <nss.h>
 #include <poll.h>
 #include <pthread.h>
 #include <spawn.h>
@@ -236,6 +235,13 @@ std::pair<std::string, std::uint64_t> locate_code(const void* code) {
           reinterpret_cast<std::uintptr_t>(code) - binary->l_addr};
 }
 
+std::vector<std::string> command_line() {
+  std::vector<std::string> words;
+  std::ifstream file("/proc/self/cmdline");
+  for (std::string word; std::getline(file, word, '\0');) words.push_back(word);
+  return words;
+}
+
 std::string output_of(const std::vector<std::string>& command) {
   std::vector<char*> words;
   words.reserve(command.size() + 1);
@@ -288,15 +294,6 @@ std::string signal_name(int signal) {
 void adopt_orphans() { checked(prctl(PR_SET_CHILD_SUBREAPER, 1), "prctl"); }
 
 void signal_when_orphaned(int signal) { checked(prctl(PR_SET_PDEATHSIG, signal), "prctl"); }
-
-void resolve_names_locally(bool on) {
-  std::string services = on ? "files" : "files dns";
-  std::ifstream configuration("/etc/nsswitch.conf");
-  for (std::string line; !on && std::getline(configuration, line);) {
-    if (line.starts_with("hosts:")) services = line.substr(6, line.find('#') - 6);
-  }
-  __nss_configure_lookup("hosts", services.c_str());
-}
 
 void remove_openmp_leftovers(std::time_t since) {
   constexpr std::string_view kPrefix = "__KMP_REGISTERED_LIB_";

@@ -18,12 +18,13 @@ namespace {
 
 constexpr int kReportFormat = 1;
 
-constexpr std::array<std::string_view, 18> kKindNames{
+constexpr std::array<std::string_view, 21> kKindNames{
     "collective-mismatch", "p2p-mismatch",   "group-mismatch",     "deadlock",
     "unsupported-overlap", "invalid-buffer", "duplicate-device",   "out-of-memory",
     "rank-failed",         "stall",          "replica-divergence", "parity-mismatch",
     "not-comparable",      "stream-race",    "use-after-free",     "order-hazard",
-    "foreign-device",      "overflow"};
+    "foreign-device",      "overflow",       "nothing-checked",    "invalid-call",
+    "internal-error"};
 
 nlohmann::ordered_json to_json(const Finding& finding, std::string_view severity) {
   auto sites = nlohmann::ordered_json::array();
@@ -56,6 +57,31 @@ std::string to_text(const Finding& finding) {
   return fmt::format("{}: {}", name_of(finding.kind), finding.message);
 }
 
+Finding internal_error(std::string_view error) {
+  return {.kind = FindingKind::internal_error,
+          .message = fmt::format(
+              "{}\n  manyrank itself failed, so this run says nothing about your program. Unless "
+              "the cause above is yours to mend, report it as a bug, with this text, the command "
+              "and the output of `manyrank doctor`.",
+              error)};
+}
+
+void Report::keep_warnings_of(const Report& earlier, std::uint64_t earlier_seed) {
+  silenced.insert(earlier.silenced.begin(), earlier.silenced.end());
+  for (const Finding& warning : earlier.warnings) {
+    const auto is_same = [&](const Finding& own) {
+      return own.kind == warning.kind && own.sites == warning.sites;
+    };
+    if (std::ranges::any_of(warnings, is_same)) continue;
+    warnings.push_back(warning);
+    // A warning that is carried over several seeds names only the one that showed it.
+    constexpr std::string_view kSeen = "\n  It was seen with seed ";
+    if (warning.message.find(kSeen) == std::string::npos) {
+      warnings.back().message += fmt::format("{}{}.", kSeen, earlier_seed);
+    }
+  }
+}
+
 int Report::exit_status() const {
   if (findings.empty()) return 0;
   const FindingKind cause = findings.front().kind;
@@ -74,6 +100,7 @@ std::string Report::to_json() const {
                               {"notices", notices},
                               {"interrupted", interrupted}};
   if (!silenced.empty()) json["silenced"] = silenced;
+  if (!killed_ranks.empty()) json["killed_ranks"] = killed_ranks;
   for (const Section& section : sections)
     json[section.key] = nlohmann::ordered_json::parse(section.json);
   return json.dump(2, ' ', false, nlohmann::ordered_json::error_handler_t::replace) + "\n";

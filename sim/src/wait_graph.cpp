@@ -29,6 +29,7 @@ bool WaitGraph::host_is_free(ContextId id) const {
   const ContextState& context = engine_.context(id);
   if (context.finished) return false;
   if (context.has_free_thread()) return true;
+  if (assumptions_.active != nullptr && assumptions_.active->contains(id)) return true;
   return std::ranges::any_of(context.waits, [&](const Await& wait) {
     return (wait.bystanders && assumptions_.bystanders_act) ||
            (wait.hold == Hold::tensor_op && assumptions_.tensor_ops_queue) ||

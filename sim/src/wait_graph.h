@@ -19,6 +19,7 @@ class WaitGraph {
   struct Assumptions {
     bool bystanders_act = false;    // threads that have not used a device yet will do so
     bool tensor_ops_queue = false;  // a held tensor op lets its host go on, as on a real GPU
+    const std::set<ContextId>* active = nullptr;  // contexts that go on, whatever they wait for
   };
 
   WaitGraph(const Engine& engine, Assumptions assumptions);

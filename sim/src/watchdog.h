@@ -1,7 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <map>
+#include <set>
+#include <vector>
 
 #include "manyrank/sim/engine.h"
 #include "manyrank/sim/os.h"
@@ -13,6 +16,8 @@ namespace manyrank::sim {
 class Watchdog {
  public:
   static constexpr double kSettleSeconds = 5;
+  // A look for deadlocks costs more with each context, so large jobs that are busy get fewer.
+  static constexpr double kSecondsPerContext = 0.01;
   // What the other ranks get to reach an error that one has made.
   static constexpr double kGatherSeconds = 2;
   // In a serial job, a rank that has hardly used the CPU for this long is taken to be waiting.
@@ -34,7 +39,7 @@ class Watchdog {
     return wait != nullptr ? !wait->tickets.empty() : !std::holds_alternative<AddSpans>(request);
   }
 
-  void start() { last_progress_ = os::coarse_seconds(); }
+  void start() { last_progress_ = last_look_ = os::coarse_seconds(); }
 
   // Call before the engine gets the request.
   void hear(const Engine& engine, ContextId id, const Request& request) {
@@ -44,6 +49,9 @@ class Watchdog {
     if (!is_progress(request)) return;
     last_progress_ = os::coarse_seconds();
     settled_ = false;
+    const auto index = static_cast<std::size_t>(id);
+    if (index >= is_active_.size()) is_active_.resize(index + 1);
+    is_active_[index] = true;
   }
 
   void check(Engine& engine) {
@@ -51,11 +59,12 @@ class Watchdog {
     if (engine.aborted()) return;
     if (!engine.has_suspects() || engine.is_paused()) last_innocent_ = now;
     if (engine.is_paused()) {
-      last_progress_ = now;
+      last_progress_ = last_look_ = now;
       return;
     }
     if (now - last_innocent_ >= kGatherSeconds) engine.decide();
     watch_turn(engine, now);
+    look_at_quiet_contexts(engine, now);
     const double quiet = now - last_progress_;
     const bool stalled = stall_seconds_ > 0 && quiet >= stall_seconds_;
     if ((stalled || quiet >= kSettleSeconds) && !std::exchange(settled_, true)) engine.settle();
@@ -66,6 +75,23 @@ class Watchdog {
   }
 
  private:
+  // Some ranks may be deadlocked while others keep the job from ever being quiet.
+  void look_at_quiet_contexts(Engine& engine, double now) {
+    const double interval = kSecondsPerContext * static_cast<double>(engine.context_count());
+    if (now - last_look_ < std::max(kSettleSeconds, interval)) return;
+    last_look_ = now;
+    std::set<ContextId> active;
+    bool is_one_held = false;
+    for (std::size_t index = 0; index < is_active_.size(); ++index) {
+      const auto id = static_cast<ContextId>(index);
+      if (is_active_[index]) active.insert(id);
+      is_one_held |=
+          !is_active_[index] && !engine.context(id).running && engine.context(id).rank >= 0;
+    }
+    is_active_.assign(is_active_.size(), false);
+    if (is_one_held && !active.empty()) engine.settle(active);
+  }
+
   void watch_turn(Engine& engine, double now) {
     const std::optional<ContextId> turn = engine.turn();
     if (!turn || !offers_.contains(*turn) || (idle_ && now - idle_->first < kIdleSeconds)) return;
@@ -94,6 +120,8 @@ class Watchdog {
   double last_innocent_ = os::coarse_seconds();
   std::optional<std::pair<double, double>> idle_;  // since when, and the CPU time then
   bool settled_ = false;
+  double last_look_ = os::coarse_seconds();
+  std::vector<bool> is_active_;  // by context, since the last look
 };
 
 }  // namespace manyrank::sim

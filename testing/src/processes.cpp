@@ -58,8 +58,12 @@ sim::Report run_processes(const sim::ServerOptions& options, const Life& live) {
     std::erase_if(children, [&](const auto& entry) {
       int status = 0;
       if (now > deadline) kill(entry.first, SIGKILL);
-      if (waitpid(entry.first, &status, WNOHANG) == 0) return false;
-      if (now <= deadline) server.rank_exited(entry.second, exit_of(status));
+      const pid_t ended = waitpid(entry.first, &status, WNOHANG);
+      if (ended == 0) return false;
+      // The status is lost if the program ignores SIGCHLD, or has reaped the child itself. A rank
+      // that ended in order has told the engine so.
+      const sim::Exit exit = ended < 0 ? sim::Exit{sim::Exit::Cause::vanished} : exit_of(status);
+      if (now <= deadline) server.rank_exited(entry.second, exit);
       return true;
     });
   }

@@ -1,6 +1,7 @@
 #include "manyrank/run.h"
 
 #include "hosts.h"
+#include "manyrank/dropin/invalid_calls.h"
 #include "manyrank/dropin/session.h"
 #include "manyrank/fakecomm/network.h"
 
@@ -21,6 +22,7 @@ Report run(const Options& options, const std::function<void(Rank&)>& body) {
       Rank rank(session, index, ranks, {"manyrank world "});
       body(rank);
     });
+    dropin::report_open_group(caller);
     session.context().post(sim::Exit{.number = passed ? 0 : 1});
     dropin::Caller::exchange(outer);
     return passed;

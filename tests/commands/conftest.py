@@ -54,6 +54,12 @@ class Outcome:
         assert self.report["findings"] == []
         return self
 
+    def unchecked(self):
+        """The only finding must be the warning that no call was checked."""
+        found = [(one["kind"], one["severity"]) for one in self.report["findings"]]
+        assert (self.status, found) == (0, [("nothing-checked", "warning")]), self.err
+        return self
+
 
 class Shell:
     """Runs commands in a temporary folder, and knows their descendants by a mark."""

@@ -1,8 +1,12 @@
 """The build on first use, with a stand-in compiler that only leaves a trace."""
 
+import os
 import re
+from pathlib import Path
 
 import pytest
+
+from manyrank import extension
 
 BUILD = "from manyrank import extension; print(extension.ensure_built())"
 COMPILER = """#!/bin/sh
@@ -30,6 +34,37 @@ def test_concurrent_starts_build_once(shell, variables):
     assert sum("compiling for torch" in outcome.err for outcome in outcomes) == 1
     assert (shell.folder / "cache.log").read_text().count("-shared") == 1
     assert shell.call("python", "-c", BUILD, **variables).err == ""
+
+
+def test_a_damaged_build_is_named_and_rebuilt(shell, variables):
+    binary = Path(shell.call("python", "-c", BUILD, **variables).out.strip())
+    whole = binary.read_bytes()
+    binary.write_bytes(b"cut off")
+    doctor = shell.call("manyrank", "doctor", **variables)
+    assert doctor.status == 1
+    assert re.search(r"^cached build +MISSING +\S+ is damaged", doctor.out, re.MULTILINE)
+    assert "is damaged" in shell.call("python", "-c", BUILD, **variables).err
+    assert binary.read_bytes() == whole
+
+
+def test_each_compiler_has_its_own_build_and_none_is_needed_to_use_one(shell, variables):
+    def build(compiler):
+        return shell.call("python", "-c", BUILD, **variables | {"CXX": compiler}).out
+
+    first = build(variables["CXX"])
+    assert build("no-such-compiler") == first
+    assert build(variables["CXX"] + " -march=native") not in (first, "")
+
+
+def test_another_users_build_is_not_loaded(monkeypatch, tmp_path):
+    binary = tmp_path / "manyrank_torch.so"
+    binary.touch()
+    if os.geteuid() == 0:
+        os.chown(binary, 1234, -1)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    with pytest.raises(extension.BuildError, match="belongs to another user"):
+        extension.is_whole(binary)
 
 
 @pytest.mark.parametrize(

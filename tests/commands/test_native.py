@@ -97,6 +97,36 @@ def test_a_static_runtime_is_refused_with_the_cure(shell, tmp_path):
     assert "-cudart shared" in outcome.err
 
 
+def test_a_script_starts_a_program_of_the_systems_compiler(shell, tmp_path):
+    """The stand-ins may need a newer C++ library. It never comes before the user's own folders."""
+    source = tmp_path / "count.cpp"
+    source.write_text(
+        "#include <cuda_runtime.h>\n#include <iostream>\n"
+        "int main() { int count = 0; cudaGetDeviceCount(&count); std::cout << count << ' '; }"
+    )
+    compiler = shutil.which("c++", path=os.defpath) or "c++"
+    compile_to(tmp_path, source, "-Wl,--allow-shlib-undefined", compiler=compiler)
+    words = ["manyrank", "exec", "--devices", 3, "sh", "-c", "./count; echo $LD_LIBRARY_PATH"]
+    count, path = shell.call(*words, LD_LIBRARY_PATH="/own").unchecked().out.split()
+    first, second, *_ = path.split(":")
+    assert (count, second) == ("3", "/own")
+    assert not list(Path(first).glob("libstdc++*"))
+
+
+@pytest.mark.parametrize(("fault", "mark"), [("root", "rejected"), ("open", "never ended")])
+def test_ignored_errors_are_findings(shell, tmp_path, fault, mark):
+    source = PROGRAM.with_name("careless.cpp")
+    words = ["manyrank", "exec", "--devices", 2, compile_to(tmp_path, source), fault]
+    lines = source.read_text().splitlines()
+    line = next(number for number, text in enumerate(lines, 1) if text.endswith(f"// {mark}"))
+    warned = shell.call(*words)
+    (warning,) = warned.report["findings"]
+    assert (warned.status, warning["kind"], warning["severity"]) == (0, "invalid-call", "warning")
+    assert {(site["file"], site["line"]) for site in warning["sites"]} == {(str(source), line)}
+    ranks = [0, 1] if fault == "root" else [1]
+    shell.call(*words, MANYRANK_FATAL="warnings").finding("invalid-call", ranks)
+
+
 def exported(library):
     listing = subprocess.check_output(["nm", "-D", "--defined-only", library], text=True)
     return set(re.findall(r" T (?!manyrank_)(\w+)", listing))

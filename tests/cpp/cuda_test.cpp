@@ -1,3 +1,5 @@
+#include <array>
+
 #include "manyrank/gtest.h"
 
 namespace manyrank {
@@ -98,6 +100,34 @@ MANYRANK_TEST(Cuda, ANonBlockingStreamRunsBesideTheDefaultOne, 2) {
 }
 MANYRANK_TEST_FINDS(Cuda, ABlockingStreamTakesTurnsWithIt, deadlock, 2) {
   cross(rank, cudaStreamDefault);
+}
+
+// Device 1 fills a block, device 0 copies it, and then a new stream of device 1 overwrites it.
+void copy_from_peer(const std::function<void(void* to, const void* from)>& copy) {
+  std::array<void*, 2> blocks{};
+  for (const int device : {0, 1}) {
+    cudaSetDevice(device);
+    cudaMalloc(&blocks.at(device), 1);
+  }
+  cudaMemset(blocks[1], 7, 1);
+  cudaSetDevice(0);
+  copy(blocks[0], blocks[1]);
+  cudaSetDevice(1);
+  cudaStream_t later = nullptr;
+  cudaStreamCreateWithFlags(&later, cudaStreamNonBlocking);
+  cudaMemsetAsync(blocks[1], 0, 1, later);
+  char copied = 0;
+  cudaMemcpy(&copied, blocks[0], 1, cudaMemcpyDeviceToHost);
+  EXPECT_EQ(copied, 7);
+}
+
+MANYRANK_TEST(Cuda, ASynchronousCopyBetweenDevicesOrdersBoth, 2) {
+  copy_from_peer([](void* to, const void* from) { cudaMemcpyPeer(to, 0, from, 1, 1); });
+  copy_from_peer([](void* to, const void* from) { cudaMemcpy(to, from, 1, cudaMemcpyDefault); });
+}
+MANYRANK_TEST_FINDS(Cuda, AnAsynchronousOneDoesNot, stream_race, 2) {
+  copy_from_peer(
+      [](void* to, const void* from) { cudaMemcpyPeerAsync(to, 0, from, 1, 1, nullptr); });
 }
 
 extern "C" cudaError_t cudaLaunchKernel();

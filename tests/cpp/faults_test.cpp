@@ -129,6 +129,15 @@ TEST(Serial, ExploringFindsAMissingBarrierAndNamesItsSeed) {
   }
 }
 
+TEST(Serial, ExploringKeepsTheWarningsOfEverySeed) {
+  int runs = 0;
+  const Report report = run({.ranks = 1, .explore = 4}, [&](Rank& /*rank*/) {
+    if (++runs == 2) cudaSetDevice(7);
+  });
+  ASSERT_EQ(report.warnings.size(), 1);
+  EXPECT_TRUE(report.warnings[0].message.ends_with("line.\n  It was seen with seed 1."));
+}
+
 TEST(Stalls, ShowTheStackOfARankThatIsElsewhere) {
   for (const Host host : {Host::threads, Host::processes}) {
     const int line = __LINE__ + 2;

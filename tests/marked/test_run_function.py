@@ -169,6 +169,28 @@ def test_exploring_finds_a_missing_barrier_and_its_seed_repeats_it(tmp_path, thr
             manyrank.run(body, serial=True, seed=seed, **options)
 
 
+def test_exploring_keeps_the_warnings_of_every_seed():
+    def body(rank):
+        size = 3e38 if os.environ["MANYRANK_SEED"] == "1" else 1.0
+        dist.all_reduce(torch.full((1,), size, device="cuda"))
+
+    with pytest.warns(manyrank.FindingWarning, match=r"(?s)^overflow.*seen with seed 1\."):
+        manyrank.run(body, ranks=2, explore=3)
+
+
+def test_groups_are_still_compared_after_a_fault():
+    def body(rank):
+        everyone = dist.new_group()
+        with pytest.raises(dist.DistBackendError, match="remote process exited"):
+            total(group=everyone)
+        dist.distributed_c10d._abort_process_group(everyone)
+        dist.new_group([rank])
+
+    with pytest.raises(manyrank.FindingError, match=r"^group-mismatch") as caught:
+        manyrank.run(body, ranks=3, faults="kill:rank=2:at=1")
+    assert (caught.value.ranks, caught.value.report["killed_ranks"]) == ([0, 1], [2])
+
+
 def test_a_serial_rank_that_waits_outside_nccl_lets_the_others_run():
     def body(rank):
         store = dist.distributed_c10d._get_default_store()

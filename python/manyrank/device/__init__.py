@@ -35,7 +35,14 @@ def install(module: ModuleType, job: JobAddress) -> None:
     """For good. Runs no op and opens no connection, so ranks can still be forked afterwards."""
     global _native
     _native = module
-    from manyrank.device import debugger, distributed, failures, one_card
+    from manyrank.device import (
+        debugger,
+        distributed,
+        failures,
+        idle_threads,
+        one_card,
+        rank_children,
+    )
 
     kinds = module.Hardware
     on_card = kinds.played_card if card.is_played() else kinds.real_card
@@ -51,6 +58,8 @@ def install(module: ModuleType, job: JobAddress) -> None:
     if not (job.on_gpu and ranks_connect):
         connect(job)
     failures.install(grade)
+    module.count_idle_threads_with(idle_threads.count)
+    rank_children.install()
     if STAND_INS not in sys.path:
         sys.path.insert(1, STAND_INS)
     if labels.HOST_VARIABLE in os.environ:

@@ -17,7 +17,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from manyrank import _core
 from manyrank.cluster import labels
-from manyrank.device import failures, native
+from manyrank.device import failures, native, rank_children
 
 NCCL_VERSION = (2, 27, 5)
 NCCL_TIMEOUT = timedelta(minutes=10)
@@ -52,6 +52,7 @@ class World:
     def join(cls, name: str, rank: int, size: int) -> None:
         cls.name = name
         native().identify(name, rank, size)
+        rank_children.note_world()
         failures.offer_stack_if_main()
 
 
@@ -167,18 +168,11 @@ def _accept_options_in_split_group() -> None:
 
 def keep_stores_off_name_servers() -> None:
     """TCPStore asks DNS for the name of ::ffff:127.0.0.1, which can take seconds for each rank."""
+    _core.keep_loopback_numeric("libtorch_cpu.so")
     create = dist.TCPStore.__init__
 
     def create_locally(self: Any, host_name: str, *args: Any, **options: Any) -> None:
-        host_name = labels.resolved(host_name)
-        if host_name not in ("127.0.0.1", "localhost"):
-            create(self, host_name, *args, **options)
-            return
-        _core.resolve_names_locally(True)
-        try:
-            create(self, host_name, *args, **options)
-        finally:
-            _core.resolve_names_locally(False)
+        create(self, labels.resolved(host_name), *args, **options)
 
     dist.TCPStore.__init__ = create_locally
 
@@ -242,7 +236,9 @@ def _watch_other_backends(bridges_gloo: bool) -> None:
 
     def register_backend(group: Any, device: torch.device, kind: Any, backend: Any = None) -> None:
         if isinstance(backend, dist.ProcessGroupGloo):
-            if not dist.is_initialized() and device.type == "cuda":
+            # A checkpoint writer has a Gloo world of its own, and is killed when it is done.
+            is_world = not dist.is_initialized() and device.type == "cuda"
+            if is_world and not rank_children.serves_a_rank():
                 World.join(uuid.uuid4().hex, backend.rank(), backend.size())
             ranks = list(backend.options.global_ranks_in_group or range(backend.size()))
             native().note_unchecked(native().group_title(ranks).replace("the", "the gloo", 1))

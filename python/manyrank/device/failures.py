@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 import torch
 
 import manyrank
-from manyrank import _core
+from manyrank import _core, internal_error
 from manyrank.cluster.variables import own_rank
 from manyrank.device import native
 
@@ -69,9 +69,8 @@ def is_users_file(file: str) -> bool:
 
 def offer_stack() -> None:
     """Lets the host ask for this process's stacks, which it shows for a stall."""
-    faulthandler.register(
-        native().STACK_SIGNAL, native().offer_stack(threading.main_thread().native_id)
-    )
+    # The main thread's id is its process's. Before 3.13, `native_id` is the parent's after a fork.
+    faulthandler.register(native().STACK_SIGNAL, native().offer_stack(os.getpid()))
 
 
 def offer_stack_if_main() -> None:
@@ -81,6 +80,9 @@ def offer_stack_if_main() -> None:
 
 def report(error: BaseException, with_traceback: bool = False) -> None:
     """Does nothing in a process that is no rank, or whose job is gone."""
+    if isinstance(error, _core.InternalError) or internal_error.is_own_bug(error):
+        internal_error.tell_job(error)
+        return
     file, line = _site_of(error)
     summary = f"{type(error).__name__}: {error}".strip().splitlines()[0]
     details = "".join(traceback.format_exception(error)) if with_traceback else ""
@@ -89,8 +91,9 @@ def report(error: BaseException, with_traceback: bool = False) -> None:
             if _claimant != os.getpid():
                 return
             native().identify("", int(own_rank() or ""), 0)
+        native().begin_exit()
         native().report_failure(
-            isinstance(error, torch.OutOfMemoryError),
+            "out-of-memory" if isinstance(error, torch.OutOfMemoryError) else "rank-failed",
             summary.encode(errors="replace"),
             file,
             line,

@@ -17,6 +17,8 @@ class Request:
     path: list[str]
     sources: dict[str, Any]  # of code that has no file, as linecache keeps it
     preload: tuple[str, ...]
+    first_seed: int = 0
+    seeds: int = 1  # to try, up to the first that fails
 
 
 @dataclass(frozen=True)
@@ -41,3 +43,4 @@ class Answer:
     report: dict[str, Any] = field(default_factory=dict)
     outcomes: list[Outcome] = field(default_factory=list)
     trouble: str = ""  # of the server's own
+    seed: int = 0  # of the last run

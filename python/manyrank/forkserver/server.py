@@ -7,9 +7,12 @@ import traceback
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 
+from manyrank import _core
 from manyrank.forkserver.function_job import FunctionJob
 from manyrank.forkserver.messages import Answer, Request
 from manyrank.launch import supervisor
+from manyrank.launch.explore import try_seeds
+from manyrank.settings import SEED_VARIABLE
 
 
 def serve(caller: Connection) -> int:
@@ -30,14 +33,20 @@ def serve(caller: Connection) -> int:
 
 
 def _answer(request: Request, caller: Connection, terminal: tuple[int, int]) -> Answer:
-    os.environ.clear()
-    os.environ.update(request.environment)
+    jobs: list[FunctionJob] = []
+
+    def run_with(seed: int) -> _core.Report:
+        os.environ.clear()
+        os.environ.update(request.environment | {SEED_VARIABLE: str(seed)})
+        jobs[:] = [FunctionJob(request, caller, terminal)]
+        return jobs[0].run()
+
     os.chdir(request.folder)
     sys.path[:] = request.path
-    job = FunctionJob(request, caller, terminal)
-    report = job.run()
+    report, seed = try_seeds(request.first_seed, request.seeds, run_with)
+    (job,) = jobs
     trouble = report.write(os.fsencode(job.settings.report or ""), job.settings.controls)
-    return Answer(json.loads(report.to_json()), job.outcomes, os.fsdecode(trouble))
+    return Answer(json.loads(report.to_json()), job.outcomes, os.fsdecode(trouble), seed)
 
 
 def main(fd: int, caller: int) -> None:

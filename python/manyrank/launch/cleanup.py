@@ -1,6 +1,10 @@
 """Ends every descendant of this process, and removes what they leave in shared memory."""
 
+import collections
 import contextlib
+import os
+import textwrap
+import time
 from collections.abc import Iterable
 
 import psutil
@@ -11,6 +15,8 @@ from manyrank import _core
 JANITORS = ("multiprocessing.resource_tracker", "torch_shm_manager")
 JANITOR_SECONDS = 2.0
 SLURM_SECONDS = 5.0
+# What a worker gets to notice that its program has ended.
+FOLLOW_SECONDS = 1.0
 
 
 def clear_up() -> None:
@@ -28,6 +34,27 @@ def clear_up() -> None:
                 break  # what remains is not ours to kill
         psutil.wait_procs(this.children(), timeout=JANITOR_SECONDS)
     _core.remove_openmp_leftovers(int(this.create_time()))
+
+
+def still_running() -> list[str]:
+    """The commands of the descendants that outlive the job's own children."""
+    deadline = time.monotonic() + FOLLOW_SECONDS
+    while (commands := _running_commands()) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return [
+        textwrap.shorten(command, 100, placeholder=" ...") + f" ({count} processes)" * (count > 1)
+        for command, count in collections.Counter(commands).items()
+    ]
+
+
+def _running_commands() -> list[str]:
+    commands = []
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            # A process that has ended has no words. A script's are its interpreter's, then its own.
+            if (words := process.cmdline()) and not _is_janitor(process):
+                commands.append(" ".join([*map(os.path.basename, words[:2]), *words[2:]]))
+    return commands
 
 
 def _release_slurm_jobs(this: psutil.Process) -> None:

@@ -9,12 +9,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 
 from manyrank import _core
-from manyrank.launch.cleanup import clear_up
+from manyrank.launch.cleanup import clear_up, still_running
 from manyrank.launch.signals import Stopped
 from manyrank.settings import Settings, publish_job
 
 # What a program gets to act on a stop signal, or to show a rank's failure in its own way.
 GRACE_SECONDS = 3.0
+# What ranks get for their exit handlers after a finding. A handler may wait for a held peer.
+EXIT_SECONDS = 20.0
 
 
 class Job(ABC):
@@ -67,9 +69,10 @@ class Job(ABC):
             with self._woken_by_signals():
                 self.watch(self.server.verdict_fd, lambda: False)
                 is_late = self._wait_for_verdict()
-                if self.children and not is_late:
-                    self._linger(self.grace_after(self.server.report()))
+                notices = [] if is_late else self._let_processes_end()
             report = self.server.stop()
+            for notice in notices:
+                report.add_notice(os.fsencode(notice))
             if is_late:
                 report.add_stall(
                     f"the run over real NCCL has not ended in {self.settings.timeout:g} s\n"
@@ -99,6 +102,18 @@ class Job(ABC):
         self._wait(until=lambda: self.server.has_verdict() or time.monotonic() > deadline, tick=0.1)
         return bool(self.children) and not self.server.has_verdict()
 
+    def _let_processes_end(self) -> list[str]:
+        """Returns a notice for each that will have to be killed against its program's wish."""
+        if not self.server.has_verdict():
+            return [f"still running at the end, and killed: {one}" for one in still_running()]
+        if not self.children:
+            return []
+        self._linger(self.grace_after(self.server.report()))
+        self._linger(EXIT_SECONDS, only_while=self.server.has_exiting_ranks)
+        if not (self.children and self.server.has_exiting_ranks()):
+            return []
+        return [f"a rank's threads or exit handlers were killed after {EXIT_SECONDS:g} s"]
+
     @contextlib.contextmanager
     def _woken_by_signals(self) -> Iterator[None]:
         readable, writable = os.pipe()
@@ -115,9 +130,9 @@ class Job(ABC):
             os.close(readable)
             os.close(writable)
 
-    def _linger(self, seconds: float) -> None:
+    def _linger(self, seconds: float, only_while: Callable[[], bool] = lambda: True) -> None:
         deadline = time.monotonic() + seconds
-        self._wait(until=lambda: time.monotonic() >= deadline, tick=0.05)
+        self._wait(until=lambda: time.monotonic() >= deadline or not only_while(), tick=0.05)
 
     def _wait(self, until: Callable[[], bool], tick: float | None = None) -> None:
         self._reap()

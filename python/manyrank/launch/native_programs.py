@@ -3,6 +3,7 @@
 import mmap
 import os
 import shutil
+import subprocess
 from collections.abc import Sequence
 
 from manyrank import card
@@ -10,6 +11,7 @@ from manyrank.extension import NATIVE
 from manyrank.settings import UsageError
 
 LIBRARIES = NATIVE / "lib"
+STAND_INS_ALONE = NATIVE / "stand_ins"  # LIBRARIES may hold the C++ library too
 HEADERS = NATIVE / "headers"
 STAND_INS = ("libnccl.so.2", "libcudart.so.13")
 ONE_CARD = "libmanyrank_one_card.so.1"
@@ -23,7 +25,11 @@ def variables_for(words: Sequence[str], on_gpu: bool = False) -> dict[str, str]:
     """
     is_real = on_gpu and not card.is_played()
     # The real runtime must stay in reach there.
-    variables = {} if is_real else {"LD_LIBRARY_PATH": _before(str(LIBRARIES), "LD_LIBRARY_PATH")}
+    variables = (
+        {} if is_real else {"LD_LIBRARY_PATH": _before(str(STAND_INS_ALONE), "LD_LIBRARY_PATH")}
+    )
+    if not is_real and _needs_own_cxx_library(variables):
+        variables["LD_LIBRARY_PATH"] += f":{LIBRARIES}"
     programs = filter(
         None, (word if os.path.isfile(word) else shutil.which(word) for word in words)
     )
@@ -36,6 +42,15 @@ def variables_for(words: Sequence[str], on_gpu: bool = False) -> dict[str, str]:
         paths = (name if " " in str(LIBRARIES) else str(LIBRARIES / name) for name in names)
         variables["LD_PRELOAD"] = ":".join(filter(None, [os.environ.get("LD_PRELOAD"), *paths]))
     return variables
+
+
+def _needs_own_cxx_library(variables: dict[str, str]) -> bool:
+    """A build by conda's compiler has one. It must not replace a system's that is new enough."""
+    if not (LIBRARIES / "libstdc++.so.6").exists():
+        return False
+    # A program has loaded its C++ library before the stand-ins can ask for theirs.
+    trial = os.environ | variables | {"LD_PRELOAD": ":".join(["libstdc++.so.6", *STAND_INS])}
+    return subprocess.run(["/bin/sh", "-c", ":"], env=trial, capture_output=True).returncode != 0
 
 
 def _before(value: str, variable: str) -> str:

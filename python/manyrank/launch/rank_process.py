@@ -1,8 +1,6 @@
 """The life of one forked rank, which must look to its program like a fresh interpreter."""
 
-import atexit
 import contextlib
-import ctypes
 import gc
 import io
 import os
@@ -10,17 +8,17 @@ import posix
 import random
 import signal
 import sys
-import threading
 import traceback
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn
 
 import torch
 
-from manyrank import _core, device, real_nccl
+from manyrank import _core, device, internal_error, real_nccl
 from manyrank.activation import JOB_VARIABLE
 from manyrank.cluster import labels
 from manyrank.device import debugger, failures
+from manyrank.launch import rank_exit
 from manyrank.settings import NODE_VARIABLE, published_job
 
 if TYPE_CHECKING:
@@ -44,7 +42,7 @@ class Seat:
 
 def live(job: "RanksJob", seats: list[Seat], host: int) -> NoReturn:
     """There are several seats if the ranks are threads."""
-    status = 1
+    status, inherited = 1, list(sys.modules)
     try:
         _core.signal_when_orphaned(signal.SIGKILL)
         if os.getppid() == host:
@@ -53,11 +51,13 @@ def live(job: "RanksJob", seats: list[Seat], host: int) -> NoReturn:
             status = (
                 _live_as_threads(job, seats) if job.settings.threads else _live_alone(job, seats[0])
             )
-            _shut_down()
+            rank_exit.shut_down(inherited)
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
-    except BaseException:
-        traceback.print_exc()
+    except BaseException as error:
+        internal_error.tell_job(error)
+        if JOB_VARIABLE not in os.environ:  # the rank is on a real backend
+            traceback.print_exc()
     finally:
         try:
             os._exit(status)
@@ -71,9 +71,10 @@ def report(error: BaseException) -> None:
     frames = error.__traceback__
     error.__traceback__ = frames.tb_next if frames else None
     if not getattr(sys.excepthook, "__module__", "").startswith(("manyrank", "torch")):
-        sys.excepthook(type(error), error, error.__traceback__)
-    # The report ends the job, so what the rank has written must be safe first.
-    _flush_files()
+        with contextlib.suppress(Exception, SystemExit):  # the first error is the one to report
+            sys.excepthook(type(error), error, error.__traceback__)
+    # The report ends the job, and the rank has only so long to exit.
+    rank_exit.flush_files()
     failures.report(error, with_traceback=True)
 
 
@@ -139,21 +140,3 @@ def _sit_down(job: "RanksJob", seat: Seat, descriptors: dict[int, int]) -> None:
         torch.cuda.manual_seed_all(random.getrandbits(63))
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed(random.getrandbits(32))
-
-
-def _shut_down() -> None:
-    """What a script can notice of Python's finalization, without the time to unload torch."""
-    threading._shutdown()  # type: ignore[attr-defined]
-    atexit._run_exitfuncs()
-    _flush_files()
-    vars(sys.modules["__main__"]).clear()
-    gc.collect()
-    _flush_files()
-
-
-def _flush_files() -> None:
-    for item in gc.get_objects():
-        if issubclass(type(item), io.IOBase):
-            with contextlib.suppress(Exception):
-                item.flush()
-    ctypes.CDLL(None).fflush(None)

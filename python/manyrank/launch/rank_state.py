@@ -1,6 +1,7 @@
 """The globals that ranks cannot share. When they are threads, each swaps in its own."""
 
 import copy
+import functools
 import importlib
 import os
 import random
@@ -21,6 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from manyrank.device import distributed, failures
 
+MAIN = {"__main__", "__mp_main__"}
 GROUP_GLOBALS = (
     "_pg_map _pg_names _pg_group_ranks _pg_backend_config _group_count _tags_to_pg _pg_to_tag"
     " _backend _default_pg_init_method"
@@ -37,13 +39,12 @@ class Slot:
 def all_slots() -> list[Slot]:
     flags = torch._C
     hooks = [name for name in vars(nn_module) if name.startswith("_global_")]
-    modules = UserModules()
     slots = [
         Slot(torch.default_generator.get_state, torch.default_generator.set_state),
         Slot(random.getstate, random.setstate),
         Slot(lambda: dict(os.environ._data), _put_environment),  # type: ignore[attr-defined]
         Slot(os.getcwd, os.chdir),
-        Slot(modules.take, sys.modules.update),
+        Slot(user_modules().take, sys.modules.update),
         Slot(
             torch.get_default_dtype, _if_changed(torch.get_default_dtype, torch.set_default_dtype)
         ),
@@ -82,16 +83,23 @@ class UserModules:
     """Each rank imports the user's modules for itself. Installed ones are shared."""
 
     def __init__(self) -> None:
-        self._shared = set(sys.modules) - {"__main__", "__mp_main__"}
+        self._shared = set(sys.modules) - MAIN
+
+    def names(self) -> list[str]:
+        """Those of the rank that is running."""
+        new = sys.modules.keys() - self._shared
+        own = {name for name in new if name in MAIN or _is_users(sys.modules[name])}
+        self._shared |= new - own
+        return list(own)
 
     def take(self) -> dict[str, ModuleType]:
-        own = {}
-        for name in sys.modules.keys() - self._shared:
-            if name in ("__main__", "__mp_main__") or _is_users(sys.modules[name]):
-                own[name] = sys.modules.pop(name)
-            else:
-                self._shared.add(name)
-        return own
+        return {name: sys.modules.pop(name) for name in self.names()}
+
+
+@functools.cache
+def user_modules() -> UserModules:
+    """The first call decides which modules the ranks share from the start."""
+    return UserModules()
 
 
 def _is_users(module: object) -> bool:

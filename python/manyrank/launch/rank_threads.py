@@ -17,9 +17,10 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh
 
+from manyrank import internal_error
 from manyrank.device import native
 from manyrank.device.unsupported import refusal
-from manyrank.launch import rank_state
+from manyrank.launch import rank_state, thread_exit
 
 THREADS = "when ranks are threads"
 USE_PROCESSES = "run the ranks as processes"
@@ -78,13 +79,23 @@ def run(nodes: list[tuple[int, int]], life: Callable[[int], int]) -> None:
     """`nodes` has each rank's node and its devices. `life` runs a rank, and returns its status."""
     baton = Baton(len(nodes))
     _keep_apart(baton)
+    thread_exit.install()
     stack_files: dict[int, int] = {}
     main = threading.get_native_id()
+    ended = threading.Semaphore(0)
+
+    def leave(status: int) -> None:
+        baton.give()
+        native().report_exit(status)
+        ended.release()
 
     def live(rank: int) -> None:
+        # The process does not wait for this thread, but does for those that the rank starts.
+        threading.current_thread()._daemonic = False  # type: ignore[attr-defined]
         _own.rank = rank
         native().become_thread_rank(rank, *nodes[rank])
         stack_files[threading.get_ident()] = native().offer_stack(main)
+        thread_exit.enter(leave)
         baton.take()
         status = 1
         try:
@@ -92,9 +103,12 @@ def run(nodes: list[tuple[int, int]], life: Callable[[int], int]) -> None:
             torch.cuda.init()
             torch._C._cuda_init()
             status = life(rank)
+            baton.given_during(thread_exit.join_threads)()
+            thread_exit.shut_down()
+        except Exception as error:
+            internal_error.tell_job(error)
         finally:
-            baton.give()
-            native().report_exit(status)
+            leave(status)
 
     def write_stacks(number: int, frame: FrameType | None) -> None:
         for thread, innermost in sys._current_frames().items():
@@ -106,14 +120,10 @@ def run(nodes: list[tuple[int, int]], life: Callable[[int], int]) -> None:
                 os.write(stack_files.pop(thread), os.fsencode("".join(lines)))
 
     signal.signal(native().STACK_SIGNAL, write_stacks)
-    threads = [
-        threading.Thread(target=live, args=(rank,), name=f"rank {rank}")
-        for rank in range(len(nodes))
-    ]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
+    for rank in range(len(nodes)):
+        threading.Thread(target=live, args=(rank,), name=f"rank {rank}", daemon=True).start()
+    for _ in nodes:
+        ended.acquire()
 
 
 def _keep_apart(baton: Baton) -> None:

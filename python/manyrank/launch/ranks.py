@@ -14,7 +14,7 @@ from manyrank import _core, card, device, extension, real_nccl
 from manyrank.activation import JOB_VARIABLE
 from manyrank.cluster.hosts import Host
 from manyrank.cluster.labels import HOST_VARIABLE, HOSTS_VARIABLE
-from manyrank.cluster.variables import AGENT_STORE_VARIABLE, Launch, Launcher, forget_launchers
+from manyrank.cluster.variables import Launch, Launcher, forget_launchers
 from manyrank.launch.job import Job
 from manyrank.launch.relay import Relay, Writer, writer_to
 from manyrank.settings import NODE_VARIABLE, Settings, UsageError, published_job
@@ -42,6 +42,7 @@ class RanksJob(Job):
         self._stdouts: list[Relay] = []
         self._stderrs: list[Relay] = []
         self._store: object = None
+        self._write_errors: list[OSError] = []
 
     @abstractmethod
     def run_rank(self, rank: int) -> int:
@@ -49,7 +50,7 @@ class RanksJob(Job):
 
     def writer_for(self, rank: int, fd: int) -> Writer | None:
         """Where a rank's output goes. A lone rank keeps the terminal, for its prompts."""
-        return writer_to(fd) if self.seats > 1 else None
+        return writer_to(fd, self._write_errors.append) if self.seats > 1 else None
 
     def terminal(self) -> tuple[int, int]:
         """The descriptors of a debugger. Called in the child, before its output is moved."""
@@ -100,7 +101,11 @@ class RanksJob(Job):
 
     def child_exited(self, pid: int, status: int) -> None:
         for rank in self._ranks[pid]:
-            self.server.rank_exited(rank, status)
+            if self.settings.threads and status == 0:
+                # Each thread reports its own end. One that has not was cut short by another.
+                self.server.rank_vanished(rank)
+            else:
+                self.server.rank_exited(rank, status)
 
     def conclude(self, report: _core.Report) -> None:
         for relay in (*self._stdouts, *self._stderrs):
@@ -114,12 +119,16 @@ class RanksJob(Job):
         for relay in (*self._stdouts, *self._stderrs):
             os.close(relay.source)
         self._store = None
+        if self._write_errors:
+            report.lost_output = True
+            report.add_notice(f"cannot write the ranks' output: {self._write_errors[0].strerror}")
         if self.settings.recipe:
             report.add_notice("over real NCCL, no call is checked")
 
     def _fork(
         self, ranks: list[int], variables: list[dict[str, str]], listener: socket.socket
     ) -> None:
+        from manyrank.device import rank_children
         from manyrank.launch import rank_process
 
         seats, relays = [], []
@@ -137,7 +146,10 @@ class RanksJob(Job):
             warnings.simplefilter("ignore", DeprecationWarning)
             pid = os.fork()
         if pid == 0:
-            _lend_store(listener.getsockname()[1], self.settings.launcher)
+            port, node = listener.getsockname()[1], variables[ranks[0]][NODE_VARIABLE]
+            on_node = sum(other[NODE_VARIABLE] == node for other in variables)
+            rank_children.become_parent(port, on_node)
+            _supply_master(port, self.settings.launcher)
             listener.close()
             for relay in (*self._stdouts, *self._stderrs):
                 os.close(relay.source)
@@ -161,14 +173,10 @@ def preload(*names: str) -> None:
         gc.freeze()
 
 
-def _lend_store(own_port: int, launcher: Launcher) -> None:
-    """A script that names its own port would wait there forever for the launcher's store."""
-    rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
-    create, from_variables = rendezvous._create_c10d_store, rendezvous._rendezvous_handlers["env"]
-
-    def create_store(hostname: str, port: int, *args: Any, **kwargs: Any) -> Any:
-        os.environ[AGENT_STORE_VARIABLE] = str(port == own_port)
-        return create(hostname, port, *args, **kwargs)
+def _supply_master(own_port: int, launcher: Launcher) -> None:
+    """Only torchrun sets the variables of `env://`. Under the others, a batch script would."""
+    handlers = sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers
+    from_variables = handlers["env"]
 
     def as_a_batch_script_would(*args: Any, **kwargs: Any) -> Any:
         if not {"MASTER_ADDR", "MASTER_PORT"} & os.environ.keys():
@@ -178,9 +186,8 @@ def _lend_store(own_port: int, launcher: Launcher) -> None:
             )
         return from_variables(*args, **kwargs)
 
-    rendezvous._create_c10d_store = create_store
     if launcher != "torchrun":
-        rendezvous._rendezvous_handlers["env"] = as_a_batch_script_would
+        handlers["env"] = as_a_batch_script_would
 
 
 def _rank_variables(settings: Settings, server: str, port: int) -> list[dict[str, str]]:

@@ -10,14 +10,19 @@ LONGEST_LINE = 16 << 20
 Writer = Callable[[bytes], None]
 
 
-def writer_to(target: int) -> Writer:
+def writer_to(target: int, on_error: Callable[[OSError], object]) -> Writer:
+    """What cannot be written is dropped, so that the job still comes to its verdict."""
+
     def write(data: bytes) -> None:
-        # A reader that has left, like `head`, does not end the job.
-        with contextlib.suppress(BrokenPipeError):
+        try:
             while data:
                 select.select([], [target], [])
                 with contextlib.suppress(BlockingIOError):
                     data = data[os.write(target, data) :]
+        except BrokenPipeError:
+            pass  # the reader, such as `head`, has what it wants
+        except OSError as error:
+            on_error(error)
 
     return write
 

@@ -16,12 +16,14 @@ from pathlib import Path
 from types import FrameType
 from typing import NoReturn
 
-from manyrank import _core, extension
+from manyrank import _core, extension, internal_error
 from manyrank.launch import signals
 from manyrank.launch.cleanup import clear_up
 from manyrank.settings import Settings, UsageError
 
 Work = Callable[[], _core.Report]
+
+CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 
 
 def raise_file_limit() -> None:
@@ -34,6 +36,7 @@ def supervise(work: Work, settings: Settings, scratch: Path | None = None) -> No
     """Does the work in the host, shows its report and exits with its status. Removes `scratch`."""
     raise_file_limit()
     _core.adopt_orphans()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, no exit status is kept
     front = os.getpid()
     signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)
     host = os.fork()
@@ -45,6 +48,9 @@ def supervise(work: Work, settings: Settings, scratch: Path | None = None) -> No
         pass
     _finish(scratch)
     status = os.waitstatus_to_exitcode(ended[1])
+    if -status in CRASH_SIGNALS:
+        error = f"the job's host crashed with {signal.Signals(-status).name}"
+        sys.exit(_show(_core.Report.of_internal_error(error.encode(), b""), settings))
     if status < 0:
         print(f"manyrank: the job's host was killed by signal {-status}", file=sys.stderr)
     sys.exit(128 - status if status < 0 else status)
@@ -81,21 +87,28 @@ def be_host(serve: Callable[[], int], front: int, scratch: Path | None = None) -
 def _work_and_show(work: Work, settings: Settings) -> int:
     try:
         report = work()
+        if not settings.recipe:  # nobody sees real NCCL's calls, and the user has asked for that
+            report.check_coverage(settings.ranks, settings.controls)
         signals.ignore_stop_signals()
     except signals.Stopped as stop:
         if stop.report is not None:
             _show(stop.report, settings)
         raise
-    shown = _show(report, settings)
-    return report.exit_status or int(not shown)
+    except (extension.BuildError, UsageError):
+        raise
+    except Exception as error:
+        _finish(None)
+        report = internal_error.report_of(error)
+    return _show(report, settings)
 
 
-def _show(report: _core.Report, settings: Settings) -> bool:
+def _show(report: _core.Report, settings: Settings) -> int:
+    """Returns the exit status."""
     trouble = report.write(os.fsencode(settings.report or ""), settings.controls)
     with contextlib.suppress(OSError):
         sys.stderr.buffer.write(report.to_text() + trouble)
         sys.stderr.flush()
-    return not trouble
+    return report.exit_status or int(bool(trouble) or report.lost_output)
 
 
 def _finish(scratch: Path | None) -> None:

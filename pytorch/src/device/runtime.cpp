@@ -34,6 +34,9 @@ struct Process {
   bool bad_fork = false;
   RankGlobals globals;
 
+  std::mutex counting;
+  std::map<std::uint64_t, bool> counted_threads{{pthread_self(), true}};
+
   // The contexts of thread ranks. One that has ended stays until its last tensor is freed.
   std::mutex tenancy;
   std::map<std::shared_ptr<sim::Context>, bool> has_ended;
@@ -49,13 +52,19 @@ Process& process() {
 class ThreadPresence {
  public:
   ThreadPresence() : counted_(std::this_thread::get_id() != process().main_thread) {
-    if (counted_) job_context().post(sim::CountThread{+1});
+    if (!counted_) return;
+    job_context().post(sim::CountThread{+1});
+    const std::lock_guard lock(process().counting);
+    process().counted_threads[pthread_self()] = false;
   }
   ThreadPresence(const ThreadPresence&) = delete;
   ThreadPresence& operator=(const ThreadPresence&) = delete;
   ~ThreadPresence() {
     sim::Context* const context = job_context_if_joined();
-    if (counted_ && context != nullptr) context->post(sim::CountThread{-1});
+    if (!counted_ || context == nullptr) return;
+    context->post(sim::CountThread{-1});
+    const std::lock_guard lock(process().counting);
+    process().counted_threads.erase(pthread_self());
   }
 
  private:
@@ -77,6 +86,7 @@ void forget_parent() {
   self.address.seat.reset();
   self.main_thread = std::this_thread::get_id();
   self.bad_fork = self.used_devices;
+  if (!self.bad_fork) self.counted_threads = {{pthread_self(), true}};
   self.globals.is_fixed = self.globals.context_knows = self.bad_fork;
 }
 
@@ -212,6 +222,18 @@ sim::Context& active_context() {
   // Autograd's device threads have no user frames, and the engine could not tell when they idle.
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   return context;
+}
+
+std::map<std::uint64_t, bool> counted_threads() {
+  const std::lock_guard lock(process().counting);
+  return process().counted_threads;
+}
+
+void note_call() {
+  if (process().bad_fork) return;  // the lock may belong to a thread that was left behind
+  const std::lock_guard lock(process().counting);
+  const auto own = process().counted_threads.find(pthread_self());
+  if (own != process().counted_threads.end()) own->second = true;
 }
 
 sim::Context* device_owner_if_any() {

@@ -7,6 +7,7 @@
 #include <c10/core/Stream.h>
 
 #include <atomic>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -81,6 +82,11 @@ sim::Context* job_context_if_joined();
 // The same, for work on a device: from here on a forked child cannot use devices, as with CUDA,
 // and this thread counts as one that may still make calls.
 sim::Context& active_context();
+
+// The threads that the engine counts as able to make calls, by pthread_t. The value is whether a
+// thread is the main one or has called note_call(), and so has done more than compute.
+std::map<std::uint64_t, bool> counted_threads();
+void note_call();
 
 // What has the virtual devices' memory and streams: the job's context, unless a card is played.
 sim::Context& device_owner();

@@ -1,5 +1,7 @@
 #include "python/embedding.h"
 
+#include <c10/util/ScopeExit.h>
+#include <pybind11/stl.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <csignal>
@@ -65,6 +67,7 @@ sim::Site PythonEmbedding::users_line() {
 sim::Embedding::Caller PythonEmbedding::caller() {
   if (Py_IsInitialized() == 0) return {};
   const py::gil_scoped_acquire gil;
+  note_call();
   return {users_line(), !is_thread_rank() && has_other_threads()};
 }
 
@@ -104,10 +107,29 @@ void PythonEmbedding::block(const std::function<bool()>& attempt) {
 void PythonEmbedding::hold(const std::function<bool()>& attempt) {
   std::optional<py::gil_scoped_release> released;
   if (PyGILState_Check() != 0) released.emplace();
-  while (!attempt()) {
+  if (attempt()) return;
+  const auto go_on = c10::make_scope_exit([&] {
+    const py::gil_scoped_acquire gil;
+    held_threads_.erase(PyThread_get_thread_ident());
+    set_idle_threads(0);
+  });
+  do {
     const py::gil_scoped_acquire gil;
     if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-  }
+    held_threads_.insert(PyThread_get_thread_ident());
+    set_idle_threads(count_idle_threads());
+  } while (!attempt());
+}
+
+int PythonEmbedding::count_idle_threads() {
+  if (is_thread_rank() || !count_idle_) return 0;
+  const std::map<std::uint64_t, bool> counted = counted_threads();
+  return counted.size() < 2 ? 0 : count_idle_(counted, held_threads_).cast<int>();
+}
+
+void PythonEmbedding::set_idle_threads(int count) {
+  const int change = std::exchange(idle_threads_, count) - count;
+  if (change != 0) job_context().post(sim::CountThread{change});
 }
 
 }  // namespace manyrank::pytorch

@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 
 #include <cstdint>
+#include <set>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -33,6 +34,9 @@ class PythonEmbedding final : public sim::Embedding {
   // When ranks are threads, one calls the first before it is held, and the second after.
   void take_turns_with(pybind11::object leave, pybind11::object enter);
 
+  // While a thread is held, this tells how many of the others cannot act; see idle_threads.py.
+  void count_idle_threads_with(pybind11::object count) { count_idle_ = std::move(count); }
+
  private:
   struct File {
     pybind11::object name;  // keeps its address from being reused
@@ -43,12 +47,18 @@ class PythonEmbedding final : public sim::Embedding {
   // These need the GIL.
   const File& file_of(const pybind11::object& frame);
   sim::Site users_line();
-  static void hold(const std::function<bool()>& attempt);
+  int count_idle_threads();
+  void set_idle_threads(int count);
+
+  void hold(const std::function<bool()>& attempt);
 
   Prefixes prefixes_;
   std::unordered_map<PyObject*, File> files_;
   pybind11::object leave_;
   pybind11::object enter_;
+  pybind11::object count_idle_;
+  std::set<std::uint64_t> held_threads_;  // those that have been held for more than a moment
+  int idle_threads_ = 0;                  // that the engine has been told not to count
 };
 
 }  // namespace manyrank::pytorch

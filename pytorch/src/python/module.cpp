@@ -56,6 +56,9 @@ void bind_job(py::module_& module) {
     module.def("move_to_job", [embedding](std::string server, int devices, int node) {
       configure({std::move(server), devices, node}, embedding);
     });
+    module.def("count_idle_threads_with", [embedding](py::object count) {
+      embedding->count_idle_threads_with(std::move(count));
+    });
     module.def("take_turns_with", [embedding](py::object leave, py::object enter) {
       embedding->take_turns_with(std::move(leave), std::move(enter));
     });
@@ -70,14 +73,23 @@ void bind_job(py::module_& module) {
   module.def("note_unchecked",
              [](std::string group) { job_context().post(sim::NoteUnchecked{std::move(group)}); });
   module.def("notice", [](std::string text) { job_context().post(sim::Notice{std::move(text)}); });
-  module.def("report_failure", [](bool out_of_memory, std::string error, std::string file, int line,
-                                  std::string traceback) {
-    const auto kind =
-        out_of_memory ? sim::FindingKind::out_of_memory : sim::FindingKind::rank_failed;
+  module.def("report_failure", [](std::string_view kind, std::string error, std::string file,
+                                  int line, std::string traceback) {
     job_context().flush();
-    job_context().post(
-        sim::Fail{kind, std::move(error), {std::move(file), line}, std::move(traceback)});
+    job_context().post(sim::Fail{
+        sim::kind_named(kind), std::move(error), {std::move(file), line}, std::move(traceback)});
   });
+  // This module's pybind11 is torch's, and may not share its translators with manyrank._core.
+  // NOLINTNEXTLINE(performance-unnecessary-value-param)
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(std::move(thrown));
+    } catch (const sim::InternalError& error) {
+      PyErr_SetString(py::module_::import("manyrank._core").attr("InternalError").ptr(),
+                      error.what());
+    }
+  });
+  module.def("begin_exit", [] { job_context().post(sim::BeginExit{}); });
   module.def("report_exit", &report_exit);
   module.def("flag", [](std::string_view kind, std::string headline,
                         const std::vector<std::tuple<int, std::string, int, std::string>>& rows,

@@ -67,6 +67,18 @@ class Handles {
   std::map<void*, std::shared_ptr<T>> objects_;
 };
 
+// In findings, a process's ranks go by what they were in the first communicator on their device.
+struct JobRanks {
+  std::mutex mutex;
+  std::map<int, int> by_device;
+
+  // -1 if the device has had no communicator.
+  int of(int device) {
+    const std::lock_guard lock(mutex);
+    return by_device.contains(device) ? by_device[device] : -1;
+  }
+};
+
 // A context, with the memory and the streams that the C APIs have made in it. Thread-safe.
 class Session {
  public:
@@ -108,6 +120,8 @@ class Session {
   // The stream behind a handle, put in order with the default stream, as before any work on it.
   // The default handles mean `device`. On the GPU, handles are the real runtime's.
   sim::Stream enter_stream(void* handle, int device);
+  // Puts all later work on these devices, on any stream, after all earlier work on any of them.
+  void order_devices(std::initializer_list<int> devices);
 
   // Where the current C call was made.
   sim::SiteId site();
@@ -128,6 +142,7 @@ class Session {
   std::mutex mutex_;
   std::map<const void*, Block> blocks_;
   std::map<void*, StreamInfo> streams_;
+  std::map<int, sim::Event> last_orders_;  // by device; where a new stream begins
   std::int64_t last_stream_ = 0;
   std::mutex sites_mutex_;
   std::map<const void*, sim::SiteId> sites_;  // by return address
@@ -143,6 +158,8 @@ struct Caller {
   bool counted = false;
   std::map<int, void*> own_streams;  // cudaStreamPerThread, by device
   Parts parts;
+  int named_rank = -1;               // of the communicator that the current C call names, if any
+  const void* open_group = nullptr;  // the return address of an ncclGroupStart that has no end yet
 
   static Caller& current();
   // Makes `caller` the current one and returns the last. Fibers do this when they resume.

@@ -81,6 +81,10 @@ class Engine {
   // Nothing has happened for a while. Ranks that can never go on are now reported even if others
   // still run, and threads that have not used a device are taken to be idle.
   void settle();
+  // The same for a job in which some contexts have been active lately. Those are taken to go on.
+  void settle(const std::set<ContextId>& active);
+  // Ends the job with `internal-error`: the engine or its host has thrown this.
+  void give_up(const std::exception& error);
   // Nothing has happened for `seconds`, too long for a job in which someone waits.
   void declare_stall(double seconds, bool even_if_idle = false);
   void add_stacks(std::string stacks);
@@ -138,6 +142,7 @@ class Engine {
   void apply(ContextId id, Notice request);
   void apply(ContextId id, Pause request);
   static void apply(ContextId /*id*/, OfferStack /*request*/) {}
+  static void apply(ContextId /*id*/, BeginExit /*request*/) {}
 
   // In engine_findings.cpp.
   void apply(ContextId id, Fail request);
@@ -155,6 +160,7 @@ class Engine {
   void weigh_groups(const std::vector<Remark>& remarks);
   void report_hazards();
   void look_for_deadlock(bool trust_bystanders);
+  void end_with(std::vector<Finding> findings);
   [[nodiscard]] bool is_excused(ContextId id) const;
 
   ContextState& state(ContextId id);

@@ -37,6 +37,8 @@ class JobServer {
   // A descriptor that becomes readable when a finding has ended the job.
   [[nodiscard]] int verdict_fd() const;
   [[nodiscard]] bool has_verdict() const;
+  // Whether a rank is running its exit handlers. A finding always wakes such a rank.
+  [[nodiscard]] bool has_exiting_ranks() const;
   [[nodiscard]] Report report() const;
   // The owner, as their parent, says how the seated ranks end.
   void rank_exited(int seat, Exit exit);

@@ -80,6 +80,8 @@ std::vector<std::size_t> wait_readable(std::span<const int> fds, int millisecond
 std::pair<std::string, std::uint64_t> locate_code(const void* code);
 // The return addresses of the calling thread, innermost first.
 std::vector<void*> call_stack();
+// The words with which this process was started.
+std::vector<std::string> command_line();
 // What a program writes to standard output; nothing if it cannot run.
 std::string output_of(const std::vector<std::string>& command);
 
@@ -105,6 +107,9 @@ void adopt_orphans();
 void signal_when_orphaned(int signal);
 // While this is on, host names are looked up in /etc/hosts only, and no name server is asked.
 void resolve_names_locally(bool on);
+// Makes a loaded library's getnameinfo() give loopback addresses as numbers, without asking a name
+// server. Other addresses, and the rest of the process, are looked up as before.
+void keep_loopback_numeric(const std::string& library);
 // LLVM's OpenMP runtime keeps a file in shared memory for each process, and removes it only on a
 // normal exit. This removes the user's ones made since `since`: this process's and dead ones'.
 void remove_openmp_leftovers(std::time_t since);

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <set>
 #include <span>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -30,6 +31,9 @@ enum class FindingKind : std::uint8_t {
   order_hazard,
   foreign_device,
   overflow,
+  nothing_checked,
+  invalid_call,
+  internal_error,
 };
 
 // The kind as users see it, such as "collective-mismatch".
@@ -54,6 +58,14 @@ struct Finding {
   std::string traceback;  // for a stall, every rank's stack
 };
 
+// A failure of manyrank's own, as a finding. `error` says what went wrong.
+Finding internal_error(std::string_view error);
+
+// Thrown in a rank that manyrank cannot serve, through no fault of the program's.
+class InternalError : public std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 // What a check outside the engine adds to a report.
 struct Section {
   std::string key;
@@ -72,6 +84,12 @@ struct Report {
   std::vector<Finding> warnings;
   std::set<std::string> silenced;  // each as "KIND at SITE"
   std::string trace;               // if one was asked for, as Chrome's trace events
+  std::set<int> killed_ranks;      // by a fault on demand
+  std::set<int> unfinished_ranks;  // still running when the job ended
+  bool lost_output = false;        // what the ranks printed could not be written; see `notices`
+
+  // Adds the warnings of an earlier run that this one lacks, and what that run silenced.
+  void keep_warnings_of(const Report& earlier, std::uint64_t earlier_seed);
 
   // 0 clean, 1 the program failed, 3 any other finding.
   [[nodiscard]] int exit_status() const;

@@ -111,6 +111,9 @@ struct Exit {
   int number = 0;
 };
 
+// The program has ended or failed, and its exit handlers are running. Only hosts read this.
+struct BeginExit {};
+
 // A mistake that the context has found in its own work, and after which it could go on.
 struct Flag {
   struct Row {
@@ -205,7 +208,7 @@ struct AddSpans {
 using Request =
     std::variant<DefineSite, Identify, Submit, Await, Withdraw, Cancel, CountThread, NoteUnchecked,
                  Notice, Fail, Exit, Flag, DeclareGroup, UseDevice, CheckFinite, ExpectFault, Tempt,
-                 Pause, OfferStack, AddSpans, Restartable>;
+                 Pause, OfferStack, AddSpans, Restartable, BeginExit>;
 
 struct Completion {
   Ticket ticket{};

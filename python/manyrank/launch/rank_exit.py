@@ -1,0 +1,104 @@
+"""What a script can notice of Python's finalization, without the time to unload torch."""
+
+import atexit
+import contextlib
+import ctypes
+import gc
+import io
+import site
+import sys
+import sysconfig
+import threading
+import weakref
+from collections.abc import Iterable
+from types import FunctionType, ModuleType
+from typing import Any
+
+from manyrank import _core, device
+
+# What a finalizer is likely to need, and what has nothing to finalize.
+KEPT = (ModuleType, FunctionType, type, str, bytes, int, float, type(None))
+# In these folders, only globals that have a finalizer are released.
+INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+
+
+def shut_down(inherited: Iterable[str]) -> None:
+    """In Python's own order. `inherited` names the modules that the host had imported."""
+    hide_echoes_of_findings()
+    threading._shutdown()  # type: ignore[attr-defined]
+    announce()
+    atexit._run_exitfuncs()
+    flush_files()
+    sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+    # Python would stop its daemon threads here. These go on, and may miss their globals.
+    threading.excepthook = lambda arguments: None
+    packages = set(inherited) - {"__main__", "__mp_main__"}
+    finalize([name for name in sys.modules if name.partition(".")[0] not in packages])
+
+
+def announce() -> None:
+    """From here on, another rank's error does not cut this one short."""
+    if device.is_installed() and device.native().has_joined():
+        device.native().begin_exit()
+
+
+def is_echo_of_finding(error: BaseException | None) -> bool:
+    """After a finding, an exit handler's NCCL call raises it again. The report has it once."""
+    return isinstance(error, RuntimeError) and str(error).partition(": ")[0] in _core.KINDS
+
+
+def hide_echoes_of_findings() -> None:
+    show = sys.unraisablehook
+
+    def show_unless_finding(unraisable: Any) -> None:
+        if not is_echo_of_finding(unraisable.exc_value):
+            show(unraisable)
+
+    sys.unraisablehook = show_unless_finding
+
+
+def finalize(names: Iterable[str]) -> None:
+    """Drops these modules, so that their objects are finalized while their globals still exist."""
+    namespaces = [_drop(name) for name in names]
+    gc.collect()
+    # The others are still referred to, perhaps by a hook or a cache in torch.
+    for namespace in reversed(namespaces):
+        if marker := namespace():
+            _release_objects(marker.members)
+    if any(namespace() for namespace in namespaces):
+        gc.collect()
+    flush_files()
+
+
+def flush_files() -> None:
+    for item in gc.get_objects():
+        if issubclass(type(item), io.IOBase):
+            with contextlib.suppress(Exception):
+                item.flush()
+    ctypes.CDLL(None).fflush(None)
+
+
+class _Namespace:
+    """Lives as long as a module's globals do. A dict itself cannot be referred to weakly."""
+
+    def __init__(self, members: dict[str, Any]) -> None:
+        self.members = members
+        members["__manyrank_namespace__"] = self
+
+
+def _drop(name: str) -> "weakref.ref[_Namespace]":
+    module = sys.modules.pop(name, None)
+    # Not vars(), which would load a lazy module.
+    is_module = issubclass(type(module), ModuleType)
+    return weakref.ref(_Namespace(object.__getattribute__(module, "__dict__") if is_module else {}))
+
+
+def _release_objects(members: dict[str, Any]) -> None:
+    """The latest first, since an object's finalizer mostly uses what was made before it."""
+    is_installed = str(members.get("__file__")).startswith(INSTALLED)
+    for name in reversed(list(members)):
+        kind = type(members.get(name))
+        if name.startswith("__") or issubclass(kind, KEPT):
+            continue
+        if not is_installed or hasattr(kind, "__del__"):
+            members.pop(name, None)

@@ -1,0 +1,47 @@
+"""A fault of manyrank's own is never the program's `rank-failed`. Each test plants one."""
+
+import pytest
+
+PLANTS = {
+    "in the host": "from manyrank.launch import ranks; ranks._rank_variables = None",
+    "as a rank starts": "from manyrank.launch import script; script.ScriptJob.run_rank = None",
+}
+
+
+@pytest.mark.parametrize("place", PLANTS)
+def test_an_exception_around_the_program(shell, place):
+    code = f"{PLANTS[place]}; from manyrank.cli import main; main()"
+    outcome = shell.call("python", "-c", code, "run", "-n", 2, shell.write(""))
+    finding = outcome.finding("internal-error", [])
+    assert "'NoneType' object is not callable" in finding["message"]
+    assert "manyrank doctor" in finding["message"]
+    assert outcome.err.count("Traceback") == 1
+
+
+def test_a_patch_that_meets_another_torch(shell):
+    body = """
+        join()
+        del dist.get_backend_config
+        dist.new_group()
+        """
+    finding = shell.run(1, body).finding("internal-error", [])
+    assert "get_backend_config" in finding["message"]
+
+
+def test_a_recording_that_cannot_be_written(shell):
+    body = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+        model = torch.nn.Linear(64, 64).cuda()
+        model(ones(64)).sum().backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+        """
+    outcome = shell.call("manyrank", "parity", "-n", 1, shell.write(body))
+    assert "cannot write its recording" in outcome.finding("internal-error", [])["message"]
+    assert "Traceback" not in outcome.err
+
+
+def test_a_build_that_fails_under_a_launcher(shell):
+    words = ["manyrank", "exec", "--devices", 2, "sh", "-c", "python -c 'import torch' | cat"]
+    outcome = shell.call(*words, CXX="false", MANYRANK_CACHE=str(shell.folder / "cache"))
+    assert "compiling for this torch failed" in outcome.finding("internal-error", [])["message"]

@@ -1,0 +1,121 @@
+"""A rank ends as a Python process does."""
+
+import gzip
+import zipfile
+
+import pytest
+
+LIBRARY = """
+    import gzip, zipfile
+    NAME = os.environ["RANK"]
+    archive = zipfile.ZipFile(f"library{NAME}.zip", "w")
+    packed = gzip.open(f"library{NAME}.gz", "wt")
+    """
+SCRIPT = """
+    import atexit, json, threading, types, zipfile
+    import library
+
+    class Results:
+        def __del__(self):
+            note(json.dumps(["finalized"]))
+
+    def note(text):
+        with open(f"notes{{library.NAME}}", "a") as file:
+            print(text, file=file)
+
+    def save():
+        time.sleep(0.3)
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        note("saved")
+
+    results = Results()
+    trainer = types.SimpleNamespace(archive=zipfile.ZipFile(f"own{{library.NAME}}.zip", "w"))
+    for archive in (library.archive, trainer.archive):
+        archive.writestr("a.txt", "text")
+    del archive
+    library.packed.write("text")
+    threading.Timer(0.5, note, ["thread"]).start()
+    atexit.register(save)
+    join()
+    dist.barrier()
+    {ending}
+    """
+ENDINGS = {
+    "returns": "pass",
+    "is referred to by torch": "torch.kept = note, library",
+    "raises": "assert library.NAME == '1'; dist.barrier()",
+}
+
+
+@pytest.mark.parametrize("host", ["processes", "threads"])
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_handlers_finish_and_objects_are_finalized(shell, host, ending):
+    shell.write(LIBRARY, "library.py")
+    script = SCRIPT.format(ending=ENDINGS[ending])
+    outcome = shell.run(2, script, *["--threads"] * (host == "threads"))
+    if ending == "raises":
+        outcome.finding("rank-failed", [0], status=1)
+    else:
+        outcome.clean()
+    assert "Exception ignored" not in outcome.err
+    for rank in [0] if ending == "raises" else [0, 1]:
+        notes = (shell.folder / f"notes{rank}").read_text()
+        assert notes.split() == ["thread", "saved", '["finalized"]']
+        for name in (f"library{rank}.zip", f"own{rank}.zip"):
+            assert zipfile.ZipFile(shell.folder / name).read("a.txt") == b"text"
+        assert gzip.decompress((shell.folder / f"library{rank}.gz").read_bytes()) == b"text"
+
+
+def test_a_handler_that_waits_for_a_peer_is_woken_by_the_finding(shell):
+    body = """
+        import atexit
+        atexit.register(print, "saved")
+        atexit.register(dist.barrier)
+        assert join() == 1
+        time.sleep(1000)
+        """
+    outcome = shell.run(2, body)
+    outcome.finding("rank-failed", [0], status=1)
+    assert (outcome.out, outcome.report["notices"]) == ("saved\n", [])
+
+
+def test_a_failed_rank_under_a_launcher_finishes_its_handlers(shell):
+    body = """
+        import atexit
+        atexit.register(lambda: (time.sleep(4), print("saved")))
+        join(0, 1)
+        raise ValueError("the loss is NaN")
+        """
+    outcome = shell.call("manyrank", "exec", "--devices", 1, "python", shell.write(body))
+    outcome.finding("rank-failed", [0], status=1)
+    assert outcome.out == "saved\n"
+
+
+@pytest.mark.slow
+def test_a_handler_that_never_ends_is_killed_and_named(shell):
+    outcome = shell.run(1, "import atexit\natexit.register(time.sleep, 1000)\n1 / 0")
+    outcome.finding("rank-failed", [0], status=1)
+    assert "exit handlers were killed" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("leave", "sites"),
+    [("os._exit(0)", ["fails"]), ("__import__('posix')._exit(0)", ["call", "call"])],
+)
+def test_one_threads_abrupt_exit_hides_no_failure(shell, leave, sites):
+    body = f"""
+        rank = join()
+        dist.barrier()  # call
+        if rank == 0:
+            try:
+                {leave}
+            finally:
+                print("unwound")
+        time.sleep(1)
+        assert False  # fails
+        """
+    outcome = shell.run(2, body, "--threads")
+    finding = outcome.finding("rank-failed", [1] if sites == ["fails"] else [0, 1], status=1)
+    assert [line for _, line in shell.sites(finding)] == [shell.line(mark) for mark in sites]
+    assert outcome.out == ""
