@@ -36,7 +36,7 @@ def test_a_module_runs_and_its_files_are_flushed(shell):
         """,
         "package/train.py",
     )
-    outcome = shell.call("manyrank", "run", "-n", 2, "-m", "package.train").clean()
+    outcome = shell.call("manyrank", "run", "-n", 2, "-m", "package.train").unchecked()
     assert outcome.out == "bye\nbye\n"
     assert (shell.folder / "log1").read_text() == "package.train"
     assert "nothing was checked" in outcome.err
@@ -50,7 +50,7 @@ def test_unseeded_ranks_draw_different_numbers(shell):
         print(torch.rand(1).item(), torch.rand(1, device="cuda").item(), numpy.random.rand(),
               random.random())
         """,
-    ).clean()
+    ).unchecked()
     assert len(set(outcome.out.split())) == 12
 
 

@@ -18,8 +18,9 @@ LOOPS = {
         pool.submit(lambda: (torch.cuda.set_device(rank), dist.barrier())).result()
 
         def prefetch():
-            while True:
-                batches.put(torch.ones(1).to(rank))
+            with torch.cuda.stream(torch.cuda.Stream(rank)):
+                while True:
+                    batches.put(torch.ones(1).to(rank))
 
         threading.Thread(target=prefetch, daemon=True).start()
         step()
@@ -48,7 +49,7 @@ def test_idle_threads_do_not_hide_a_deadlock(shell, loop):
 def test_a_slow_thread_that_has_used_the_device_may_still_make_the_call(shell):
     body = """
         import threading
-        rank = join()
+        rank = join(eager=False)
         first, second = dist.new_group(), dist.new_group()
 
         def later():

@@ -91,7 +91,7 @@ def report(error: BaseException, with_traceback: bool = False) -> None:
             if _claimant != os.getpid():
                 return
             native().identify("", int(own_rank() or ""), 0)
-        native().begin_exit()
+        begin_exit()
         native().report_failure(
             "out-of-memory" if isinstance(error, torch.OutOfMemoryError) else "rank-failed",
             summary.encode(errors="replace"),
@@ -99,6 +99,38 @@ def report(error: BaseException, with_traceback: bool = False) -> None:
             line,
             details.encode(errors="replace"),
         )
+
+
+def begin_exit() -> None:
+    """The rank's program is over. A finding no longer ends the rank before its exit handlers."""
+    _quiet_findings_at_exit()
+    native().begin_exit()
+
+
+def is_echo_of_finding(error: BaseException | None) -> bool:
+    """After a finding, each NCCL call that waits raises it again. The report has it once."""
+    return isinstance(error, RuntimeError) and str(error).partition(": ")[0] in _core.KINDS
+
+
+@functools.cache
+def _quiet_findings_at_exit() -> None:
+    show, shut_down = sys.unraisablehook, torch.distributed.ProcessGroup.shutdown
+
+    def show_unless_finding(unraisable: Any) -> None:
+        if not is_echo_of_finding(unraisable.exc_value):
+            show(unraisable)
+
+    # A handler may call destroy_process_group() and then save something, which works on a cluster.
+    @functools.wraps(shut_down)
+    def shut_down_despite_finding(group: Any) -> None:
+        try:
+            shut_down(group)
+        except RuntimeError as error:
+            if not is_echo_of_finding(error):
+                raise
+
+    sys.unraisablehook = show_unless_finding
+    torch.distributed.ProcessGroup.shutdown = shut_down_despite_finding
 
 
 def _site_of(error: BaseException) -> tuple[bytes, int]:

@@ -70,6 +70,8 @@ class Job(ABC):
                 self.watch(self.server.verdict_fd, lambda: False)
                 is_late = self._wait_for_verdict()
                 notices = [] if is_late else self._let_processes_end()
+            if self.server.has_verdict():
+                clear_up()  # held ranks would otherwise wake when the server stops, and complain
             report = self.server.stop()
             for notice in notices:
                 report.add_notice(os.fsencode(notice))

@@ -14,7 +14,8 @@ from collections.abc import Iterable
 from types import FunctionType, ModuleType
 from typing import Any
 
-from manyrank import _core, device
+from manyrank import device
+from manyrank.device import failures
 
 # What a finalizer is likely to need, and what has nothing to finalize.
 KEPT = (ModuleType, FunctionType, type, str, bytes, int, float, type(None))
@@ -24,7 +25,6 @@ INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getuser
 
 def shut_down(inherited: Iterable[str]) -> None:
     """In Python's own order. `inherited` names the modules that the host had imported."""
-    hide_echoes_of_findings()
     threading._shutdown()  # type: ignore[attr-defined]
     announce()
     atexit._run_exitfuncs()
@@ -39,22 +39,7 @@ def shut_down(inherited: Iterable[str]) -> None:
 def announce() -> None:
     """From here on, another rank's error does not cut this one short."""
     if device.is_installed() and device.native().has_joined():
-        device.native().begin_exit()
-
-
-def is_echo_of_finding(error: BaseException | None) -> bool:
-    """After a finding, an exit handler's NCCL call raises it again. The report has it once."""
-    return isinstance(error, RuntimeError) and str(error).partition(": ")[0] in _core.KINDS
-
-
-def hide_echoes_of_findings() -> None:
-    show = sys.unraisablehook
-
-    def show_unless_finding(unraisable: Any) -> None:
-        if not is_echo_of_finding(unraisable.exc_value):
-            show(unraisable)
-
-    sys.unraisablehook = show_unless_finding
+        failures.begin_exit()
 
 
 def finalize(names: Iterable[str]) -> None:

@@ -30,7 +30,6 @@ def install() -> None:
     _keep_handlers_by_rank()
     _note_started_threads()
     _end_only_the_caller()
-    rank_exit.hide_echoes_of_findings()
 
 
 def enter(leave: Callable[[int], None]) -> None:
@@ -52,7 +51,7 @@ def shut_down() -> None:
         try:
             _own.handlers.pop()()
         except (Exception, SystemExit) as error:
-            if not rank_exit.is_echo_of_finding(error):
+            if not failures.is_echo_of_finding(error):
                 traceback.print_exc()
     rank_exit.flush_files()
     rank_exit.finalize(rank_state.user_modules().names())

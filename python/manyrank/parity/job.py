@@ -15,6 +15,7 @@ from manyrank.launch.script import Program, ScriptJob
 from manyrank.launch.signals import Stopped
 from manyrank.settings import Settings
 
+INTERNAL_ERROR = b"internal-error: "
 # What the reference's reruns are for, by the first of each kind.
 RERUN_NEWS = {
     1: "measuring the reference's rounding noise",
@@ -83,13 +84,20 @@ def host(request: Request, folder: Path) -> _core.Report:
     say(f"recording {ranks} rank{'s' * (ranks != 1)}")
     errand = _core.Errand(os.fsencode(folder / "run"))
     report = RecordedJob(request, errand, seed).run()
+    if report.first_finding.startswith(INTERNAL_ERROR):
+        return report
 
     def run_reference(errand: _core.Errand) -> bytes:
         if news := RERUN_NEWS.get(errand.rerun) if errand.rerun else f"recording {name}":
             say(news)
         if request.against_gloo:
             errand.rounds = 0  # a rank that left would break its peers' connections
-        return RecordedJob(request, errand, seed).run().first_finding
+        failure = RecordedJob(request, errand, seed).run().first_finding
+        if failure.startswith(INTERNAL_ERROR):
+            raise _core.InternalError(
+                os.fsdecode(failure.removeprefix(INTERNAL_ERROR)).split("\n")[0]
+            )
+        return failure
 
     try:
         _core.check_parity(

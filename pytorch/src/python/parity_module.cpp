@@ -2,7 +2,6 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/detail/CUDAHooksInterface.h>
-#include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "device/runtime.h"
@@ -64,7 +63,7 @@ void bind_parity(py::module_& module) {
         return std::make_unique<TensorRecorder>(
             sim::wire::decode<parity::Errand>(std::as_bytes(std::span(errand))), rank);
       }))
-      .def("record", torch::wrap_pybind_function(&record_entry))
+      .def("record", &record_entry)
       .def("end_round", [](TensorRecorder& recorder) { recorder.untyped().end_round(); })
       .def("has_enough", [](TensorRecorder& recorder) { return recorder.untyped().has_enough(); });
   // Changes whenever a default generator is drawn from.
