@@ -168,7 +168,8 @@ class JobServer::Impl {
 
   void handle(ContextId id, Request request) {
     watchdog_.hear(engine_, id, request);
-    engine_.handle(id, std::move(request));
+    // The requests behind this one have been read already, and still need their replies.
+    guarded([&] { engine_.handle(id, std::move(request)); });
   }
 
   std::string stack_of(ContextId id, OfferStack offer) {
