@@ -58,6 +58,47 @@ def test_a_bad_line_is_named(shell, line):
     assert "hosts, line 3: " in outcome.err and repr(line) in outcome.err
 
 
+def megabyte(piece, start="", end=""):
+    return start + piece * (1_000_000 // len(piece)) + end
+
+
+HUGE = {
+    "lines": (megabyte("a\n"), "more than 65536 times"),
+    "hosts": ("".join(f"n{n}\n" for n in range(130_000)), "more than 8192 times"),
+    "lines of ranges": (megabyte("gpu[1-4096]:8\n"), "line 17: hosts are named more than 65536"),
+    "a line of hosts": (megabyte("a,"), "more than 8192 times"),
+    "a line of ranges": (megabyte("a[1-4096],"), "more than 8192 ranges"),
+    "ranges in brackets": (megabyte("1-4096,", "a[", "1]"), "more than 4096 hosts"),
+    "a product": ("a" + "[1-4096]" * 8000, "more than 4096 hosts"),
+    "nested brackets": ("a" + "[" * 8000 + "1" + "]" * 8000, "do not pair up"),
+    "a long name": (megabyte("a", end="[1-4096]"), "more than 300 characters"),
+    "spaces": (megabyte(" ", "a", "b"), "write a host as"),
+    "digits": (megabyte("9", "a:"), "slots are a number"),
+    "blank lines": (megabyte("\n"), "names no host"),
+    "commas": (megabyte(","), "names no host"),
+}
+
+
+@pytest.mark.parametrize("name", HUGE)
+def test_huge_input_is_refused_in_few_words(tmp_path, name):
+    text, cause = HUGE[name]
+    (tmp_path / "hosts").write_text(text)
+    with pytest.raises(ValueError, match=cause) as of_file:
+        hosts.read_file(tmp_path / "hosts")
+    assert len(str(of_file.value)) < 1000
+    for read in (hosts.read_list, slurm_lists.expand) if name != "commas" else ():
+        with pytest.raises(ValueError) as of_list:
+            read(text.replace("\n", ",a"))
+        assert len(str(of_list.value)) < 1000
+
+
+def test_a_large_clusters_file_with_a_line_for_each_slot(tmp_path):
+    names = [f"node{n:04}.cluster.example" for n in range(512)]
+    (tmp_path / "hosts").write_text("".join(f"{name}\n" * 64 for name in names))
+    placed = hosts.place(hosts.read_file(tmp_path / "hosts"), None, 1)
+    assert placed == [Host(name, 64, 1) for name in names]
+
+
 def test_ranks_fill_the_hosts_in_order():
     assert placed("gpu[08-10]:2", ranks=3) == [("gpu08", 2, 2), ("gpu09", 2, 1)]
     assert placed("a,b", ranks=5) == [("a", 3, 3), ("b", 2, 2)]

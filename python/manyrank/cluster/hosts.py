@@ -7,8 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from manyrank.cluster import slurm_lists
+from manyrank.cluster.slurm_lists import quoted
 
 LARGEST_FILE = 1 << 20
+# Both are far beyond the largest job. Files of PBS and LSF repeat a host's line for each slot.
+MOST_NAMES = 8192
+MOST_WITH_REPEATS = 65536
 _NAME = re.compile(r"(?:[\w.-]+@)?(\w[\w.-]*)", re.ASCII)
 _FORMS = "NAME, NAME:4, NAME slots=4 or NAME 4"
 
@@ -28,12 +32,14 @@ def read_list(text: str) -> list[Mention]:
     mentions: list[Mention] = []
     for item in filter(None, map(str.strip, slurm_lists.items_of(text))):
         pattern, colon, slots = item.partition(":")
+        count = _slots(slots) if colon else None
         for name in slurm_lists.expand(pattern) or [""]:
             if not (found := _NAME.fullmatch(name)):
-                raise ValueError(f"{name!r} is no host's name")
-            mentions.append((found[1], _slots(slots) if colon else None))
+                raise ValueError(f"{quoted(name)} is no host's name")
+            mentions.append((found[1], count))
+        _check_count(len(mentions), MOST_NAMES)
     if not mentions:
-        raise ValueError(f"{text!r} names no host")
+        raise ValueError(f"{quoted(text)} names no host")
     return mentions
 
 
@@ -49,11 +55,20 @@ def read_file(path: Path) -> list[Mention]:
     is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
     mentions: list[Mention] = []
-    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
+    known: dict[str, list[Mention]] = {}  # so that a repeated line is read once
+    names = brackets = 0
+    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+        if not (words := line and line.partition("#")[0].strip()):
+            continue
         try:
-            mentions += _read_line(line.partition("#")[0])
+            if words not in known:
+                slurm_lists.check_brackets(brackets := brackets + words.count("["))
+                known[words] = _read_line(words)
+                _check_count(names := names + len(known[words]), MOST_NAMES)
+            mentions += known[words]
+            _check_count(len(mentions), MOST_WITH_REPEATS)
         except ValueError as error:
-            raise ValueError(f"{path}, line {number}: {error}: {line.strip()[:200]!r}") from None
+            raise ValueError(f"{path}, line {number}: {error}: {quoted(line.strip())}") from None
     if not mentions:
         raise ValueError(f"{path} names no host")
     return mentions
@@ -88,10 +103,16 @@ def place(mentions: Sequence[Mention], ranks: int | None, per_node: int | None) 
     return hosts
 
 
+def _check_count(count: int, limit: int) -> None:
+    if count > limit:
+        raise ValueError(f"hosts are named more than {limit} times")
+
+
 def _read_line(line: str) -> list[Mention]:
-    words = re.sub(r"\s*([,:])\s*", r"\1", re.sub(r"\s*=\s*", "=", line)).split()
-    if not words:
-        return []
+    line = " ".join(line.split())
+    for sign in ",:=":
+        line = line.replace(f" {sign}", sign).replace(f"{sign} ", sign)
+    words = line.split()
     mentions, rest = read_list(words[0]), words[1:]
     if not rest:
         return mentions
@@ -107,12 +128,12 @@ def _read_line(line: str) -> list[Mention]:
         key, _, value = word.lower().partition("=")
         key = {"count": "slots", "cpu": "slots", "max-slots": "max_slots"}.get(key, key)
         if key not in ("slots", "max_slots") or key in given:
-            raise ValueError(f"{word!r} is unknown or repeated; write a host as {_FORMS}")
+            raise ValueError(f"{quoted(word)} is unknown or repeated; write a host as {_FORMS}")
         given[key] = _slots(value)
     return [(name, given.get("slots") or given["max_slots"]) for name, _ in mentions]
 
 
 def _slots(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,9}", text.strip()) or int(text) == 0:
-        raise ValueError(f"slots are a number from 1 on, not {text!r}")
+        raise ValueError(f"slots are a number from 1 on, not {quoted(text)}")
     return int(text)

@@ -81,7 +81,8 @@ def resolve(options: dict[str, Any]) -> None:
         names = list(dict.fromkeys(name for name, _ in mentions))
         if nodes is not None and not 1 <= nodes <= len(names):
             raise ValueError(f"there are {len(names)} host(s), so there cannot be {nodes} nodes")
-        placed = hosts.place([one for one in mentions if one[0] in names[:nodes]], ranks, per_node)
+        chosen = set(names[:nodes])
+        placed = hosts.place([one for one in mentions if one[0] in chosen], ranks, per_node)
         options.update(ranks=sum(host.ranks for host in placed), nodes=len(placed), hosts=placed)
         return
     if ranks is None and not per_node:

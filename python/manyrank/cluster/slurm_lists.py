@@ -7,23 +7,53 @@ import sys
 from collections.abc import Sequence
 
 MOST_NAMES = 4096
+MOST_BRACKETS = 8192
+LONGEST_NAME = 300  # DNS allows 253 characters, and a user's name may come first
+_BRACKETS = re.compile(r"\[([^\[\]]*)\]")
+
+
+def quoted(text: str) -> str:
+    """For a message, which must stay short whatever the input."""
+    return repr(text[:200]) + "..." * (len(text) > 200)
+
+
+def check_brackets(count: int) -> None:
+    if count > MOST_BRACKETS:
+        raise ValueError(f"there are more than {MOST_BRACKETS} ranges in brackets")
 
 
 def items_of(text: str) -> list[str]:
     """Splits at the commas that are outside brackets."""
-    if not re.fullmatch(r"(?:[^\[\]]|\[[^\[\]]*\])*", text):
-        raise ValueError(f"the brackets of {text!r} do not pair up")
-    return re.findall(r"(?:[^,\[]|\[[^\]]*\])+", text)
+    check_brackets(text.count("["))
+    if re.search(r"[\[\]]", _BRACKETS.sub("", text)):
+        raise ValueError(f"the brackets of {quoted(text)} do not pair up")
+    return re.findall(r"(?:[^,\[]+|\[[^\]]*\])+", text)
 
 
 def expand(text: str) -> list[str]:
+    """The names are counted and measured before any is made."""
     names: list[str] = []
+    too_many = f"names more than {MOST_NAMES} hosts"
     for item in items_of(text):
-        parts = re.split(r"\[([^\]]*)\]", item)
-        choices = [_numbers(part) if index % 2 else [part] for index, part in enumerate(parts)]
-        names += map("".join, itertools.islice(itertools.product(*choices), MOST_NAMES + 1))
-        if len(names) > MOST_NAMES:
-            raise ValueError(f"{text!r} names more than {MOST_NAMES} hosts")
+        parts = _BRACKETS.split(item)
+        length, count, choices = sum(map(len, parts[::2])), 1, []
+        for ranges in parts[1::2]:
+            if length > LONGEST_NAME or count > MOST_NAMES:
+                break
+            if ranges.count(",") >= MOST_NAMES:
+                raise ValueError(f"{quoted(text)} {too_many}")
+            choices.append(_spans(ranges))
+            length += max(max(width, len(str(span[-1]))) for span, width in choices[-1])
+            count *= sum(len(span) for span, _ in choices[-1])
+        if len(names) + count > MOST_NAMES:
+            raise ValueError(f"{quoted(text)} {too_many}")
+        if length > LONGEST_NAME:
+            raise ValueError(f"{quoted(item)} has a name of more than {LONGEST_NAME} characters")
+        made = parts[:1]
+        for spans, after in zip(choices, parts[2::2], strict=True):
+            ends = [str(number).zfill(width) + after for span, width in spans for number in span]
+            made = [start + end for start in made for end in ends]
+        names += made
     return names
 
 
@@ -47,15 +77,15 @@ def compress(names: Sequence[str]) -> str:
     return ",".join(items)
 
 
-def _numbers(ranges: str) -> list[str]:
-    numbers: list[str] = []
+def _spans(ranges: str) -> list[tuple[range, int]]:
+    """Each with the width to which its numbers are padded."""
+    spans = []
     for one in ranges.split(","):
         found = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", one.strip())
         if not found or int(found[2] or found[1]) < int(found[1]):
-            raise ValueError(f"[{ranges}] is no range of numbers, like [01-04,07]")
-        span = range(int(found[1]), int(found[2] or found[1]) + 1)[: MOST_NAMES + 1]
-        numbers += [str(number).zfill(len(found[1])) for number in span]
-    return numbers
+            raise ValueError(f"{quoted(f'[{ranges}]')} is no range of numbers, like [01-04,07]")
+        spans.append((range(int(found[1]), int(found[2] or found[1]) + 1), len(found[1])))
+    return spans
 
 
 def _scontrol(words: Sequence[str]) -> None:
