@@ -47,6 +47,12 @@ def share(rank, ranks, device):
     return {"input_ids": tokens, "labels": tokens}
 
 
+def largest_gap(ours, theirs):
+    """NaN if either has one. Python's own max() would pass over it."""
+    gaps = [(value - theirs[key].cpu()).abs().max() for key, value in ours.items()]
+    return torch.stack(gaps).max().item()
+
+
 def check(title, name, trained, make_optimizer=make_optimizer):
     """`trained` has the whole parameters by name."""
     model = make_model(name)
@@ -57,7 +63,6 @@ def check(title, name, trained, make_optimizer=make_optimizer):
         model(**share(0, 1, "cpu"))["loss"].backward()
         optimizer.step()
     ends = dict(model.named_parameters())
-    moved = max((ends[key] - start[key]).abs().max().item() for key in start)
-    gap = max((ends[key] - trained[key].cpu()).abs().max().item() for key in start)
+    moved, gap = largest_gap(ends, start), largest_gap(ends, trained)
     assert gap < 1e-3 * moved, f"{title}: parameters differ by {gap}, and have moved by {moved}"
     print(f"{title} matches one device: parameters differ by at most {gap:.1e}")

@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 from slurm import free_port
 
@@ -67,6 +68,7 @@ def test_the_stand_in_agrees_with_real_horovod(shell, horovod):
     )
     assert ours.keys() == theirs.keys()
     for title, expected in theirs.items():
-        gap = max(abs(a - b) for a, b in zip(ours[title], expected, strict=True))
+        # Python's own max() would pass over a NaN.
+        gap = np.max([abs(a - b) for a, b in zip(ours[title], expected, strict=True)])
         print(f"{title}: {gap:.1e}")
         assert gap <= (2e-4 if title == "fp16" else 1e-6) * max(map(abs, expected)), title

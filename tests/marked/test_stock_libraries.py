@@ -50,6 +50,7 @@ def train(model, optimizer=None, clip=None, passes=2):
         if clip:
             clip()
         optimizer.step()
+    assert all(local(parameter).isfinite().all() for parameter in model.parameters())
     assert any(
         not local(now).equal(then) for now, then in zip(model.parameters(), start, strict=True)
     )
@@ -193,7 +194,9 @@ def test_pipeline_schedules(rank, world_size, name):
     x = torch.ones(8, 8, device="cuda").cumsum(-1)
     for _ in range(2):
         schedule.step(*[x] * (0 in indices), target=-x if count - 1 in indices else None)
-    assert all(model[index].up.weight.grad.any() for index in indices)
+    for index in indices:
+        assert all(parameter.grad.isfinite().all() for parameter in model[index].parameters())
+        assert model[index].up.weight.grad.any()
 
 
 @strict
