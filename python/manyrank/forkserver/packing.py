@@ -1,26 +1,35 @@
 """How functions reach the ranks, and values come back."""
 
+import contextlib
+import importlib
 import io
 import marshal
 import sys
-from types import CodeType
+from collections.abc import Iterator
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
 
 def pack_function(function: object) -> bytes:
+    with tests_by_value():
+        return FunctionPickler.pack(function)
+
+
+@contextlib.contextmanager
+def tests_by_value() -> Iterator[None]:
     """Test modules go by value: a rank could not import them as pytest has, with its assertions."""
     known = cloudpickle.list_registry_pickle_by_value()
     tests = [
         module
         for name, module in list(sys.modules.items())
-        if name not in known and _is_test_module(name, module)
+        if name not in known and is_test_module(name, module)
     ]
     for module in tests:
         cloudpickle.register_pickle_by_value(module)
     try:
-        return _Pickler.pack(function)
+        yield
     finally:
         for module in tests:
             cloudpickle.unregister_pickle_by_value(module)
@@ -31,7 +40,7 @@ def pack_result(value: object) -> bytes:
     return _ResultPickler.pack(value)
 
 
-def _is_test_module(name: str, module: object) -> bool:
+def is_test_module(name: str, module: object) -> bool:
     """pytest rewrites its plugins too, but those are installed."""
     members = vars(module) if type(module) is type(sys) else {}
     file = members.get("__file__") or ""
@@ -43,7 +52,11 @@ def _is_test_module(name: str, module: object) -> bool:
     )
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class FunctionPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self._cells: dict[int, tuple[CellType, CellType]] = {}
+
     @classmethod
     def pack(cls, value: object) -> bytes:
         file = io.BytesIO()
@@ -54,10 +67,24 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # From 3.1.3 on, cloudpickle drops the name of the code's file, which findings need.
         if isinstance(value, CodeType):
             return marshal.loads, (marshal.dumps(value),)
-        return super().reducer_override(value)
+        # cloudpickle knows no subclass of ModuleType, such as that of torch.backends.cudnn.
+        is_subclass = issubclass(type(value), ModuleType) and type(value) is not ModuleType
+        if is_subclass and (name := value.__name__) in sys.modules and sys.modules[name] is value:
+            return importlib.import_module, (name,)
+        reduced = super().reducer_override(value)
+        if type(value) is FunctionType and reduced is not NotImplemented and value.__closure__:
+            # cloudpickle makes new cells for each function and fills them later, so two closures
+            # would no longer share a variable. Here one empty cell stands for each of the original.
+            make, arguments, *rest = reduced
+            cells = tuple(
+                self._cells.setdefault(id(cell), (cell, CellType()))[1]
+                for cell in value.__closure__
+            )
+            return make, (*arguments[:-1], cells), *rest
+        return reduced
 
 
-class _ResultPickler(_Pickler):
+class _ResultPickler(FunctionPickler):
     def reducer_override(self, value: Any) -> Any:
         import torch
         from torch.distributed._functional_collectives import AsyncCollectiveTensor
