@@ -2,26 +2,38 @@
 
 import contextlib
 import inspect
+import io
 import os
+import pickle
 import re
 import shlex
+import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
+from unittest import mock
 
 import pytest
 
 from manyrank import _core, api
 from manyrank.findings import FindingError, FindingWarning
 from manyrank.forkserver.messages import Answer, Output
-from manyrank.forkserver.packing import pack_function
-from manyrank.pytest_plugin import LAYOUT
+from manyrank.marker import events
+from manyrank.marker.body import Body, RankResult
+from manyrank.marker.refusal import Refusal
+from manyrank.marker.setup_effects import SetupWatcher
+from manyrank.marker.shipment import Shipment
+from manyrank.pytest_plugin import LAYOUT, WATCHER
 
 OPTIONS = set(inspect.signature(api.run).parameters) - {"function"}
-LONGEST_EXPLANATION = 16
+_NOT_ASYNC = "the manyrank marker does not work on an async test"
+_REDIRECTING_FIXTURES = {"capsys", "capsysbinary", "capfd", "capfdbinary", "capteesys"}
+
+# The options that choose a fork server or load modules into it, of the jobs so far.
+_started_servers: set[tuple[Any, ...]] = set()
 
 
 @dataclass(frozen=True)
@@ -62,40 +74,8 @@ def layout_of(item: Any) -> Layout:
     if not layouts and "world_size" in parameters:
         return Layout(parameters["world_size"], nodes)
     if len(layouts) != 1:
-        _fail("the manyrank marker needs a number of ranks, as in @pytest.mark.manyrank(4)")
+        raise Refusal("the manyrank marker needs a number of ranks, as in @pytest.mark.manyrank(4)")
     return layouts[0] if "nodes" in marker.kwargs else Layout(layouts[0].ranks, nodes)
-
-
-@dataclass(frozen=True)
-class Body:
-    """What each rank calls."""
-
-    function: Callable[..., object]
-    arguments: dict[str, object]
-    takes_rank: bool
-    is_verbose: bool
-
-    def __call__(self, rank: int) -> None:
-        from _pytest.assertion import util
-
-        util._reprcompare = self._explain
-        self.function(**self.arguments, **({"rank": rank} if self.takes_rank else {}))
-
-    def _explain(self, op: str, left: object, right: object) -> str | None:
-        """pytest explains a failed comparison only if it has a configuration."""
-        words = ["-s", "--noconftest", "--assert=plain", "--color=no", "-c", os.devnull]
-        with pytest.MonkeyPatch.context() as patch, contextlib.suppress(Exception):
-            patch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
-            for name in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
-                patch.delenv(name, raising=False)
-            config = pytest.Config.fromdictargs({}, words + ["-vv"] * self.is_verbose)
-            config._do_configure()
-            for lines in config.hook.pytest_assertrepr_compare(
-                config=config, op=op, left=left, right=right
-            ):
-                shown = lines if self.is_verbose else lines[:LONGEST_EXPLANATION]
-                return "\n~".join(line.replace("\n", "\\n") for line in shown).replace("%", "%%")
-        return None
 
 
 class MarkedTest:
@@ -107,15 +87,35 @@ class MarkedTest:
         self._options.pop("ranks", None)
         self._expected: str | None = self._options.pop("finds", None)
         if unknown := self._options.keys() - OPTIONS:
-            _fail(f"the manyrank marker has no option {min(unknown)!r}")
+            raise Refusal(f"the manyrank marker has no option {min(unknown)!r}")
         if self._expected not in (None, *_core.KINDS):
-            _fail(f"there is no kind {self._expected!r}. The kinds are {', '.join(_core.KINDS)}")
+            raise Refusal(
+                f"there is no kind {self._expected!r}. The kinds are {', '.join(_core.KINDS)}"
+            )
         self._add_command_line()
 
     def run(self) -> None:
         __tracebackhide__ = True
         self._skip_unless_possible()
-        answer = self._call()
+        function = self._item.obj
+        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+            raise Refusal(_NOT_ASYNC)
+        watcher = self._config.pluginmanager.getplugin(WATCHER)
+        assert isinstance(watcher, SetupWatcher)
+        effects = watcher.effects_on(self._item)
+        shipment = Shipment(self._item, effects, bool(self._options.get("threads")))
+        self._start_server(watcher.session_environment)
+        answer = self._call(shipment.body)
+        results = [pickle.loads(one.value) for one in answer.outcomes if one.value]
+        is_found = self._judge_findings(answer)
+        shipment.bring_back(results)
+        self._act_on(results)
+        if self._expected and not is_found:
+            _fail(f"The test expects {self._expected}, but that was not found.")
+
+    def _judge_findings(self, answer: Answer) -> bool:
+        """Fails for any error but the expected one. Says whether that was found."""
+        __tracebackhide__ = True
         findings = answer.report["findings"]
         met = [
             one
@@ -131,18 +131,48 @@ class MarkedTest:
                     FindingWarning(finding), FindingWarning, site["file"], site["line"]
                 )
         if met and api.has_error(answer):
-            return
+            self._fail_for_other_exceptions(answer)
+            return True
         try:
             api.values_of(answer)
-        except FindingError as error:
-            text = (
-                f"{error}\n\nThe test expects {self._expected}." if self._expected else str(error)
-            )
+        except FindingError as caught:
+            error = caught
         else:
-            if met or not self._expected:
-                return
-            text = f"The test expects {self._expected}, but that was not found."
-        _fail(text)
+            return bool(met)
+        # xfail(raises=...) goes by the type of the test's own exception.
+        if error.__cause__ and any("raises" in m.kwargs for m in self._item.iter_markers("xfail")):
+            raise error.__cause__ from pytest.fail.Exception(str(error))
+        _fail(f"{error}\n\nThe test expects {self._expected}." if self._expected else str(error))
+
+    def _fail_for_other_exceptions(self, answer: Answer) -> None:
+        """The expected error excuses the exceptions that it raises, which are RuntimeErrors."""
+        __tracebackhide__ = True
+        if self._expected == "rank-failed":
+            return
+        failures = [one for one in answer.report["findings"] if one["kind"] == "rank-failed"]
+        for rank, outcome in enumerate(answer.outcomes):
+            is_excused = False
+            if outcome.error and not any(rank in one["ranks"] for one in failures):
+                with contextlib.suppress(Exception):  # many exceptions cannot be made anew
+                    is_excused = isinstance(pickle.loads(outcome.error), RuntimeError)
+            if outcome.traceback and not is_excused:
+                _fail(f"{self._expected} was found, but rank {rank} failed:\n\n{outcome.traceback}")
+
+    def _act_on(self, results: list[RankResult]) -> None:
+        """Does what pytest would have done, had the test run in its own process."""
+        __tracebackhide__ = True
+        events.reissue([result.events for result in results], self._config)
+        if any(result.is_awaitable for result in results):
+            raise Refusal(_NOT_ASYNC)
+        if returned := next(filter(None, (result.returned for result in results)), None):
+            text = (
+                f"Test functions should return None, but {self._item.nodeid} returned {returned}.\n"
+                "Did you mean to use `assert` instead of `return`?"
+            )
+            warnings.warn(pytest.PytestReturnNotNoneWarning(text), stacklevel=1)
+        for result in results:
+            if result.skip:
+                getattr(pytest, result.skip[0])(result.skip[1])
 
     def _add_command_line(self) -> None:
         option, options = self._config.getoption, self._options
@@ -151,7 +181,7 @@ class MarkedTest:
                 *self._config.getini(f"manyrank_{name}"),
                 *_listed(options.get(name, ())),
             ]
-        options["preload"] += ["_pytest.assertion.rewrite", __name__]
+        options["preload"] += ["_pytest.assertion.rewrite", Body.__module__]
         if option("manyrank_serial"):
             options.update(serial=True, explore=0)
         if option("manyrank_threads"):
@@ -175,39 +205,37 @@ class MarkedTest:
         if backend == "nccl" and api.gpu_count() < self._layout.ranks:
             pytest.skip(f"it needs {self._layout.ranks} GPUs, and there are {api.gpu_count()}")
 
-    def _body(self) -> Body:
-        function, names = self._item.obj, self._item._fixtureinfo.argnames
-        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
-            _fail("the manyrank marker does not work on an async test")
-        arguments = {name: self._item.funcargs[name] for name in names if name != "rank"}
-        for name, value in arguments.items():
-            if isinstance(
-                value, pytest.CaptureFixture | pytest.LogCaptureFixture | pytest.FixtureRequest
-            ):
-                _fail(
-                    f"the fixture {name!r} belongs to pytest's own process, so a rank cannot use it"
-                )
-            try:
-                pack_function(value)
-            except Exception as error:
-                _fail(f"the fixture {name!r} cannot be sent to the ranks: {error}")
-        return Body(function, arguments, "rank" in names, self._config.getoption("verbose") > 1)
+    def _start_server(self, environment: dict[str, str]) -> None:
+        """Variables that are set for this test must not stay with the server's Python and torch."""
+        names = ("backend", "on", "preload")
+        options = {name: self._options[name] for name in names if name in self._options}
+        if (key := tuple(map(str, options.items()))) in _started_servers:
+            return
+        _started_servers.add(key)
+        ours = {k: v for k, v in os.environ.items() if k.startswith(("MANYRANK_", "PYTEST_"))}
+        if environment | ours != os.environ:
+            with mock.patch.dict(os.environ, environment | ours, clear=True):
+                api.Call(bool, 1, options).make()
 
-    def _call(self) -> Answer:
+    def _call(self, body: Body) -> Answer:
         __tracebackhide__ = True
         captured: dict[tuple[int, int], bytearray] = defaultdict(bytearray)
 
         def capture(output: Output) -> None:
             captured[output.rank, output.fd] += output.data
 
+        is_redirected = bool(
+            _REDIRECTING_FIXTURES.intersection(self._item._request.fixturenames)
+        ) or any(isinstance(stream, io.StringIO) for stream in (sys.stdout, sys.stderr))
+        is_live = self._config.getoption("capture", "no") == "no" and not is_redirected
         test = shlex.quote(self._config.cwd_relative_nodeid(self._item.nodeid))
         try:
             with self._terminal() as terminal:
                 return api.Call(
-                    self._body(),
+                    body,
                     self._layout.ranks,
                     self._options,
-                    api.show_output if self._config.getoption("capture", "no") == "no" else capture,
+                    api.show_output if is_live else capture,
                     terminal,
                     lambda seed: f"pytest {test} --manyrank-serial --manyrank-seed {seed}",
                 ).make()
@@ -215,21 +243,33 @@ class MarkedTest:
             for (rank, fd), data in sorted(captured.items()):
                 name = f"{'stdout' if fd == 1 else 'stderr'} of rank {rank},"
                 self._item.add_report_section("call", name, data.decode(errors="replace"))
+            if is_redirected:
+                _print_again(captured)
 
     @contextlib.contextmanager
     def _terminal(self) -> Iterator[tuple[int, int]]:
         """The real one, for breakpoint(). A worker of pytest-xdist has none."""
         manager = self._config.pluginmanager.getplugin("capturemanager")
+        streams = sys.stdin, sys.stdout, sys.stderr
         if manager:
-            manager.suspend_global_capture(in_=True)
+            manager.suspend(in_=True)
         fds = os.dup(0), os.dup(1)
         if manager:
-            manager.resume_global_capture()
+            manager.resume()
+        sys.stdin, sys.stdout, sys.stderr = streams  # a fixture may have replaced them
         try:
             yield fds
         finally:
             for fd in fds:
                 os.close(fd)
+
+
+def _print_again(captured: dict[tuple[int, int], bytearray]) -> None:
+    """For a fixture that reads the output. Lines that the ranks have in common come once."""
+    for fd in (1, 2):
+        ranks = [bytes(captured[key]).splitlines(True) for key in sorted(captured) if key[1] == fd]
+        lines = list(events.merged(ranks, lambda line: line))
+        api.show_output(Output(0, fd, b"".join(lines)))
 
 
 def _listed(value: Any) -> list[Any]:

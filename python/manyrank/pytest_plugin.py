@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Generator
+
 import pytest
+
+from manyrank.marker.refusal import Refusal
 
 # The hidden fixture through which a marker's sizes become parameters.
 LAYOUT = "_manyrank_layout"
+# The name of the plugin that watches what fixtures do.
+WATCHER = "manyrank-setup-watcher"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -67,11 +73,16 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize(LAYOUT, layouts, ids=str)
 
 
+def pytest_collection_finish(session: pytest.Session) -> None:
+    if any(item.get_closest_marker("manyrank") for item in session.items):
+        _watch_setups(session.config)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_call(item: pytest.Item) -> None:
     # Otherwise its body would run once, on no rank, and might pass.
     if item.get_closest_marker("manyrank") and type(item).runtest is not pytest.Function.runtest:
-        pytest.fail("the manyrank marker works on test functions, not on a TestCase", pytrace=False)
+        raise Refusal("the manyrank marker works on test functions, not on a TestCase")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -81,8 +92,20 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
         return None
     from manyrank.marked_test import MarkedTest
 
+    _watch_setups(pyfuncitem.config)  # a fixture may have added the marker
     MarkedTest(pyfuncitem).run()
     return True
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(
+    call: pytest.CallInfo[None],
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if call.excinfo and call.excinfo.errisinstance(Refusal) and hasattr(report, "wasxfail"):
+        report.outcome = "failed"
+        del report.wasxfail
+    return report
 
 
 @pytest.fixture
@@ -101,6 +124,13 @@ def world_size(request: pytest.FixtureRequest) -> int:
 
     _require_marker(request)
     return layout_of(request.node).ranks
+
+
+def _watch_setups(config: pytest.Config) -> None:
+    from manyrank.marker.setup_effects import SetupWatcher
+
+    if not config.pluginmanager.has_plugin(WATCHER):
+        config.pluginmanager.register(SetupWatcher(), WATCHER)
 
 
 def _require_marker(request: pytest.FixtureRequest) -> None:

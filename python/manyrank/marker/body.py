@@ -1,0 +1,122 @@
+"""What each rank of a marked test calls."""
+
+import contextlib
+import gc
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import pytest
+
+from manyrank.marker.contents import Contents
+from manyrank.marker.events import Events, Recorder, WarningFilters
+from manyrank.marker.patches import Place
+from manyrank.marker.pickling import ChangePacker, Unpacker
+from manyrank.marker.process_settings import ProcessSettings
+from manyrank.marker.seeds import RandomStates
+from manyrank.marker.teardowns import Watched
+
+LONGEST_EXPLANATION = 16
+
+
+@dataclass(frozen=True)
+class Cargo:
+    """The test, and what surrounds it in pytest's process."""
+
+    function: Callable[..., object]
+    arguments: dict[str, object]
+    patches: dict[Place, Any]
+    settings: ProcessSettings
+    random_states: RandomStates
+    filters: WarningFilters
+    warning_log: list[warnings.WarningMessage]
+    watched: list[list[Watched]]  # for each teardown that checks something
+    known: list[Any]  # changes refer to these by index, since pytest's process has the originals
+
+
+@dataclass(frozen=True)
+class RankResult:
+    events: Events
+    changes: list[bytes | str | None]  # for each teardown; a text says why they cannot be sent
+    returned: str | None  # the type of the test's value, unless that is None
+    is_awaitable: bool
+    skip: tuple[str, str] | None  # the function of pytest that the test has called, and why
+
+
+@dataclass(frozen=True)
+class Body:
+    data: bytes  # `parts` pickles that share their objects, of which the last is the Cargo
+    parts: int
+    takes_rank: bool
+    is_verbose: bool
+    checks_log_calls: bool
+
+    def __call__(self, rank: int) -> RankResult:
+        from _pytest.assertion import util
+
+        util._reprcompare = self._explain
+        unpacker = Unpacker(self.data)
+        cargo: Cargo = [unpacker.load() for _ in range(self.parts)][-1]
+        before = [[one.contents() for one in group] for group in cargo.watched]
+        value, skip = None, None
+        with contextlib.ExitStack() as stack:
+            cargo.settings.enter(stack)
+            cargo.random_states.restore()
+            recorder = Recorder(cargo.warning_log, self.checks_log_calls)
+            for place in cargo.patches:
+                place.owner()  # imports are done first, as they were in pytest's process
+            for place, patch in cargo.patches.items():
+                stack.enter_context(place.patched(patch))
+            stack.callback(warnings.resetwarnings)
+            cargo.filters.restore()
+            try:
+                value = cargo.function(
+                    **cargo.arguments, **({"rank": rank} if self.takes_rank else {})
+                )
+            except pytest.skip.Exception as outcome:
+                skip = "skip", outcome.msg or ""
+            except pytest.xfail.Exception as outcome:
+                skip = "xfail", outcome.msg or ""
+            gc.collect()  # as pytest does in the end, for exceptions in finalizers
+            changes = [
+                _pack_changes(group, old, cargo.known)
+                for group, old in zip(cargo.watched, before, strict=True)
+            ]
+        return RankResult(
+            recorder.finish(),
+            changes,
+            None if value is None else repr(type(value)),
+            hasattr(value, "__await__") or hasattr(value, "__aiter__"),
+            skip,
+        )
+
+    def _explain(self, op: str, left: object, right: object) -> str | None:
+        """pytest explains a failed comparison only if it has a configuration."""
+        words = ["-s", "--noconftest", "--assert=plain", "--color=no", "-c", os.devnull]
+        words += [f"-pno:{name}" for name in ("warnings", "threadexception", "unraisableexception")]
+        with pytest.MonkeyPatch.context() as patch, contextlib.suppress(Exception):
+            patch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+            for name in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
+                patch.delenv(name, raising=False)
+            config = pytest.Config.fromdictargs({}, words + ["-vv"] * self.is_verbose)
+            config._do_configure()
+            for lines in config.hook.pytest_assertrepr_compare(
+                config=config, op=op, left=left, right=right
+            ):
+                shown = lines if self.is_verbose else lines[:LONGEST_EXPLANATION]
+                return "\n~".join(line.replace("\n", "\\n") for line in shown).replace("%", "%%")
+        return None
+
+
+def _pack_changes(
+    watched: list[Watched], before: list[Contents], known: list[Any]
+) -> bytes | str | None:
+    packer = ChangePacker({id(value): index for index, value in enumerate(known)})
+    try:
+        changes = [one.contents().since(old) for one, old in zip(watched, before, strict=True)]
+        packer.dump(changes)
+    except Exception as error:
+        return str(error)
+    return packer.data() if any(changes) else None

@@ -1,0 +1,34 @@
+"""Tells the user's own modules from test modules and installed ones."""
+
+import functools
+import sys
+from types import ModuleType
+
+from manyrank.forkserver.packing import is_test_module
+
+# These may be source checkouts, which have no "site-packages" in their paths.
+_NEVER_THE_USERS = sys.stdlib_module_names | {"__main__", "manyrank", "torch"}
+
+
+def is_users(module_name: object) -> bool:
+    """True for test modules too."""
+    module = sys.modules.get(module_name) if isinstance(module_name, str) else None
+    return type(module) is ModuleType and _is_users(module_name, vars(module).get("__file__"))
+
+
+def own_modules() -> list[ModuleType]:
+    """The user's modules that a rank imports afresh. Test modules are copied instead."""
+    return _own_among(tuple(sys.modules), tuple(map(id, list(sys.modules.values()))))
+
+
+@functools.lru_cache(maxsize=1)
+def _own_among(names: tuple[str, ...], ids: tuple[int, ...]) -> list[ModuleType]:
+    """`ids` renews the cache when a module is replaced."""
+    modules = [(name, sys.modules[name]) for name in names if is_users(name)]
+    return [one for name, one in modules if one.__name__ == name and not is_test_module(name, one)]
+
+
+@functools.cache
+def _is_users(name: str, file: str | None) -> bool:
+    is_installed = not file or "-packages/" in file or not file.endswith(".py")
+    return not is_installed and name.partition(".")[0] not in _NEVER_THE_USERS

@@ -1,0 +1,155 @@
+"""Changes to imported modules, which a rank would otherwise miss since it imports them afresh."""
+
+import contextlib
+import importlib
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from manyrank.forkserver.packing import is_test_module
+from manyrank.marker.contents import Contents, Missing, is_mutable
+from manyrank.marker.modules import is_users, own_modules
+
+
+@dataclass(frozen=True)
+class Change:
+    """An attribute or item of an object in pytest's process that no longer holds `original`."""
+
+    owner: Any
+    key: Any
+    original: Any = Missing
+    is_item: bool = False
+
+    def value(self) -> Any:
+        if self.is_item:
+            return self.owner.get(self.key, Missing)
+        if isinstance(self.owner, type):
+            return vars(self.owner).get(self.key, Missing)
+        return getattr(self.owner, self.key, Missing)
+
+
+@dataclass(frozen=True)
+class Place:
+    """The same attribute or item, in a form that a rank can look up."""
+
+    module: str
+    path: tuple[str, ...]  # the attributes that lead from the module to the owner
+    key: Any
+    is_item: bool = False
+
+    def __str__(self) -> str:
+        owner = ".".join((self.module, *self.path))
+        return f"{owner}[{self.key!r}]" if self.is_item else f"{owner}.{self.key}"
+
+    def is_shared_by_threads(self) -> bool:
+        return not is_users(self.module) and str(self) not in ("sys.stdout", "sys.stderr")
+
+    def owner(self) -> Any:
+        owner: Any = importlib.import_module(self.module)
+        for name in self.path:
+            owner = getattr(owner, name)
+        return owner
+
+    def original(self) -> Any:
+        """In a rank: what is here without the patch, which another thread may have made."""
+        owner = self.owner()
+        if _users[id(owner), self.key]:
+            held = _originals[id(owner), self.key]
+            return held.__get__(None, owner) if type(held) in (staticmethod, classmethod) else held
+        return owner[self.key] if self.is_item else getattr(owner, self.key)
+
+    @contextlib.contextmanager
+    def patched(self, value: object) -> Iterator[None]:
+        """In a rank. If the ranks are threads, the last one to leave puts the original back."""
+        owner = self.owner()
+        spot = id(owner), self.key
+        if not _users[spot]:
+            _originals[spot] = Change(owner, self.key, is_item=self.is_item).value()
+        self._put(owner, value)
+        _users[spot] += 1
+        try:
+            yield
+        finally:
+            _users[spot] -= 1
+            if not _users[spot]:
+                self._put(owner, _originals[spot])
+
+    def _put(self, owner: Any, value: object) -> None:
+        if value is Missing:
+            with contextlib.suppress(KeyError, AttributeError):
+                owner.pop(self.key) if self.is_item else delattr(owner, self.key)
+        elif self.is_item:
+            owner[self.key] = value
+        else:
+            setattr(owner, self.key, value)
+
+
+_originals: dict[tuple[int, Any], Any] = {}
+_users: Counter[tuple[int, Any]] = Counter()
+
+
+def locate(changes: Iterable[Change]) -> dict[Place, Change]:
+    """Leaves out what is not held by a module: the test can have only a copy, which is patched."""
+    wanted = [change for change in changes if _may_be_global(change.owner)]
+    paths = _paths_to({id(change.owner): change.owner for change in wanted})
+    found: dict[Place, Change] = {}
+    for change in wanted:
+        if id(change.owner) in paths and change.value() is not change.original:
+            found.setdefault(Place(*paths[id(change.owner)], change.key, change.is_item), change)
+    return found
+
+
+def globals_among(copied: dict[int, Any]) -> dict[Place, Any]:
+    """After `from library import REGISTRY`, the test and the library must share one object."""
+    return {
+        Place(module.__name__, (), name): value
+        for module in own_modules()
+        for name, value in vars(module).items()
+        if id(value) in copied and is_mutable(value) and not name.startswith("__")
+    }
+
+
+def _may_be_global(owner: Any) -> bool:
+    """The environment is sent with every job, and pytest's own patches are of no use to a rank."""
+    home = owner.__name__ if isinstance(owner, ModuleType) else getattr(owner, "__module__", "")
+    return owner is not os.environ and str(home).partition(".")[0] not in ("pytest", "_pytest")
+
+
+def _paths_to(owners: dict[int, Any]) -> dict[int, tuple[str, tuple[str, ...]]]:
+    """Looks at every module's globals, and two attributes deeper in the user's own modules."""
+    found: dict[int, tuple[str, tuple[str, ...]]] = {}
+    if not owners:
+        return found
+    modules = {
+        name: module
+        for name, module in list(sys.modules.items())
+        if issubclass(type(module), ModuleType)
+        and name != "__main__"
+        and not is_test_module(name, module)
+    }
+    found = {id(module): (name, ()) for name, module in modules.items() if id(module) in owners}
+
+    def search(name: str, path: tuple[str, ...], members: dict[str, Any], depth: int) -> None:
+        if depth or not owners.keys().isdisjoint(map(id, members.values())):
+            for key, value in members.items():
+                if id(value) in owners:
+                    found.setdefault(id(value), (name, (*path, key)))
+                if depth and is_settings_holder(value):
+                    search(name, (*path, key), Contents.of(value).attributes, depth - 1)
+
+    # A class is looked for at its home first, so that a rank imports no more than it needs.
+    homes = [str(getattr(owner, "__module__", "")) for owner in owners.values()]
+    for name in [*(home for home in homes if home in modules), *modules]:
+        if len(found) < len(owners):
+            search(name, (), dict(vars(modules[name])), 2 * is_users(name))
+    return found
+
+
+def is_settings_holder(value: Any) -> bool:
+    """A class of the user's, an instance of one, or a plain namespace."""
+    kind = value if issubclass(type(value), type) else type(value)
+    return is_users(kind.__module__) or (kind is not value and kind.__name__.endswith("Namespace"))

@@ -1,0 +1,163 @@
+"""Packs a marked test for the ranks, and brings back the changes that teardowns check."""
+
+import contextlib
+import io
+import logging
+import sys
+from collections import deque
+from types import FunctionType
+from typing import Any
+
+import pytest
+
+from manyrank.forkserver.packing import tests_by_value
+from manyrank.marker import events, patches
+from manyrank.marker.body import Body, Cargo, RankResult
+from manyrank.marker.contents import Missing, reachable
+from manyrank.marker.patches import Change, Place
+from manyrank.marker.pickling import Packer, Unpacker
+from manyrank.marker.process_settings import ProcessSettings
+from manyrank.marker.refusal import Refusal
+from manyrank.marker.seeds import RandomStates
+from manyrank.marker.setup_effects import Effects
+from manyrank.marker.teardowns import checking_teardowns
+
+
+class Shipment:
+    """Raises Refusal for whatever a rank would not see as the unmarked test does."""
+
+    def __init__(self, item: pytest.Function, effects: Effects, uses_threads: bool) -> None:
+        self._item, self._parts = item, 0
+        self._teardowns = checking_teardowns(item)
+        explicit = patches.locate(effects.patches)
+        assigned = patches.locate(effects.assignments)
+        self._references = _originals(assigned) | _originals(explicit)
+        self._packer = Packer(self._references)
+        with tests_by_value():
+            assigned = {k: v for k, v in assigned.items() if not self._is_unsendable_cache(v)}
+            cargo = self._pack(assigned | explicit, effects, uses_threads)
+        self._watched, self._known = cargo.watched, cargo.known
+        self.body = Body(
+            self._packer.data(),
+            self._parts,
+            "rank" in item._fixtureinfo.argnames,
+            item.config.getoption("verbose") > 1,
+            item.config.pluginmanager.has_plugin("logging-plugin"),
+        )
+
+    def bring_back(self, results: list[RankResult]) -> None:
+        """A teardown runs once, so the ranks that have changed its objects must agree."""
+        for index, teardown in enumerate(self._teardowns):
+            changes = {result.changes[index] for result in results} - {None}
+            subject = f"{teardown.name} checks at teardown what the test has changed, but"
+            if reasons := [one for one in changes if isinstance(one, str)]:
+                raise Refusal(f"{subject} that cannot leave the ranks: {reasons[0]}")
+            if len(changes) > 1:
+                raise Refusal(
+                    f"{subject} it runs once and the ranks made different changes:"
+                    " check inside the test"
+                )
+            for data in changes:
+                assert isinstance(data, bytes)
+                loaded = Unpacker(data, self._known).load()
+                for watched, change in zip(self._watched[index], loaded, strict=True):
+                    if change:
+                        watched.update(change)
+
+    def _pack(self, changes: dict[Place, Change], effects: Effects, uses_threads: bool) -> Cargo:
+        item = self._item
+        arguments = {
+            name: self._add(item.funcargs[name], f"the fixture {name!r}")
+            for name in item._fixtureinfo.argnames
+            if name != "rank"
+        }
+        self._add(item.obj, "the test, or a value that it uses,")
+        visible = self._packer.copied()
+        _refuse_log_handlers_among(visible)
+        values = {
+            place: self._add(change.value(), f"the patch of {place}")
+            for place, change in changes.items()
+        }
+        for teardown in self._teardowns:
+            self._add(teardown.module_globals(), f"what {teardown.name} checks at teardown")
+            visible |= teardown.objects
+        if uses_threads:
+            _refuse_shared_patches(values, visible)
+        settings = self._add(ProcessSettings(), "a global hook or setting")
+        copied = self._packer.copied()
+        for name in ("stdout", "stderr"):
+            if type(stream := getattr(sys, name)) is io.StringIO and id(stream) in copied:
+                values[Place("sys", (), name)] = stream
+        log = events.warning_log()
+        watched = [
+            [one for one in teardown.watched_among(copied) if one.value is not log]
+            for teardown in self._teardowns
+        ]
+        code = [one for one in copied.values() if issubclass(type(one), type | FunctionType)]
+        cargo = Cargo(
+            item.obj,
+            arguments,
+            patches.globals_among(copied) | values,
+            settings,
+            RandomStates(effects.seeded),
+            events.WarningFilters(),
+            log if log is not None and id(log) in copied else [],
+            watched,
+            [one.value for group in watched for one in group] + code if watched else [],
+        )
+        self._add(cargo, "the test")
+        return cargo
+
+    def _add(self, value: Any, title: str) -> Any:
+        """Each part is packed by itself, so that a refusal can name it."""
+        try:
+            self._packer.dump(value)
+        except Exception as error:
+            raise Refusal(f"{title} cannot be sent to the ranks: {error}") from None
+        self._parts += 1
+        return value
+
+    def _is_unsendable_cache(self, change: Change) -> bool:
+        """Like a connection that a library opens at first use. Each rank will open its own."""
+        if change.original is None or change.original is Missing:
+            with contextlib.suppress(Exception):
+                Packer(self._references).dump(change.value())
+                return False
+            return True
+        return False
+
+
+def _originals(changes: dict[Place, Change]) -> dict[int, Any]:
+    """A patch that calls the function that it has replaced must call the rank's own."""
+    return {
+        id(change.original): place
+        for place, change in changes.items()
+        if callable(change.original) and change.original is not Missing
+    }
+
+
+def _shares_objects(value: object, objects: dict[int, Any]) -> bool:
+    """Only objects that can collect something count, and not constants like a dtype."""
+    return any(
+        key in objects and issubclass(type(one), list | dict | set | deque | io.StringIO)
+        for key, one in reachable([value]).items()
+    )
+
+
+def _refuse_log_handlers_among(visible: dict[int, Any]) -> None:
+    loggers = (logging.root, *logging.root.manager.loggerDict.values())
+    handlers = [handler for logger in loggers for handler in getattr(logger, "handlers", ())]
+    if _shares_objects(handlers, visible):
+        raise Refusal(
+            "the test reads what a log handler collects, but handlers stay in pytest's own"
+            " process: add the handler inside the test"
+        )
+
+
+def _refuse_shared_patches(values: dict[Place, Any], visible: dict[int, Any]) -> None:
+    for place, value in values.items():
+        if place.is_shared_by_threads() and _shares_objects(value, visible):
+            raise Refusal(
+                f"the test or a teardown looks at the patch of {place}, but ranks that are threads"
+                " would share one: run the ranks as processes"
+            )
