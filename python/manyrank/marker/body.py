@@ -59,7 +59,6 @@ class Body:
         util._reprcompare = self._explain
         unpacker = Unpacker(self.data)
         cargo: Cargo = [unpacker.load() for _ in range(self.parts)][-1]
-        before = [[one.contents() for one in group] for group in cargo.watched]
         value, skip = None, None
         with contextlib.ExitStack() as stack:
             cargo.settings.enter(stack)
@@ -69,6 +68,8 @@ class Body:
                 place.owner()  # imports are done first, as they were in pytest's process
             for place, patch in cargo.patches.items():
                 stack.enter_context(place.patched(patch))
+            before = [[one.contents() for one in group] for group in cargo.watched]
+            undo_own_patches = _undoing(cargo.arguments.get("monkeypatch"))
             stack.callback(warnings.resetwarnings)
             cargo.filters.restore()
             try:
@@ -79,6 +80,8 @@ class Body:
                 skip = "skip", outcome.msg or ""
             except pytest.xfail.Exception as outcome:
                 skip = "xfail", outcome.msg or ""
+            if cargo.watched:
+                undo_own_patches()
             gc.collect()  # as pytest does in the end, for exceptions in finalizers
             changes = [
                 _pack_changes(group, old, cargo.known)
@@ -108,6 +111,19 @@ class Body:
                 shown = lines if self.is_verbose else lines[:LONGEST_EXPLANATION]
                 return "\n~".join(line.replace("\n", "\\n") for line in shown).replace("%", "%%")
         return None
+
+
+def _undoing(patcher: object) -> Callable[[], None]:
+    """Undoes what is patched from now on, which a teardown must not take for a leak."""
+    if not isinstance(patcher, pytest.MonkeyPatch):
+        return lambda: None
+    attributes, items = len(patcher._setattr), len(patcher._setitem)
+
+    def undo() -> None:
+        del patcher._setattr[:attributes], patcher._setitem[:items]
+        patcher.undo()
+
+    return undo
 
 
 def _pack_changes(

@@ -117,7 +117,7 @@ def _put_items(value: Any, items: list[Any]) -> None:
 
 
 def _data(value: Any) -> Any:
-    if _is_a(value, "torch", "Tensor"):
+    if _is_a(value, "torch", "Tensor") and not value.is_meta:
         grad = value.grad if value.is_leaf else None
         return value.tolist(), None if grad is None else grad.tolist()
     if _is_a(value, "numpy", "ndarray") or type(value) is bytearray:

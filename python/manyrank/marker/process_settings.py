@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from manyrank.marker.contents import Missing
 from manyrank.marker.refusal import Refusal
 
 
@@ -21,6 +22,7 @@ class Setting:
     module: str
     get: Callable[[Any], Any]
     put: Callable[[Any, Any], object]
+    reader: str = ""  # the name by which a program reads it
 
 
 def _pair(module: str, getter: str, setter: str, *key: str) -> Setting:
@@ -28,6 +30,7 @@ def _pair(module: str, getter: str, setter: str, *key: str) -> Setting:
         module,
         lambda owner: getattr(owner, getter)(*key),
         lambda owner, value: getattr(owner, setter)(*key, value),
+        getter,
     )
 
 
@@ -37,6 +40,7 @@ def _attribute(module: str, path: str) -> Setting:
         module,
         operator.attrgetter(path),
         lambda owner, value: setattr(functools.reduce(getattr, parents, owner), name, value),
+        name,
     )
 
 
@@ -77,6 +81,7 @@ _MODULE_HOOKS = (
 
 SETTINGS = [
     _pair("sys", "getrecursionlimit", "setrecursionlimit"),
+    _pair("os", "getcwd", "chdir"),
     _pair("decimal", "getcontext", "setcontext"),
     _pair("socket", "getdefaulttimeout", "setdefaulttimeout"),
     Setting("os", _umask, lambda _, mask: os.umask(mask)),
@@ -93,11 +98,13 @@ SETTINGS = [
         "torch",
         lambda m: (m.is_anomaly_enabled(), m.is_anomaly_check_nan_enabled()),
         lambda m, mode: m.set_anomaly_enabled(*mode),
+        "is_anomaly_enabled",
     ),
     Setting(
         "torch._C",
         lambda m: (m._get_deterministic_algorithms(), m._get_deterministic_algorithms_warn_only()),
         lambda m, mode: m._set_deterministic_algorithms(mode[0], warn_only=mode[1]),
+        "are_deterministic_algorithms_enabled",
     ),
     _attribute("torch.utils.deterministic", "fill_uninitialized_memory"),
     _pair("torch", "get_float32_matmul_precision", "set_float32_matmul_precision"),
@@ -167,6 +174,29 @@ class ProcessSettings:
             if (logger.level, logger.propagate, logger.disabled) != state:
                 level, logger.propagate, logger.disabled = state
                 logger.setLevel(level)
+
+
+def settings_read_by(names: tuple[str, ...]) -> dict[str, Any]:
+    """What code with these names may read: variables of the environment, and settings by index."""
+    found: dict[str, Any] = {
+        f"={index}": value  # no variable's name has an equals sign
+        for index, setting in enumerate(SETTINGS)
+        if setting.reader in names and setting.module in sys.modules
+        for value in _read(setting)
+    }
+    return found | (dict(os.environ) if {"environ", "getenv"} & set(names) else {})
+
+
+def put_settings(values: dict[str, Any]) -> None:
+    """Takes the keys of settings_read_by()."""
+    for key, value in values.items():
+        if key.startswith("="):
+            setting = SETTINGS[int(key[1:])]
+            setting.put(importlib.import_module(setting.module), value)
+        elif value is Missing:
+            os.environ.pop(key, None)
+        else:
+            os.environ[key] = value
 
 
 class TorchModes:

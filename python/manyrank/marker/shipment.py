@@ -90,10 +90,11 @@ class Shipment:
                 values[Place("sys", (), name)] = stream
         log = events.warning_log()
         watched = [
-            [one for one in teardown.watched_among(copied) if one.value is not log]
+            [one for one in teardown.watched_among(copied) if log is None or one.value is not log]
             for teardown in self._teardowns
         ]
         code = [one for one in copied.values() if issubclass(type(one), type | FunctionType)]
+        known = [one.value for group in watched for one in group if one.value is not None] + code
         cargo = Cargo(
             item.obj,
             arguments,
@@ -103,7 +104,7 @@ class Shipment:
             events.WarningFilters(),
             log if log is not None and id(log) in copied else [],
             watched,
-            [one.value for group in watched for one in group] + code if watched else [],
+            known if watched else [],
         )
         self._add(cargo, "the test")
         return cargo

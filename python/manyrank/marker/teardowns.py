@@ -13,6 +13,7 @@ import pytest
 
 from manyrank.marker.contents import Contents, Missing, is_mutable, reachable
 from manyrank.marker.modules import is_users
+from manyrank.marker.process_settings import put_settings, settings_read_by
 
 _CHECKING_NAME = re.compile(r"(^|_)(assert|(check|verify|validate|expect)(_|$))|^(x?fail|warn)$")
 _XUNIT_TEARDOWNS = ("teardown_method", "teardown_class", "teardown_function", "teardown_module")
@@ -41,6 +42,16 @@ class Watched:
 
     def _namespace(self) -> dict[str, Any]:
         return self.value.__globals__ if type(self.value) is FunctionType else vars(self.value)
+
+
+class WatchedProcess(Watched):
+    """The variables and settings of the process that `names` read."""
+
+    def contents(self) -> Contents:
+        return Contents(None, None, settings_read_by(self.names))
+
+    def update(self, change: Contents) -> None:
+        put_settings(change.attributes)
 
 
 class Teardown:
@@ -85,6 +96,7 @@ class Teardown:
     def watched_among(self, copied: dict[int, Any]) -> list[Watched]:
         names = tuple(sorted(self._names))
         found = [Watched(value) for key, value in self.objects.items() if key in copied]
+        found.append(WatchedProcess(None, names))
         found += [Watched(module, names) for module in self._modules]
         found += [Watched(self._instance, names)] if id(self._instance) in copied else []
         functions = [one for one in copied.values() if type(one) is FunctionType]

@@ -438,8 +438,28 @@ def test_failed_global(nothing_leaks, leak):
     leak()
 
 
-def test_passed_globals_untouched(nothing_leaks):
-    assert library.answer() == 42
+def test_passed_global_that_is_only_patched(nothing_leaks, monkeypatch):
+    monkeypatch.setattr(library, "COUNT", 5)
+
+
+@pytest.fixture
+def process_is_restored():
+    yield
+    state = torch.get_default_dtype(), os.environ.pop("LEAKED", None)
+    torch.set_default_dtype(torch.float64)
+    assert state == (torch.float64, None)
+
+
+def test_failed_setting_left_behind(process_is_restored):
+    torch.set_default_dtype(torch.float32)
+
+
+def test_failed_variable_left_behind(process_is_restored):
+    os.environ["LEAKED"] = "1"
+
+
+def test_passed_variable_that_is_only_patched(process_is_restored, monkeypatch):
+    monkeypatch.setenv("LEAKED", "1")
 
 
 class TestMethods:
