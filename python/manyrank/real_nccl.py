@@ -67,8 +67,8 @@ def name_version(code: int) -> str:
     return f"{code // 10000}.{code // 100 % 100}.{code % 100}"
 
 
-def log_to(file: Path) -> None:
-    os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT", NCCL_DEBUG_FILE=str(file))
+def log_to(file: Path, subjects: str = "INIT") -> None:
+    os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS=subjects, NCCL_DEBUG_FILE=str(file))
 
 
 def rings_in(file: Path) -> list[list[int]]:

@@ -1,4 +1,4 @@
-"""`manyrank conform`, with the fake in NCCL's place, and the recordings that the project keeps."""
+"""`manyrank conform`, with the fake in NCCL's place."""
 
 import dataclasses
 import hashlib
@@ -11,29 +11,51 @@ from pathlib import Path
 
 import pytest
 
-from manyrank.conform import cases, replay
+from manyrank.conform import cases, libraries, replay
 from manyrank.conform.cases import Case
 from manyrank.conform.recording import Recording
+from manyrank.launch.native_programs import HEADERS, LIBRARIES
 
-KEPT = Path(__file__).parents[2] / "recordings"
-PLAYED = {"MANYRANK_CARD": "virtual"}
+FORMAT_1 = Path(__file__).with_name("data") / "conform-format-1.json"
+EMULATED = {"MANYRANK_CARD": "virtual"}
 
 
 @pytest.fixture(scope="module")
 def recorded(tmp_path_factory):
     path = tmp_path_factory.mktemp("conform") / "recording.json"
     command = [sys.executable, "-m", "manyrank", "conform", path]
-    subprocess.run(command, env=os.environ | PLAYED | {"MANYRANK_RING": "0,2,1,3"}, check=True)
+    subprocess.run(command, env=os.environ | EMULATED | {"MANYRANK_RING": "0,2,1,3"}, check=True)
     assert os.listdir(path.parent) == [path.name]
     return path
 
 
-def test_kept_recordings_are_real_and_the_fake_equals_them(recorded):
-    for path in [recorded, *KEPT.glob("*.json")]:
-        recording = Recording.read(path)
-        assert (recording.source == "nccl") == (path != recorded)
-        for world in recording.worlds:
-            assert replay.differing(recording, world) == [], (path, world.ranks)
+def test_the_fake_replays_a_recording_of_itself(recorded):
+    recording = Recording.read(recorded)
+    assert (recording.source, recording.format) == ("manyrank", 2)
+    assert [replay.differing(recording, world) for world in recording.worlds] == [[]] * 4
+
+
+def test_format_1_still_replays(shell, recorded):
+    outcome = shell.call("manyrank", "conform", "--replay", FORMAT_1)
+    assert outcome.status == 0, outcome.err
+    assert "3 ranks, ring 0,1,2: all 330 cases are equal" in outcome.out
+    old, new = (Recording.read(path).worlds[0].digests for path in (FORMAT_1, recorded))
+    changed = [Case.named(name) for name in old if old[name] != new[name]]
+    assert {(case.type, case.values) for case in changed} == {("float64", "edges")}
+
+
+def test_float64_nans_are_one_class_and_nothing_else_is():
+    def same(case, one, other):
+        return len({case.comparable(struct.pack("<Q", bits)) for bits in (one, other)}) == 1
+
+    total, infinity, sign = Case("all_reduce", "float64", "sum", 1), 0x7FF << 52, 1 << 63
+    for nan in (infinity + 1, sign - 1, 2 * sign - 1):
+        assert same(total, nan, 0xFFF8 << 48)
+        assert not same(total, nan, infinity)
+    assert not same(total, infinity, infinity | sign)
+    assert not same(total, 0, sign)
+    assert not same(Case("broadcast", "float64", "copy", 1), infinity + 1, infinity + 2)
+    assert not same(Case("all_reduce", "uint64", "sum", 1), infinity + 1, infinity + 2)
 
 
 def test_it_has_every_world_type_op_and_collective(recorded):
@@ -102,7 +124,7 @@ def edited(change):
         (edited(lambda text: text[:5000]), "damaged, or no recording"),
         (edited(lambda text: "[]"), "is no recording"),
         (edited(lambda text: text.replace('"manyrank",', '"nccl",')), "checksum does not match"),
-        (edited(lambda text: json.dumps(json.loads(text) | {"format": 2})), "format 2"),
+        (edited(lambda text: json.dumps(json.loads(text) | {"format": 3})), "format 3"),
         (rewritten(lambda world: []), "no cases"),
         (rewritten(lambda world: [dataclasses.replace(world, ring=[0, 1, 1])]), "no ring of 3"),
         (rewritten(lambda world: [dataclasses.replace(world, digests={"x": ""})]), "no case 'x'"),
@@ -134,15 +156,74 @@ def test_under_a_launcher(shell, recorded):
 
 def test_a_rank_that_never_comes_ends_in_time(shell):
     place = {"RANK": "1", "WORLD_SIZE": "2", "MANYRANK_DEVICES": "2"}
-    outcome = shell.call("manyrank", "conform", "--timeout", 1, "out.json", **PLAYED, **place)
+    outcome = shell.call("manyrank", "conform", "--timeout", 1, "out.json", **EMULATED, **place)
     assert outcome.status == 3
     assert "rank 1 has not finished in 1 s" in outcome.err
 
 
 def test_the_shared_recipe_needs_a_new_nccl_and_keeps_an_older_file(shell):
     words = ["manyrank", "conform", "-n", 3, "--recipe", "shared", "out.json"]
-    assert shell.call(*words, **PLAYED, MANYRANK_NCCL_VERSION="2.30.7").status == 0
-    outcome = shell.call(*words, **PLAYED)
+    assert shell.call(*words, **EMULATED, MANYRANK_NCCL_VERSION="2.30.7").status == 0
+    outcome = shell.call(*words, **EMULATED)
     assert outcome.status == 1
     assert "needs NCCL 2.30 or newer, but this is 2.28.9" in outcome.err
     assert Recording.read(shell.folder / "out.json").nccl == "2.30.7"
+
+
+@pytest.mark.parametrize("content", ["print('training')\n", '{"kind": "settings"}', "[1]"])
+@pytest.mark.parametrize("place", [{}, {"RANK": "0", "WORLD_SIZE": "2"}], ids=["alone", "launched"])
+def test_a_file_that_is_no_recording_is_not_replaced(shell, content, place):
+    (shell.folder / "train.py").write_text(content)
+    outcome = shell.call("manyrank", "conform", "train.py", **EMULATED, **place)
+    assert outcome.status == 2
+    assert "train.py exists and is no recording" in outcome.err
+    assert (shell.folder / "train.py").read_text() == content
+
+
+FAULTY_NCCL = """
+#include <nccl.h>
+#include <signal.h>
+extern "C" decltype(ncclReduce) pncclReduce;
+ncclResult_t ncclReduce(const void* in, void* out, size_t count, ncclDataType_t type,
+                        ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream) {
+  int rank;
+  ncclCommUserRank(comm, &rank);
+  if (type == ncclInt32 && op == ncclProd && rank == 2) raise(SIGKILL);
+  if (type == ncclInt64 && op == ncclMax) return ncclInvalidArgument;
+  return pncclReduce(in, out, count, type, op, root, comm, stream);
+}
+"""
+
+
+def test_a_crash_or_a_refusal_costs_one_case_and_no_later_world(shell, recorded):
+    (shell.folder / "faulty.cpp").write_text(FAULTY_NCCL)
+    flags = [f"-I{HEADERS}", "-shared", "-fPIC", LIBRARIES / "libnccl.so.2", "-o", "faulty.so"]
+    assert shell.call("c++", "faulty.cpp", *flags).status == 0
+    words = ["-n", 5, "-n", 3, "--nccl", "faulty.so", "out.json"]
+    outcome = shell.call("manyrank", "conform", *words, **EMULATED)
+    assert outcome.status == 1
+    whole = {world.ranks: world.digests for world in Recording.read(recorded).worlds}
+    worlds = Recording.read(shell.folder / "out.json").worlds
+    assert [world.ranks for world in worlds] == [3, 5]
+    lost = ["reduce int32 prod 333 plain", "reduce int64 max 333 plain"]
+    for world in worlds:
+        assert list(world.failures) == lost
+        assert world.digests == {k: v for k, v in whole[world.ranks].items() if k not in lost}
+    assert f"3 ranks is not complete: 2 failed, first {lost[0]!r}" in outcome.err
+    assert "is not complete" in shell.call("manyrank", "conform", "--replay", "out.json").out
+
+
+def test_torchs_nccl_comes_before_the_loaders(tmp_path, monkeypatch):
+    own = tmp_path / "nvidia/nccl/lib/libnccl.so.2"
+    own.parent.mkdir(parents=True)
+    own.touch()
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    assert libraries.places_of(["libnccl.so.2"]) == [str(own), "libnccl.so.2"]
+
+
+def test_the_library_that_is_asked_for_is_the_only_one_tried(shell):
+    (shell.folder / "empty.so").touch()
+    outcome = shell.call("manyrank", "conform", "-n", 2, "--nccl", "empty.so", "a.json", **EMULATED)
+    assert outcome.status == 1
+    assert "empty.so: file too short" in outcome.err
+    assert not (shell.folder / "a.json").exists()

@@ -1,13 +1,15 @@
 """The collectives of a recording. It holds their names, so a name fixes its inputs for good."""
 
 import hashlib
-from collections.abc import Iterator
+import struct
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 BUFFER_BYTES = 65536
 CHUNK_BYTES = BUFFER_BYTES // 2
 ROOT = 1
 LARGEST_COUNT = 1 << 21
+QUIET_NAN = 0x7FF8000000000000
 
 # In NCCL's order, with their bytes.
 TYPES = {
@@ -78,6 +80,14 @@ class Case:
         blocks = ranks if self.collective in ("all_gather", "gather", "all_to_all") else 1
         return blocks * self.count * TYPES[self.type]
 
+    def comparable(self, output: bytes) -> bytes:
+        """Gives all NaNs of a float64 reduction the same bits, since a GPU may keep payloads."""
+        if self.type != "float64" or self.op == "copy":
+            return output
+        layout, infinity, magnitude = f"<{len(output) // 8}Q", 0x7FF << 52, (1 << 63) - 1
+        words = struct.unpack(layout, output)
+        return struct.pack(layout, *(QUIET_NAN if w & magnitude > infinity else w for w in words))
+
 
 def cases_for(ranks: int) -> Iterator[Case]:
     for type, width in TYPES.items():
@@ -99,8 +109,13 @@ def cases_for(ranks: int) -> Iterator[Case]:
 
 
 def digest_of(data: bytes) -> bytes:
-    """Of one rank's output. A case's is that of the ranks' digests, in order."""
+    """Of one rank's output."""
     return hashlib.sha256(data).digest()[:8]
+
+
+def combined(digests: Iterable[bytes]) -> str:
+    """A case's digest, from those of its ranks in order."""
+    return digest_of(b"".join(digests)).hex()
 
 
 def _noise(seed: str, size: int) -> bytes:

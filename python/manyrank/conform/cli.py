@@ -1,5 +1,8 @@
 """The `manyrank conform` command."""
 
+import contextlib
+import math
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -7,11 +10,13 @@ from typing import NoReturn
 
 import click
 
+from manyrank import _core, card
 from manyrank.cli_options import recipe_option
 from manyrank.cluster.variables import Place
-from manyrank.conform import one_card, replay, worker
+from manyrank.conform import launched, one_card, replay
 from manyrank.conform.libraries import LibraryError
 from manyrank.conform.recording import MOST_RANKS, BadRecording, Recording
+from manyrank.gpu import processes, stored, torch_recording
 from manyrank.launch import supervisor
 from manyrank.real_nccl import Recipe
 from manyrank.settings import UsageError, make_settings, writable
@@ -38,6 +43,12 @@ WORLDS = (3, 4, 5, 8)
     metavar="SECONDS",
     help="The time limit of each world; 0 is none.  [default: 600]",
 )
+@click.option(
+    "--nccl",
+    "library",
+    type=click.Path(exists=True, dir_okay=False, resolve_path=True),
+    help="The libnccl.so.2 to record.  [default: torch's, or else the loader's]",
+)
 @click.option("--replay", "replays", is_flag=True, help="Compare FILE with the fake. Needs no GPU.")
 @click.option("--ring", metavar="RANKS", help="Replay with this ring, like 0,2,1,3.")
 @click.option(
@@ -49,6 +60,7 @@ def conform(
     sizes: tuple[int, ...],
     recipe: Recipe | None,
     timeout: float,
+    library: str | None,
     replays: bool,
     ring: str | None,
     arch: str | None,
@@ -58,37 +70,85 @@ def conform(
 
     Under torchrun, mpirun or srun it records the launcher's ranks, and otherwise ranks on one GPU.
     """
-    if (sizes or recipe) if replays else (ring or arch or every):
+    if (sizes or recipe or library) if replays else (ring or arch or every):
         raise click.UsageError(
-            "--ring, --arch and --all go with --replay, and -n and --recipe do not"
+            "--ring, --arch and --all go with --replay, and -n, --recipe and --nccl do not"
         )
     try:
+        if replays and stored.kind_of(file) == stored.TORCH_KIND:
+            if ring or arch:
+                raise UsageError(f"--ring and --arch are for NCCL, but {file} is of PyTorch")
+            _replay_torch(file)
         if replays:
             _replay(file, ring, arch, every)
+        _refuse_to_replace_other_files(file)
         writable("recording", file)
         place = Place.from_launcher()
         if place is None:
-            _record_on_one_card(file.absolute(), sizes or WORLDS, recipe or "hosts", timeout)
+            _record_on_one_card(
+                file.absolute(), sizes or WORLDS, recipe or "hosts", library, timeout
+            )
         if sizes or recipe or not 2 <= place.ranks <= MOST_RANKS:
             raise UsageError(
                 f"under a launcher, start 2 to {MOST_RANKS} ranks, with no -n or --recipe"
             )
-        worker.record(file, place, timeout)
+        launched.record(file, place, library, timeout)
     except (UsageError, BadRecording, ValueError) as error:
         raise click.UsageError(str(error)) from None
-    except LibraryError as error:
+    except (LibraryError, torch_recording.ReplayError) as error:
         raise click.ClickException(str(error)) from None
 
 
+def _refuse_to_replace_other_files(file: Path) -> None:
+    """An empty file, as mktemp makes one, holds nothing to lose."""
+    if not file.exists() or file.is_dir() or (file.is_file() and file.stat().st_size == 0):
+        return
+    with contextlib.suppress(BadRecording):
+        if file.is_file() and stored.kind_of(file) == stored.NCCL_KIND:
+            return
+    raise UsageError(f"{file} exists and is no recording of NCCL, so it will not be replaced")
+
+
 def _record_on_one_card(
-    file: Path, sizes: tuple[int, ...], recipe: Recipe, timeout: float
+    file: Path, sizes: tuple[int, ...], recipe: Recipe, library: str | None, timeout: float
 ) -> NoReturn:
-    worlds = [
-        make_settings(ranks, timeout=timeout, recipe=recipe, uses_torch=False, silence="overflow")
-        for ranks in dict.fromkeys(sizes)
-    ]
+    settings = make_settings(max(sizes), timeout=timeout, recipe=recipe, uses_torch=False)
+    settings.controls.on_gpu = False
     folder = Path(tempfile.mkdtemp(prefix="manyrank-conform-"))
-    supervisor.supervise(lambda: one_card.host(file, worlds, folder), worlds[0], folder)
+
+    def record() -> _core.Report:
+        card.hide_others()
+        # No engine sees real NCCL's calls, so an idle one supplies the report to fill in.
+        report = _core.JobServer(
+            _core.Topology(1, 1), 0, False, 0, _core.Controls(), False
+        ).report()
+        worlds = one_card.Worlds(file)
+        for ranks in sorted(set(sizes)):
+            print(f"manyrank: recording {ranks} ranks", file=sys.stderr, flush=True)
+            outcome = worlds.record(
+                ranks, recipe, library, folder / str(ranks), timeout or math.inf
+            )
+            if problems := outcome.problems():
+                add = report.add_stall if outcome.has_stalled else report.add_failure
+                add(f"the recording of {ranks} ranks is not complete: {problems}")
+        if worlds.sizes:
+            kept = ", ".join(map(str, worlds.sizes))
+            report.add_notice(os.fsencode(f"{file} has the worlds of {kept} ranks"))
+        return report
+
+    supervisor.supervise(record, settings, folder)
+
+
+def _replay_torch(file: Path) -> NoReturn:
+    recording = torch_recording.TorchRecording.read(file)
+    processes.exit_on_stop_signals()
+    differences = dict(torch_recording.differences(recording))
+    for name, text in differences.items():
+        click.echo(f"{name}: {text}")
+    probes = sum(map(len, recording.sections.values()))
+    device = recording.machine.get("gpu")
+    click.echo(f"manyrank: {len(differences)} of {probes} probes differ from {device}", err=True)
+    sys.exit(3 if differences else 0)
 
 
 def _replay(file: Path, ring_text: str | None, arch: str | None, every: bool) -> NoReturn:

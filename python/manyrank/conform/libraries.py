@@ -1,39 +1,69 @@
 """NCCL and the CUDA runtime, through ctypes: a recording needs neither torch nor a compiler."""
 
-import contextlib
 import ctypes
+import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from manyrank import card
-from manyrank.launch.native_programs import LIBRARIES
+from manyrank.activation import JOB_VARIABLE
 
 HOST_TO_DEVICE, DEVICE_TO_HOST = 1, 2
+CUDA_NAMES = ("libcudart.so.13", "libcudart.so.12")
+NCCL_NAMES = ("libnccl.so.2",)
 
 
 class LibraryError(Exception):
     """The text names the library or the call."""
 
 
+class InvalidArgument(LibraryError):
+    """NCCL has refused a call before starting it, so the communicator is still good."""
+
+    CODE = 4
+
+
 class UniqueId(ctypes.Structure):
     _fields_ = (("internal", ctypes.c_ubyte * 128),)
 
 
-def _load(*names: str) -> ctypes.CDLL:
-    """The loader's own comes first, and then the one that pip has put beside torch."""
-    places = [str(LIBRARIES / names[0])] if card.is_played() else list(names)
-    for name in names:
-        places += [str(file) for top in sys.path for file in Path(top).glob(f"nvidia/*/lib/{name}")]
+def places_of(names: Sequence[str]) -> list[str]:
+    """Where to look, in order. torch loads the copy that pip has put beside it, and so do we."""
+    beside_torch = [
+        str(file.absolute())
+        for name in names
+        for top in sys.path
+        for file in sorted(Path(top).glob(f"nvidia/*/lib/{name}"))
+    ]
+    # In a job of manyrank's, the loader's path leads to the stand-ins.
+    return [*names, *beside_torch] if os.getenv(JOB_VARIABLE) else [*beside_torch, *names]
+
+
+def _default_places(names: Sequence[str]) -> list[str]:
+    if not card.is_played():
+        return places_of(names)
+    from manyrank.launch.native_programs import LIBRARIES  # which a bare checkout cannot import
+
+    return [str(LIBRARIES / names[0])]
+
+
+def _load(places: Sequence[str]) -> ctypes.CDLL:
+    reasons = []
     for place in places:
-        with contextlib.suppress(OSError):
+        try:
             return ctypes.CDLL(place)
-    raise LibraryError(f"there is no {names[0]}: add its folder to LD_LIBRARY_PATH")
+        except OSError as error:
+            reasons.append(str(error))
+    raise LibraryError(
+        f"there is no {Path(places[0]).name}: add its folder to LD_LIBRARY_PATH ({reasons[0]})"
+    )
 
 
 class Cuda:
-    def __init__(self) -> None:
-        self._library = _load("libcudart.so.13", "libcudart.so.12")
+    def __init__(self, places: Sequence[str] = ()) -> None:
+        self._library = _load(places or _default_places(CUDA_NAMES))
         self._library.cudaGetErrorString.restype = ctypes.c_char_p
 
     def call(self, name: str, *args: Any) -> None:
@@ -74,8 +104,8 @@ class Cuda:
 
 
 class Nccl:
-    def __init__(self) -> None:
-        self._library = _load("libnccl.so.2")
+    def __init__(self, places: Sequence[str] = ()) -> None:
+        self._library = _load(places or _default_places(NCCL_NAMES))
         self._library.ncclGetErrorString.restype = ctypes.c_char_p
         self._library.ncclGetLastError.restype = ctypes.c_char_p
         self.is_real = not self.has("manyrank_stands_in")
@@ -89,6 +119,5 @@ class Nccl:
     def call(self, name: str, *args: Any) -> None:
         if error := getattr(self._library, name)(*args):
             texts = self._library.ncclGetErrorString(error), self._library.ncclGetLastError(None)
-            raise LibraryError(
-                f"{name}: {b'. '.join(filter(None, texts)).decode(errors='replace')}"
-            )
+            kind = InvalidArgument if error == InvalidArgument.CODE else LibraryError
+            raise kind(f"{name}: {b'. '.join(filter(None, texts)).decode(errors='replace')}")

@@ -1,66 +1,61 @@
 """A recording with no launcher: each size of world in turn, all its ranks on one card."""
 
-import contextlib
-import dataclasses
-import os
-import signal
-import sys
-from collections.abc import Sequence
+import math
 from pathlib import Path
 
-from manyrank import _core, card, real_nccl
-from manyrank.conform.recording import Recording
-from manyrank.launch.job import Job
-from manyrank.settings import ON_VARIABLE, Settings
+from manyrank import card
+from manyrank.conform import libraries
+from manyrank.conform.libraries import CUDA_NAMES, NCCL_NAMES
+from manyrank.conform.recording import Recording, World
+from manyrank.conform.worker import NO_RING
+from manyrank.gpu import processes
+from manyrank.gpu.batch import Batch, Outcome
+from manyrank.real_nccl import Recipe
+
+START_SECONDS = 120
+CASE_SECONDS = 30
 
 
-class WorldJob(Job):
-    def __init__(self, settings: Settings, path: Path) -> None:
-        super().__init__(settings)
-        self._path, self._failure = path, ""
+class Worlds:
+    """Writes the file after each world, with the cases that have finished."""
 
-    def start(self) -> None:
-        assert self.settings.recipe
-        self.server.start()
-        ranks = self.settings.topology.devices
-        words = [sys.executable, "-m", "manyrank", "conform", "--timeout", "0", str(self._path)]
-        # Only the stand-ins join the job, when they play the card and NCCL.
-        common = dict(os.environ) | {
-            "WORLD_SIZE": str(ranks),
-            "TMPDIR": str(self._path.parent),
-            ON_VARIABLE: "cpu",
-        }
-        for rank in range(ranks):
-            own = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-            own |= real_nccl.sharing_variables(self.settings.recipe, rank)
-            self.children.add(os.posix_spawn(words[0], words, {**common, **own}))
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._worlds: list[World] = []
 
-    def child_exited(self, pid: int, status: int) -> None:
-        if status != 0 and not self._failure:
-            self._failure = f"a rank of the recording ended with status {status}"
-            for other in self.children:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(other, signal.SIGKILL)
+    @property
+    def sizes(self) -> list[int]:
+        return [world.ranks for world in self._worlds]
 
-    def conclude(self, report: _core.Report) -> None:
-        if self._failure and report.exit_status == 0 and not report.interrupted:
-            report.add_failure(self._failure)
+    def record(
+        self, ranks: int, recipe: Recipe, library: str | None, folder: Path, seconds: float
+    ) -> Outcome:
+        """NCCL's logs and the small cases' outputs stay in `folder`. `seconds` may be infinite."""
+        outcome = _batch(ranks, recipe, library, seconds < math.inf).run(folder, seconds)
+        if outcome.results:
+            about = dict(outcome.about)
+            ring = about.pop("ring")
+            if not ring:  # the digests are still worth keeping, since --replay can try rings
+                outcome.trouble = "; ".join(filter(None, [outcome.trouble, NO_RING]))
+                ring = list(range(ranks))
+            world = World(ranks, ring, outcome.results, outcome.problems(), outcome.failures)
+            self._worlds.append(world)
+            Recording(**about, worlds=self._worlds).write(self._path)
+        return outcome
 
 
-def host(path: Path, worlds: Sequence[Settings], folder: Path) -> _core.Report:
-    """The file is written after each world, so a later failure loses none."""
-    card.hide_others()
-    kept: list[Recording] = []
-    for settings in worlds:
-        ranks, part = settings.topology.devices, folder / f"{len(kept)}.json"
-        print(f"manyrank: recording {ranks} ranks", file=sys.stderr, flush=True)
-        settings.controls.on_gpu = False
-        report = WorldJob(settings, part).run()
-        if report.exit_status != 0:
-            break
-        kept.append(Recording.read(part))
-        dataclasses.replace(kept[0], worlds=[one.worlds[0] for one in kept]).write(path)
-    if kept:
-        sizes = ", ".join(str(one.worlds[0].ranks) for one in kept)
-        report.add_notice(os.fsencode(f"{path} has the worlds of {sizes} ranks"))
-    return report
+def _batch(ranks: int, recipe: Recipe, library: str | None, has_limits: bool) -> Batch:
+    # With -S the ranks see no installed package, so a rehearsal shows that they need none.
+    command = processes.from_this_package("manyrank.conform.ranks", "-S")
+    if card.is_played():
+        command = processes.on_virtual_devices(ranks, command)
+        cuda, nccl = list(CUDA_NAMES), list(NCCL_NAMES)
+    else:
+        cuda, nccl = libraries.places_of(CUDA_NAMES), libraries.places_of(NCCL_NAMES)
+    return Batch(
+        command,
+        {"ranks": ranks, "recipe": recipe, "cuda": cuda, "nccl": [library] if library else nccl},
+        start_seconds=START_SECONDS if has_limits else math.inf,
+        item_seconds=CASE_SECONDS if has_limits else math.inf,
+        kind_of=lambda case: case.split()[0],
+    )

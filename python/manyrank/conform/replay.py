@@ -36,7 +36,8 @@ def differing(
             architecture,
             recording.buffer_bytes,
         )
-        return cases.digest_of(b"".join(map(cases.digest_of, outputs))).hex()
+        compared = outputs if recording.format == 1 else map(case.comparable, outputs)
+        return cases.combined(map(cases.digest_of, compared))
 
     named = {Case.named(name): value for name, value in world.digests.items()}
     return [case for case, value in named.items() if digest(case) != value]
@@ -44,6 +45,8 @@ def differing(
 
 def describe(world: World, different: list[Case], every: bool) -> Iterator[str]:
     head = f"  {world.ranks} ranks, ring {','.join(map(str, world.ring))}:"
+    if world.problems:
+        yield f"{head} the recording is not complete: {world.problems}"
     if not different:
         yield f"{head} all {len(world.digests)} cases are equal"
         return

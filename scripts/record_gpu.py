@@ -1,0 +1,11 @@
+"""Records a real GPU, from a bare checkout: python3 scripts/record_gpu.py OUT. See docs/gpu.md."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "python"))
+
+from manyrank.gpu import recorder
+
+if __name__ == "__main__":
+    sys.exit(recorder.main())
