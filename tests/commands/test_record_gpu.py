@@ -113,7 +113,7 @@ def test_a_bare_clone_records_random_numbers(rehearsed):
 def test_every_probe_imports_with_torch_alone(clone):
     """A rehearsal takes the probes from the installed manyrank, which supplies its device."""
     program = f"""
-import importlib, site, sys
+import importlib, sys
 sys.path += {[str(clone / "python"), *sys.path[1:]]}
 sys.modules.update(dict.fromkeys(["click", "cloudpickle", "numpy", "psutil", "manyrank._core"]))
 for section in {torch_recording.SECTIONS}:
@@ -163,6 +163,26 @@ def test_the_command_replays_pytorch_too(shell):
         "op_rules/vmap: it was not recorded (no answer in 40 s)",
     ]
     assert "3 of 6 probes differ from a table" in outcome.err
+
+
+def test_on_a_gpu_syncs_come_from_torchs_debug_mode(shell):
+    """The virtual device lacks that mode, so here item() warns as it does in a CUDA build."""
+    script = shell.write("""
+        import warnings
+        from manyrank.gpu.probes import syncs
+
+        modes, item = [0], torch.Tensor.item
+        def warn_and_read(tensor):
+            if modes[-1] == 1:
+                warnings.warn("called a synchronizing CUDA operation")
+            return item(tensor)
+        torch.Tensor.item, torch._C._cuda_set_sync_debug_mode = warn_and_read, modes.append
+        syncs.is_virtual = lambda: False
+        warnings.simplefilter("ignore")
+        print([syncs.PROBES[name]()["waits"] for name in ("item", "add")], modes)
+    """)
+    outcome = shell.call("manyrank", "exec", "--devices", 1, sys.executable, script)
+    assert outcome.out == "[True, False] [0, 1, 0, 1, 0]\n", outcome.err
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from manyrank.real_nccl import Recipe
 from manyrank.settings import UsageError, make_settings, writable
 
 WORLDS = (3, 4, 5, 8)
+LARGEST_RECORDING = 1 << 24  # bytes; a larger file, such as a checkpoint, is not even read
 
 
 @click.command()
@@ -104,7 +105,8 @@ def _refuse_to_replace_other_files(file: Path) -> None:
     if not file.exists() or file.is_dir() or (file.is_file() and file.stat().st_size == 0):
         return
     with contextlib.suppress(BadRecording):
-        if file.is_file() and stored.kind_of(file) == stored.NCCL_KIND:
+        is_small = file.is_file() and file.stat().st_size < LARGEST_RECORDING
+        if is_small and stored.kind_of(file) == stored.NCCL_KIND:
             return
     raise UsageError(f"{file} exists and is no recording of NCCL, so it will not be replaced")
 
@@ -120,7 +122,12 @@ def _record_on_one_card(
         card.hide_others()
         # No engine sees real NCCL's calls, so an idle one supplies the report to fill in.
         report = _core.JobServer(
-            _core.Topology(1, 1), 0, False, 0, _core.Controls(), False
+            _core.Topology(1, 1),
+            0,
+            release_ranks=False,
+            timeout=0,
+            controls=_core.Controls(),
+            stalls_when_idle=False,
         ).report()
         worlds = one_card.Worlds(file)
         for ranks in sorted(set(sizes)):

@@ -82,9 +82,8 @@ class Recorder:
         return text, outcome.problems()
 
     def _versions(self) -> str:
-        if not self._machine:
-            return ""
-        return f"torch {self._machine['torch']}, NCCL from {self._machine['nccl_library']}"
+        names = ("torch", "cuda", "nccl_library")
+        return ", ".join(f"{n} {self._machine[n]}" for n in names if self._machine.get(n))
 
     def _save_section(self, name: str, outcome: Outcome) -> None:
         failed = {probe: {"failure": why} for probe, why in outcome.failures.items()}

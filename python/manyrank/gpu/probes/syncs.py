@@ -1,6 +1,7 @@
 """Which ops make the host wait for the device."""
 
 import functools
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -11,7 +12,7 @@ from torch import nn
 from manyrank.gpu.batch import Json
 from manyrank.gpu.probes.common import Op, is_virtual, join_group_of_one, longs, rand
 
-SYNC_ERROR = "called a synchronizing CUDA operation"
+SYNC_WARNING = "called a synchronizing CUDA operation"
 SLOW_KERNEL_CYCLES = 100_000_000
 
 
@@ -107,17 +108,16 @@ OPS: dict[str, Callable[[Inputs], object]] = {
 }
 
 
-def is_flagged_by_torch(op: Op) -> bool:
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        op()
-    except RuntimeError as error:
-        if SYNC_ERROR not in str(error):
-            raise
-        return True
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    return False
+def _is_flagged_by_torch(op: Op) -> bool:
+    """By a warning, since torch's parsers of indices and arguments can swallow an error."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            op()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return any(SYNC_WARNING in str(warning.message) for warning in caught)
 
 
 def _outlasts(queue_work: Op, op: Op) -> bool:
@@ -149,7 +149,7 @@ def _measure(op: Callable[[Inputs], object]) -> Json:
         return {"waits": _outlasts(_queue_a_transfer, fresh())}
     # The debug mode misses waits inside CUDA's libraries. This second opinion depends on timing.
     outlasts = _outlasts(lambda: torch.cuda._sleep(SLOW_KERNEL_CYCLES), fresh())
-    return {"waits": is_flagged_by_torch(fresh()), "notes": {"outlasts_a_slow_kernel": outlasts}}
+    return {"waits": _is_flagged_by_torch(fresh()), "notes": {"outlasts_a_slow_kernel": outlasts}}
 
 
 PROBES = {name: functools.partial(_measure, op) for name, op in OPS.items()}
