@@ -1,6 +1,8 @@
 // The CUDA back end against the CPU's kernels, through NCCL's and CUDA's own calls. It runs on a
 // GPU, or with MANYRANK_CARD=virtual on the stand-in. Any argument keeps it to the first profile.
 
+#include <dlfcn.h>
+
 #include <iostream>
 
 #include "../cpp/reference.h"
@@ -20,6 +22,17 @@ using reference::ReduceOp;
 template <typename Result>
 void require_success(Result result) {
   if (result != 0) throw std::runtime_error("a call returned " + std::to_string(result));
+}
+
+// The CUDA toolkit may hold a real libnccl.so.2, and results from that say nothing about ours.
+void require_the_fake() {
+  Dl_info nccl{};
+  Dl_info fake{};
+  dladdr(dlsym(RTLD_DEFAULT, "ncclAllReduce"), &nccl);
+  dladdr(dlsym(RTLD_DEFAULT, "manyrank_stands_in"), &fake);
+  if (fake.dli_fbase != nullptr && fake.dli_fbase == nccl.dli_fbase) return;
+  throw std::runtime_error(std::string("this test needs manyrank's NCCL, but has loaded ") +
+                           (nccl.dli_fname != nullptr ? nccl.dli_fname : "none"));
 }
 
 // Seeded inputs for all ranks, and the outputs that the CPU gives.
@@ -126,6 +139,7 @@ std::size_t compare(Options options) {
 }  // namespace
 
 int main(int count, char** /*arguments*/) try {
+  require_the_fake();
   std::vector<Options> jobs{
       {.ranks = 3},
       {.ranks = 1},
