@@ -35,6 +35,12 @@ def printed(*command: str | int | Path) -> list[float]:
     return list(map(float, _run(command)[0].split()))
 
 
+def labelled(*command: str | int | Path) -> dict[str, float]:
+    """The numbers of a command that prints lines like `label: 1.5`."""
+    lines = (line.rpartition(":") for line in _run(command)[0].splitlines())
+    return {label: float(number) for label, _, number in lines}
+
+
 def seconds(*command: str | int | Path) -> list[float]:
     start = time.perf_counter()
     _run(command)

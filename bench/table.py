@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from measure import benchmark, in_turns, peak_mebibytes, printed, seconds
+from measure import benchmark, in_turns, labelled, peak_mebibytes, printed, seconds
 
 HERE = Path(__file__).parent
 EXAMPLE = HERE.parent / "examples/parallel3d.py"
@@ -125,6 +125,9 @@ class Table:
             once, tenfold = self._turns(*(self._cpp(f"growth/{name}") for name in names))
             yield Row(f"Ten times the {what}", tenfold[0], "once", once[0], "s", 12.5)
             yield Row("  its memory", tenfold[1], "once", once[1], "MiB", 12.5)
+        few, many = (labelled(*RUN, 2, HERE / "long_lists.py", n) for n in (2_000, 20_000))
+        for what, time in many.items():
+            yield Row(f"20,000 tensors: {what}", time, "2,000 tensors", few[what], "ms", 12.5)
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "manyrank/kernels/ring.h"
+#include "manyrank/sim/access_search.h"
 #include "manyrank/sim/device_memory.h"
 
 namespace manyrank::fakecomm {
@@ -56,11 +57,9 @@ void Staging::land(const Copy& copy) const {
 bool Staging::has_output() const { return std::ranges::any_of(accesses_, &sim::Access::writes); }
 
 bool Staging::changes(std::span<const sim::Access> accesses) const {
-  return std::ranges::any_of(accesses_, [&](const sim::Access& own) {
-    return own.writes && std::ranges::any_of(accesses, [&](const sim::Access& other) {
-             return own.conflicts_with(other);
-           });
-  });
+  std::vector<sim::Access> written;
+  std::ranges::copy_if(accesses_, std::back_inserter(written), &sim::Access::writes);
+  return sim::conflict(accesses, sim::sorted_for_search(std::move(written)));
 }
 
 }  // namespace manyrank::fakecomm

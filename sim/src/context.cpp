@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "manyrank/sim/access_search.h"
 #include "shadow.h"
 #include "span_log.h"
 #include "stream_check.h"
@@ -15,13 +16,6 @@ namespace {
 // finished transfers and reuse their memory.
 constexpr std::size_t kTransfersPerNews = 64;
 constexpr std::size_t kBytesPerNews = std::size_t{32} << 20U;
-
-bool conflict(std::span<const Access> some, std::span<const Access> others) {
-  return std::ranges::any_of(some, [&](const Access& one) {
-    return std::ranges::any_of(others,
-                               [&](const Access& other) { return one.conflicts_with(other); });
-  });
-}
 
 }  // namespace
 
@@ -240,8 +234,10 @@ Event Context::submit(Transfer transfer) {
     streams_[stream].tail = point;
     streams_[stream].pending.insert(ticket);
   }
-  pending_[ticket] = {
-      std::move(transfer.streams), std::move(transfer.accesses), {}, std::move(transfer.lanes)};
+  pending_[ticket] = {std::move(transfer.streams),
+                      sorted_for_search(std::move(transfer.accesses)),
+                      {},
+                      std::move(transfer.lanes)};
   raise(lock, std::move(races));
   if (is_serial_) hold(lock, {}, Hold::host_sync);
   return point;

@@ -83,19 +83,17 @@ std::optional<Shadow::Use> Shadow::add_use(Use use, Past past) {
   if (use.access.begin >= begin + block.size) return std::nullopt;
 
   std::optional<Use> rival;
-  for (const Log& log : block.logs) {
+  for (Log& log : block.logs) {
     if (log.stream == use.stream) continue;
     const Step known = std::max(past.last_of(log.stream), rival ? rival->step : Step{});
-    for (const Use& earlier : log.uses | std::views::reverse) {
-      if (earlier.step <= known) break;
-      if (!earlier.access.conflicts_with(use.access)) continue;
-      rival = earlier;
-      break;
-    }
+    if (const Use* const earlier = last_conflict(log, use.access, known)) rival = *earlier;
   }
   // Whatever races with an earlier use races with a write of the whole block too.
   if (!rival && use.access.writes && !use.access.pattern && use.access.size >= block.size) {
-    for (Log& log : block.logs) log.uses.clear();
+    for (Log& log : block.logs) {
+      log.uses.clear();
+      log.index.clear();
+    }
   }
   auto log = std::ranges::find(block.logs, use.stream, &Log::stream);
   if (log == block.logs.end()) {
@@ -107,6 +105,33 @@ std::optional<Shadow::Use> Shadow::add_use(Use use, Past past) {
   log->uses.push_back(std::move(use));
   if (log->uses.size() >= log->tidy_at) tidy(*log, past.host.last_of(log->stream).step);
   return rival;
+}
+
+const Shadow::Use* Shadow::last_conflict(Log& log, const Access& access, Step known) {
+  const std::vector<Use>& uses = log.uses;
+  const auto races = [&](const Use& use) {
+    return use.step > known && use.access.conflicts_with(access);
+  };
+  if (uses.size() <= kFewAccesses || uses[uses.size() - kFewAccesses].step <= known) {
+    for (auto use = uses.rbegin(); use != uses.rend() && use->step > known; ++use) {
+      if (races(*use)) return &*use;
+    }
+    return nullptr;
+  }
+  for (std::size_t position = log.index.size(); position < uses.size(); ++position) {
+    log.index.emplace(SearchKey::of(uses[position].access), position);
+  }
+  const Use* last = nullptr;
+  any_candidate(
+      access, log.index.end(),
+      [&](const SearchKey& key) { return log.index.lower_bound({key, 0}); },
+      [](const auto& entry) { return entry.first; },
+      [&](const auto& entry) {
+        const Use& use = uses[entry.second];
+        if ((last == nullptr || last < &use) && races(use)) last = &use;
+        return false;
+      });
+  return last;
 }
 
 // Keeps the last of equal uses, unless the host has waited for it.
@@ -126,6 +151,7 @@ void Shadow::tidy(Log& log, Step known_to_host) {
   }
   std::ranges::reverse(kept);
   log.uses = std::move(kept);
+  log.index.clear();
   log.tidy_at = kShortLog + 2 * log.uses.size();
 }
 

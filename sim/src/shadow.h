@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "manyrank/sim/access_search.h"
 #include "manyrank/sim/stream.h"
 
 namespace manyrank::sim {
@@ -62,6 +63,8 @@ class Shadow {
     Stream stream;
     std::vector<Use> uses;  // by step
     std::size_t tidy_at = 0;
+    // The first so many of the uses, with their positions. It is filled when a search needs it.
+    std::set<std::pair<SearchKey, std::size_t>> index;
   };
   struct Block {
     std::uint64_t size = 0;
@@ -70,6 +73,8 @@ class Shadow {
     std::vector<Log> logs;
   };
 
+  // The last use after the step `known` that conflicts with the access, or null.
+  static const Use* last_conflict(Log& log, const Access& access, Step known);
   static void tidy(Log& log, Step known_to_host);
 
   std::map<Address, Block> blocks_;
