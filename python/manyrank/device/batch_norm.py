@@ -49,6 +49,21 @@ def gather_stats(
     return mean, (squares / total + eps).rsqrt()
 
 
+@KERNELS.add("batch_norm_gather_stats")
+def gather_stats_of_equal_counts(
+    x: Tensor,
+    means: Tensor,
+    invstds: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    momentum: float,
+    eps: float,
+    count: int,
+) -> tuple[Tensor, Tensor]:
+    counts = means.new_full((len(means),), count)
+    return gather_stats(x, means, invstds, running_mean, running_var, momentum, eps, counts)
+
+
 @KERNELS.add("batch_norm_elemt")
 def normalize(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, invstd: Tensor, eps: float

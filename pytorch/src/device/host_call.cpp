@@ -8,6 +8,7 @@
 #include "device/allocator.h"
 #include "device/footprint.h"
 #include "device/generator.h"
+#include "device/positions.h"
 #include "device/runtime.h"
 
 namespace manyrank::pytorch {
@@ -20,6 +21,7 @@ void map_tensors(c10::IValue& value, const Convert& convert) {
     value = convert(value.toTensor());
   } else if (value.isTensorList() || value.isOptionalTensorList()) {
     c10::impl::GenericList list(value.toList().elementType());
+    list.reserve(value.toListRef().size());
     for (const c10::IValue& item : value.toListRef()) {
       list.push_back(item.isTensor() ? c10::IValue(convert(item.toTensor())) : item);
     }
@@ -30,10 +32,11 @@ void map_tensors(c10::IValue& value, const Convert& convert) {
 // One call of one op, from device tensors to their CPU aliases and back.
 class HostCall {
  public:
-  HostCall(const c10::FunctionSchema& schema, OpTraits traits)
-      : schema_(schema), traits_(traits), context_(device_context()) {}
+  HostCall(const c10::FunctionSchema& schema, const OpTraits& traits)
+      : schema_(schema), traits_(traits), context_(device_context()), syncs_(traits.syncs) {}
 
   void enter(c10::IValue* arguments) {
+    const Uses ruled = apply_use_rules(arguments);
     c10::IValue* generator = nullptr;
     for (std::size_t i = 0; i < schema_.arguments().size(); ++i) {
       const c10::Argument& argument = schema_.arguments()[i];
@@ -45,13 +48,15 @@ class HostCall {
         generator = &value;
       } else {
         const bool writes = argument.alias_info() != nullptr && argument.alias_info()->isWrite();
+        const Use declared = writes ? Use::writes : Use::reads;
+        const Use use = ruled.empty() ? declared : ruled[i].value_or(declared);
         const bool is_index = traits_.indexes && value.isList();
-        map_tensors(value, [&](const at::Tensor& t) { return to_host(t, writes, is_index); });
+        map_tensors(value, [&](const at::Tensor& t) { return to_host(t, writes, use, is_index); });
       }
     }
     device_ = resolve_device(device_);
     if (has_cpu_operand_ && !traits_.mixes_devices) refuse_mix(c10::kCPU);
-    if (traits_.copies && has_cpu_tensor_ && !arguments[2].toBool()) traits_.syncs = true;
+    if (traits_.copies && has_cpu_tensor_ && !arguments[2].toBool()) syncs_ = true;
     announce(arguments);
     if (generator != nullptr) {
       *generator = draw_cpu_generator(generator->isNone() ? default_generator(device_)
@@ -71,16 +76,40 @@ class HostCall {
   [[nodiscard]] c10::DeviceIndex device() const { return device_; }
 
  private:
+  using Uses = std::vector<std::optional<Use>>;  // by argument
   struct TensorPair {
     at::Tensor device;
     at::Tensor host;
-    bool written;
+    bool is_mutable;  // by the schema, so the kernel may resize it
+    Use use;
     bool repeated = false;
   };
   struct StoragePair {
     c10::Storage device;
     c10::Storage host;
   };
+
+  // Empty if the op has no rules.
+  Uses apply_use_rules(const c10::IValue* arguments) {
+    Uses uses(traits_.uses.empty() ? 0 : schema_.arguments().size());
+    for (const UseRule& rule : traits_.uses) {
+      uses[rule.argument] = passes(rule.test, arguments[rule.tested]) ? rule.if_so : rule.otherwise;
+    }
+    return uses;
+  }
+
+  bool passes(UseRule::Test test, const c10::IValue& value) {
+    if (test == UseRule::Test::always) return true;
+    if (test == UseRule::Test::is_true) return value.toBool();
+    if (!value.isTensor() || !value.toTensor().defined()) return false;
+    const at::Tensor& flag = value.toTensor();
+    if (test == UseRule::Test::is_given || !flag.is_cuda()) return true;
+    // A transfer may still be writing the flag.
+    const sim::Access read = extent_of(flag, false);
+    context_.access(current_stream(flag.get_device()), schema_.name(), {&read, 1});
+    return std::ranges::any_of(std::span(sim::pointer_at(read.begin), read.size),
+                               [](std::byte byte) { return byte != std::byte{}; });
+  }
 
   void refuse_mix(c10::Device other) const {
     TORCH_CHECK(false, "Expected all tensors to be on the same device, but found at least two ",
@@ -102,12 +131,12 @@ class HostCall {
         "manyrank's devices hold dense tensors only, so they cannot run ", schema_.name());
   }
 
-  at::Tensor to_host(const at::Tensor& tensor, bool written, bool is_index) {
+  at::Tensor to_host(const at::Tensor& tensor, bool is_mutable, Use use, bool is_index) {
     if (!tensor.defined()) return tensor;
     if (!tensor.is_cuda()) {
       has_cpu_tensor_ = true;
-      has_cpu_operand_ |= (tensor.dim() > 0 || written) && !is_index;
-      writes_cpu_ |= written;
+      has_cpu_operand_ |= (tensor.dim() > 0 || is_mutable) && !is_index;
+      writes_cpu_ |= is_mutable;
       return tensor;
     }
     require_dense(tensor);
@@ -115,52 +144,63 @@ class HostCall {
     TORCH_CHECK_NOT_IMPLEMENTED(!traits_.floats_only || !isIntegralType(tensor.scalar_type(), true),
                                 "\"", schema_.name(), "\" not implemented for '",
                                 tensor.scalar_type(), "' on CUDA");
-    traits_.syncs |=
-        is_index && tensor.scalar_type() == at::kBool && schema_.name() == "aten::index";
+    syncs_ |= is_index && tensor.scalar_type() == at::kBool && schema_.name() == "aten::index";
 
     // Arguments that are one tensor, or share a storage, must still do so on the CPU, or the
     // kernel's overlap checks go blind.
-    for (TensorPair& pair : tensors_) {
-      if (!pair.device.is_same(tensor)) continue;
-      pair.written |= written;
+    if (const auto known = positions_.find(tensor.unsafeGetTensorImpl())) {
+      TensorPair& pair = tensors_[*known];
+      pair.is_mutable |= is_mutable;
+      pair.use = std::max(pair.use, use);
       pair.repeated = true;
       return pair.host;
     }
-    const c10::Storage& storage = tensor.storage();
-    auto* pair = std::ranges::find_if(
-        storages_, [&](const StoragePair& known) { return known.device.is_alias_of(storage); });
-    if (pair == storages_.end()) {
-      const c10::Storage host(c10::Storage::use_byte_size_t(), storage.nbytes(),
-                              c10::DataPtr(storage.mutable_data(), c10::kCPU),
-                              c10::GetCPUAllocator(), storage.resizable());
-      pair = &storages_.emplace_back(StoragePair{storage, host});
+    at::Tensor host = tensor_over(host_storage(tensor.storage()), c10::DispatchKey::CPU, tensor);
+    positions_.add(tensor.unsafeGetTensorImpl(), tensors_.size());
+    positions_.add(host.unsafeGetTensorImpl(), tensors_.size());
+    tensors_.push_back({tensor, host, is_mutable, use});
+    return host;
+  }
+
+  c10::Storage host_storage(const c10::Storage& device) {
+    if (const auto known = positions_.find(device.unsafeGetStorageImpl())) {
+      return storages_[*known].host;
     }
-    tensors_.push_back({tensor, tensor_over(pair->host, c10::DispatchKey::CPU, tensor), written});
-    return tensors_.back().host;
+    c10::Storage host(c10::Storage::use_byte_size_t(), device.nbytes(),
+                      c10::DataPtr(device.mutable_data(), c10::kCPU), c10::GetCPUAllocator(),
+                      device.resizable());
+    add_storages(device, host);
+    return host;
+  }
+
+  void add_storages(const c10::Storage& device, const c10::Storage& host) {
+    positions_.add(device.unsafeGetStorageImpl(), storages_.size());
+    positions_.add(host.unsafeGetStorageImpl(), storages_.size());
+    storages_.push_back({device, host});
   }
 
   void announce(const c10::IValue* arguments) {
     const sim::Stream stream = current_stream(device_);
     // A copy between devices orders their current streams both ways.
     if (other_device_ >= 0) context_.wait(stream, context_.record(current_stream(other_device_)));
-    if (traits_.syncs) context_.synchronize(stream);
+    if (syncs_) context_.synchronize(stream);
     const TensorPair* picked = nullptr;
     for (const TensorPair& pair : tensors_) {
       if (traits_.picks && !pair.repeated && pair.host.is_same(arguments[0].toTensor())) {
         picked = &pair;
-      } else if (pair.device.numel() != 0) {
-        accesses_.push_back(footprint_of(pair.device, pair.written));
+      } else if (pair.use != Use::none && pair.device.numel() != 0) {
+        accesses_.push_back(footprint_of(pair.device, pair.use == Use::writes));
       }
     }
     context_.access(stream, schema_.name(), accesses_);
     accesses_.clear();
     // Only now may the indices be read: a transfer may have been writing them.
     if (picked != nullptr) {
-      context_.access(
-          stream, schema_.name(),
-          std::array{footprint_of(picked->device, picked->written, picks_of(arguments))});
+      context_.access(stream, schema_.name(),
+                      std::array{footprint_of(picked->device, picked->use == Use::writes,
+                                              picks_of(arguments))});
     }
-    if (traits_.syncs) context_.synchronize(stream);
+    if (syncs_) context_.synchronize(stream);
     if (other_device_ >= 0) context_.wait(current_stream(other_device_), context_.record(stream));
   }
 
@@ -176,6 +216,10 @@ class HostCall {
     };
     if (arguments[1].isInt()) {
       add(arguments[1].toInt() + (arguments[1].toInt() < 0 ? self.dim() : 0), arguments[2]);
+      return picks;
+    }
+    if (arguments[1].isTensor()) {
+      add(0, arguments[1]);
       return picks;
     }
     // A mask of several dimensions moves the indices that follow it.
@@ -194,7 +238,7 @@ class HostCall {
       pair.device.set_nbytes(pair.host.nbytes());
     }
     for (const TensorPair& pair : tensors_) {
-      if (!pair.written) continue;
+      if (!pair.is_mutable) continue;
       c10::TensorImpl* const impl = pair.device.unsafeGetTensorImpl();
       const at::Tensor& host = pair.host;
       const c10::Storage storage = device_storage(host.storage());
@@ -208,28 +252,28 @@ class HostCall {
   }
 
   c10::Storage device_storage(const c10::Storage& host) {
-    for (const StoragePair& pair : storages_) {
-      if (pair.host.is_alias_of(host)) return pair.device;
+    if (const auto known = positions_.find(host.unsafeGetStorageImpl())) {
+      return storages_[*known].device;
     }
     c10::Storage storage(c10::Storage::use_byte_size_t(), host.nbytes(), adopt(host, device_),
                          device_allocator(), /*resizable=*/true);
-    storages_.push_back({storage, host});
+    add_storages(storage, host);
     accesses_.push_back({sim::address_of(storage.data()), storage.nbytes(), true});
     return storage;
   }
 
   at::Tensor to_device(const at::Tensor& host) {
     if (!host.defined() || host.is_cuda() || writes_cpu_) return host;
-    for (const TensorPair& pair : tensors_) {
-      if (pair.host.is_same(host)) return pair.device;
-    }
+    if (const auto known = positions_.find(host.unsafeGetTensorImpl()))
+      return tensors_[*known].device;
     require_dense(host);
     return tensor_over(device_storage(host.storage()), c10::DispatchKey::CUDA, host);
   }
 
   const c10::FunctionSchema& schema_;
-  OpTraits traits_;
+  const OpTraits& traits_;
   sim::Context& context_;
+  bool syncs_;
   c10::DeviceIndex device_ = -1;
   c10::DeviceIndex other_device_ = -1;
   bool has_cpu_tensor_ = false;
@@ -237,12 +281,13 @@ class HostCall {
   bool writes_cpu_ = false;
   c10::SmallVector<TensorPair, 6> tensors_;
   c10::SmallVector<StoragePair, 6> storages_;
+  Positions positions_;  // in those two lists, of both halves of each pair
   c10::SmallVector<sim::Access, 6> accesses_;
 };
 
 }  // namespace
 
-void call_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack, OpTraits traits) {
+void call_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack, const OpTraits& traits) {
   const c10::FunctionSchema& schema = op.schema();
   HostCall call(schema, traits);
   call.enter(stack->data() + (stack->size() - schema.arguments().size()));

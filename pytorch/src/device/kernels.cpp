@@ -36,7 +36,7 @@ void make_room(const at::Tensor& tensor, const std::vector<std::int64_t>& sizes)
 
 class RoutedKernel final : public c10::OperatorKernel {
  public:
-  RoutedKernel(Route route, OpTraits traits) : route_(route), traits_(traits) {}
+  RoutedKernel(Route route, OpTraits traits) : route_(route), traits_(std::move(traits)) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
                   torch::jit::Stack* stack) const {
@@ -114,9 +114,9 @@ void install_kernels() {
 }
 
 void route_op(const c10::OperatorName& op, Route route, OpTraits traits) {
-  register_kernel(
-      op, c10::DispatchKey::CUDA,
-      c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<RoutedKernel>(route, traits)));
+  register_kernel(op, c10::DispatchKey::CUDA,
+                  c10::KernelFunction::makeFromBoxedFunctor(
+                      std::make_unique<RoutedKernel>(route, std::move(traits))));
 }
 
 void refuse_op(const c10::OperatorName& op, c10::DispatchKey key) {

@@ -20,7 +20,7 @@ struct Way {
 // Other ops with a CPU kernel go to the host with no traits.
 std::map<std::string, Way> special_ways() {
   std::map<std::string, Way> ways;
-  const auto add = [&](Way way, const char* names) {
+  const auto add = [&](const Way& way, const char* names) {
     std::istringstream words(names);
     for (std::string name; words >> name;) ways.emplace("aten::" + name, way);
   };
@@ -39,7 +39,7 @@ std::map<std::string, Way> special_ways() {
   add({Route::host, {.picks = true}},
       "index_select index_select.out gather gather.out index_add_ index_copy_ index_reduce_ "
       "index_fill_.int_Scalar index_fill_.int_Tensor scatter_.src scatter_.value scatter_add_ "
-      "scatter_reduce_.two");
+      "scatter_reduce_.two embedding_renorm_");
   add({Route::host, {.checks_finite = true}}, "_amp_foreach_non_finite_check_and_unscale_");
   add({Route::host, {.syncs = true}},
       "_local_scalar_dense equal nonzero nonzero.out masked_select masked_select.out bincount "
@@ -76,8 +76,9 @@ void route(bool apply) {
     const auto op = dispatcher.findOp(id);
     if (!known->insert(name).second || !apply || !op || is_left_alone(name)) continue;
     const auto listed = special.find(name);
-    if (const auto way = listed != special.end() ? listed->second : plain_way(*op)) {
-      route_op(id, way->route, way->traits);
+    if (auto way = listed != special.end() ? listed->second : plain_way(*op)) {
+      if (op->hasSchema()) way->traits.uses = use_rules_of(op->schema());
+      route_op(id, way->route, std::move(way->traits));
     }
     for (const c10::DispatchKey key : kOtherLayouts) {
       if (op->hasKernelForDispatchKey(key)) refuse_op(id, key);
