@@ -2,6 +2,7 @@ manyrank_component(fakecomm
   src/call.cpp
   src/combine.cpp
   src/communicator.cpp
+  src/layouts.cpp
   src/mismatch.cpp
   src/move_data.cpp
   src/network.cpp

@@ -29,6 +29,11 @@ struct Member {
   std::map<int, std::list<Posted>> sends;     // by peer
   std::map<int, std::list<Posted>> receives;  // by peer
   bool failed = false;                        // by a fault on demand
+
+  // Null if it has posted none.
+  [[nodiscard]] const Call* oldest_collective() const {
+    return collectives.empty() ? nullptr : &collectives.front().call;
+  }
 };
 
 // A communicator as the network sees it: all of its members at once.

@@ -28,6 +28,11 @@ void check_side(const Call& call, std::vector<Buffer>& side, int blocks, std::st
   }
 }
 
+void check_layout_count(const Call& call, const std::vector<Layout>& layouts, int blocks) {
+  require(blocks == 0 || layouts.size() <= 1 || std::ssize(layouts) == blocks,
+          "{}: there are {} layouts for {} blocks", name_of(call.op), layouts.size(), blocks);
+}
+
 void check(Call& call, int rank, int size) {
   require(call.op != Op::split, "use Communicator::split");
   if (has_root(call.op) || is_p2p(call.op)) {
@@ -40,11 +45,42 @@ void check(Call& call, int rank, int size) {
   const Shape shape = shape_of(call, rank, size);
   check_side(call, call.in, shape.in, "input");
   check_side(call, call.out, shape.out, "output");
+  check_layout_count(call, call.in_layouts, shape.in);
+  check_layout_count(call, call.out_layouts, shape.out);
 }
 
 // NCCL drops these before any other rank hears of them.
 bool is_void(const Call& call) {
   return call.count == 0 && !is_p2p(call.op) && call.op != Op::barrier && call.op != Op::all_to_all;
+}
+
+// A call that only moves data does not write the rank's own block if that is in place already, as
+// at the root of a broadcast.
+bool keeps_own_block(const Call& call, int rank, int size) {
+  if (reduces(call.op) || call.undefined || call.in.empty() || call.out.empty()) return false;
+  const Shape shape = shape_of(call, rank, size);
+  const Buffer in = call.block(call.in, shape.in > 1 ? rank : 0);
+  const Buffer out = call.block(call.out, shape.out > 1 ? rank : 0);
+  return in.address == out.address && in.count == out.count;
+}
+
+void add_accesses(const Call& call, int rank, int size, std::vector<sim::Access>& accesses) {
+  const std::size_t width = size_of(call.type);
+  const auto add = [&](sim::Address address, std::uint64_t count, bool writes) {
+    if (count != 0) accesses.push_back({address, count * width, writes});
+  };
+  for (const Buffer& in : call.in) add(in.address, in.count, false);
+  if (call.scale_at != sim::Address{}) add(call.scale_at, 1, false);
+  if (!keeps_own_block(call, rank, size)) {
+    for (const Buffer& out : call.out) add(out.address, out.count, true);
+  } else if (call.out.size() > 1) {
+    for (int from = 0; from < size; ++from) {
+      if (from != rank) add(call.out[from].address, call.out[from].count, true);
+    }
+  } else if (shape_of(call, rank, size).out > 1) {
+    add(call.out[0].address, rank * call.count, true);
+    add(call.block(call.out, rank + 1).address, (size - rank - 1) * call.count, true);
+  }
 }
 
 template <typename T>
@@ -149,13 +185,7 @@ void Group::add(const Communicator& communicator, sim::Stream stream, Call call)
   if (is_void(call)) return;
 
   add_once(transfer_.lanes, communicator.lane_);
-  const std::size_t width = size_of(call.type);
-  for (const Buffer& in : call.in)
-    transfer_.accesses.push_back({in.address, in.count * width, false});
-  for (const Buffer& out : call.out) {
-    transfer_.accesses.push_back({out.address, out.count * width, true});
-  }
-  if (call.scale_at != sim::Address{}) transfer_.accesses.push_back({call.scale_at, width, false});
+  add_accesses(call, communicator.rank_, communicator.size_, transfer_.accesses);
   transfer_.parts.push_back({transfer_.accesses.size(), name_of(call.op), call.site,
                              is_p2p(call.op) && call.peer == communicator.rank_});
   transfer_.site = call.site;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "layouts.h"
 #include "manyrank/sim/explanation.h"
 
 namespace manyrank::fakecomm {
@@ -46,10 +47,6 @@ Difference first_difference(const Signature& a, const Signature& b) {
   return {"root", "Name the same root on all ranks."};
 }
 
-const Call* oldest(const Member& member) {
-  return member.collectives.empty() ? nullptr : &member.collectives.front().call;
-}
-
 std::string headline(const Clique& clique, std::string_view what) {
   return fmt::format("the ranks disagree on the {} of collective {}{}", what,
                      clique.collectives_done + 1, clique.where());
@@ -62,8 +59,8 @@ std::optional<sim::Finding> check_splits(const sim::Engine& engine, const Clique
     for (int to = 0; to < clique.size(); ++to) {
       const Member& sender = clique.members[from];
       const Member& receiver = clique.members[to];
-      const Call* const send = oldest(sender);
-      const Call* const receive = oldest(receiver);
+      const Call* const send = sender.oldest_collective();
+      const Call* const receive = receiver.oldest_collective();
       if (send == nullptr || receive == nullptr) continue;
       const std::uint64_t sent = send->block(send->in, to).count;
       const std::uint64_t expected = receive->block(receive->out, from).count;
@@ -123,25 +120,28 @@ std::string describe(const Clique& clique, const Call& call) {
     text += fmt::format(", {} rank {}", inward ? "from" : "to", clique.members[call.peer].job_rank);
   }
   if (call.tag != 0) text += fmt::format(", tag {}", call.tag);
-  if (!call.layout.empty()) text += ", " + call.layout;
+  if (const std::string layout = p2p_layout_name(call); !layout.empty()) text += ", " + layout;
   return text + ")";
 }
 
 std::optional<sim::Finding> check_collective(const sim::Engine& engine, const Clique& clique) {
   std::map<Signature, int> votes;
   for (const Member& member : clique.members) {
-    if (const Call* call = oldest(member)) ++votes[Signature(*call)];
+    if (const Call* call = member.oldest_collective()) ++votes[Signature(*call)];
   }
   if (votes.empty()) return std::nullopt;
   if (votes.size() == 1) {
-    return votes.begin()->first.op == Op::all_to_all ? check_splits(engine, clique) : std::nullopt;
+    if (votes.begin()->first.op == Op::all_to_all) {
+      if (auto finding = check_splits(engine, clique)) return finding;
+    }
+    return check_layouts(engine, clique);
   }
 
   const int most =
       std::ranges::max_element(votes, {}, [](auto& vote) { return vote.second; })->second;
   sim::Explanation explanation;
   for (const Member& member : clique.members) {
-    const Call* const call = oldest(member);
+    const Call* const call = member.oldest_collective();
     if (call == nullptr) continue;
     explanation.add(member.job_rank, engine.site(member.context, call->site),
                     describe(clique, *call),
@@ -177,7 +177,7 @@ bool may_pair(sim::Engine& engine, const Clique& clique, int sender, const Call&
                       : remark("size", "Receive into a tensor of the size that is sent."));
     return false;
   }
-  return send.layout == receive.layout ||
+  return have_one_layout(send, receive) ||
          !engine.weigh(
              remark("memory layout", "NCCL sends raw memory: make both tensors contiguous."),
              sim::Severity::error);

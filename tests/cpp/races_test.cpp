@@ -7,6 +7,7 @@
 #include <random>
 #include <set>
 
+#include "manyrank/sim/access_search.h"
 #include "manyrank/sim/context.h"
 
 namespace manyrank {
@@ -94,6 +95,87 @@ TEST(Races, AreFoundAtTheFirstUseThatTheModelFinds) {
   }
   EXPECT_GT(racing, 100);
   EXPECT_LT(racing, 380);
+}
+
+// Accesses of very different sizes, which leave gaps in a block of kLargeBlock bytes.
+constexpr std::uint64_t kLargeBlock = 1 << 16;
+
+std::vector<sim::Access> scattered(std::mt19937& random, sim::Address block, int count) {
+  std::vector<sim::Access> accesses(count);
+  for (sim::Access& access : accesses) {
+    const std::uint64_t size = random() % (std::uint64_t{2} << (random() % 10));
+    access = {block + random() % (kLargeBlock - size), size, random() % 2 == 0};
+  }
+  return accesses;
+}
+
+bool conflicts_with_any(const sim::Access& one, const std::vector<sim::Access>& others) {
+  return std::ranges::any_of(others, [&](const sim::Access& other) {
+    return (one.writes || other.writes) &&
+           std::max(one.begin, other.begin) <
+               std::min(one.begin + one.size, other.begin + other.size);
+  });
+}
+
+TEST(Races, ASearchFindsWhatTryingAllAccessesFinds) {
+  std::mt19937 random(1);
+  int conflicts = 0;
+  for (const int count : {0, 16, 17, 300}) {
+    const std::vector<sim::Access> all = scattered(random, {}, count);
+    const std::vector<sim::Access> sorted = sim::sorted_for_search(all);
+    for (const sim::Access& one : scattered(random, {}, 5000)) {
+      const bool expected = conflicts_with_any(one, all);
+      ASSERT_EQ(sim::conflict({&one, 1}, sorted), expected);
+      conflicts += static_cast<int>(expected);
+    }
+  }
+  EXPECT_GT(conflicts, 1000);
+}
+
+TEST(Races, AreFoundAmongManyUnorderedUses) {
+  for (int seed = 0; seed < 50; ++seed) {
+    bool has_raced = false;
+    const Report report = run({.ranks = 1}, [&](Rank& rank) {
+      std::mt19937 random(seed);
+      sim::Context& context = rank.context();
+      const sim::Address block = sim::address_of(context.allocate(0, kLargeBlock));
+      // Two streams take turns, so that each one's uses grow between the other's searches.
+      std::array<std::vector<sim::Access>, 2> uses;
+      for (const sim::Access& access : scattered(random, block, 1000)) {
+        const int own = static_cast<int>(random() % 2);
+        if (conflicts_with_any(access, uses.at(1 - own))) {
+          if (uses[0].size() < 200) continue;
+          has_raced = true;
+        }
+        uses.at(own).push_back(access);
+        context.access({0, 100 + own}, has_raced ? "racing" : "harmless", {&access, 1});
+        if (has_raced) FAIL() << "seed " << seed;
+      }
+    });
+    ASSERT_TRUE(has_raced) << "seed " << seed << '\n' << report.to_text();
+    ASSERT_EQ(report.findings.size(), 1);
+    EXPECT_EQ(report.findings[0].kind, sim::FindingKind::stream_race);
+  }
+}
+
+TEST(Races, TheRootOfABroadcastWritesOnlyOutOfPlace) {
+  for (const bool in_place : {true, false}) {
+    const Report report = run({.ranks = 2}, [&](Rank& rank) {
+      int* const in = rank.upload<int>({7});
+      int* const out = in_place ? in : rank.upload<int>({0});
+      int* const copy = rank.upload<int>({0});
+      cudaStream_t side = nullptr;
+      cudaStreamCreateWithFlags(&side, cudaStreamNonBlocking);
+      cudaDeviceSynchronize();
+      ncclBroadcast(in, out, 1, ncclInt, 0, rank.comm(), rank.stream());
+      if (rank.index() == 0) cudaMemcpyAsync(copy, out, 4, cudaMemcpyDeviceToDevice, side);
+      cudaDeviceSynchronize();
+    });
+    ASSERT_EQ(report.findings.size(), in_place ? 0 : 1) << report.to_text();
+    if (in_place) continue;
+    EXPECT_EQ(report.findings[0].kind, sim::FindingKind::stream_race);
+    EXPECT_EQ(report.findings[0].ranks, std::vector{0});
+  }
 }
 
 // Each rank makes one call on each of its communicators, on a stream of its own.

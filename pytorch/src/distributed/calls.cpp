@@ -3,17 +3,12 @@
 #include <algorithm>
 #include <torch/csrc/distributed/c10d/Utils.hpp>
 
-#include "device/tensor_bytes.h"
+#include "device/footprint.h"
 
 namespace manyrank::pytorch {
 namespace {
 
 using fakecomm::DataType;
-
-void require_cuda_and_dense(const at::Tensor& tensor) {
-  TORCH_CHECK_VALUE(tensor.is_cuda() && tensor.layout() == at::kStrided,
-                    "Tensors must be CUDA and dense");
-}
 
 // Types that NCCL moves as bytes, and so cannot reduce.
 bool is_opaque(at::ScalarType type) {
@@ -88,24 +83,16 @@ const c10d::NCCLPreMulSumSupplement& premul_factor(const c10d::ReduceOp& reduce)
   return *static_cast<const c10d::NCCLPreMulSumSupplement*>(reduce.supplement_.get());
 }
 
-// Dimensions of size 1 have no place in memory, so they are left out.
-std::string layout_of(const at::Tensor& tensor) {
-  if (tensor.is_contiguous()) return "";
-  std::vector<std::int64_t> sizes;
-  std::vector<std::int64_t> strides;
-  for (std::int64_t dim = 0; dim < tensor.dim(); ++dim) {
-    if (tensor.size(dim) == 1) continue;
-    sizes.push_back(tensor.size(dim));
-    strides.push_back(tensor.stride(dim));
-  }
-  return c10::str("shape ", c10::IntArrayRef(sizes), " with strides ", c10::IntArrayRef(strides));
-}
-
 }  // namespace
 
 const at::Tensor& only_tensor(const Tensors& tensors) {
   TORCH_CHECK(tensors.size() == 1, "Expecting one tensor only but got ", tensors.size());
   return tensors.front();
+}
+
+void require_cuda_and_dense(const at::Tensor& tensor) {
+  TORCH_CHECK_VALUE(tensor.is_cuda() && tensor.layout() == at::kStrided,
+                    "Tensors must be CUDA and dense");
 }
 
 void require_contiguous(const at::Tensor& tensor) {
@@ -129,7 +116,7 @@ fakecomm::Buffer buffer_of(const at::Tensor& tensor) {
   return buffer;
 }
 
-std::vector<fakecomm::Buffer> buffers_of(const Tensors& tensors) {
+std::vector<fakecomm::Buffer> buffers_of(c10::ArrayRef<at::Tensor> tensors) {
   std::vector<fakecomm::Buffer> buffers;
   for (const at::Tensor& tensor : tensors) buffers.push_back(buffer_of(tensor));
   return buffers;
@@ -152,7 +139,7 @@ std::vector<fakecomm::Buffer> split_buffer(const at::Tensor& tensor,
 }
 
 bool overlap(const at::Tensor& a, const at::Tensor& b) {
-  return extent_of(a, true).conflicts_with(extent_of(b, true));
+  return footprint_of(a, true).conflicts_with(footprint_of(b, true));
 }
 
 fakecomm::Call call_for(fakecomm::Op op, const at::Tensor& block, std::int64_t peer) {
@@ -180,17 +167,6 @@ fakecomm::Call reduction_for(fakecomm::Op op, const at::Tensor& block, const c10
   } else {
     call.scale = kernels::to_element(call.type, premul_factor(reduce).double_factor);
   }
-  return call;
-}
-
-fakecomm::Call p2p_call_for(fakecomm::Op op, const at::Tensor& tensor, int peer, int tag) {
-  require_cuda_and_dense(tensor);
-  TORCH_CHECK_VALUE(tensor.is_non_overlapping_and_dense(),
-                    "Tensors for P2P must be non-overlapping and dense");
-  fakecomm::Call call = call_for(op, tensor, peer);
-  (op == fakecomm::Op::send ? call.in : call.out).push_back(buffer_of(tensor));
-  call.tag = tag;
-  call.layout = layout_of(tensor);
   return call;
 }
 

@@ -14,12 +14,14 @@ namespace manyrank::pytorch {
 using Tensors = std::vector<at::Tensor>;
 
 const at::Tensor& only_tensor(const Tensors& tensors);
+void require_cuda_and_dense(const at::Tensor& tensor);
+// Contiguous in its own memory format, so channels_last passes.
 void require_contiguous(const at::Tensor& tensor);
 void require_same_type(const at::Tensor& output, const at::Tensor& input);
 
 // A complex element counts as two real ones.
 fakecomm::Buffer buffer_of(const at::Tensor& tensor);
-std::vector<fakecomm::Buffer> buffers_of(const Tensors& tensors);
+std::vector<fakecomm::Buffer> buffers_of(c10::ArrayRef<at::Tensor> tensors);
 // The blocks of a contiguous tensor along its first dimension; even ones if `sizes` is empty.
 std::vector<fakecomm::Buffer> split_buffer(const at::Tensor& tensor,
                                            const std::vector<std::int64_t>& sizes, int ranks);
@@ -29,7 +31,6 @@ bool overlap(const at::Tensor& a, const at::Tensor& b);
 fakecomm::Call call_for(fakecomm::Op op, const at::Tensor& block, std::int64_t peer = 0);
 fakecomm::Call reduction_for(fakecomm::Op op, const at::Tensor& block, const c10d::ReduceOp& reduce,
                              std::int64_t root = 0);
-fakecomm::Call p2p_call_for(fakecomm::Op op, const at::Tensor& tensor, int peer, int tag);
 
 // The device tensor that holds PREMUL_SUM's factor, or an undefined one.
 at::Tensor factor_tensor(const c10d::ReduceOp& reduce);

@@ -1,5 +1,7 @@
 #include "distributed/nccl_backend.h"
 
+#include <c10/core/StreamGuard.h>
+
 #include <algorithm>
 #include <cstdlib>
 
@@ -96,6 +98,11 @@ WorkPtr NcclBackend::launch(Launch launch) {
   if (launch.asynchronous) {
     context.wait(channel.stream, context.record(stream));
     stream = channel.stream;
+  }
+  if (launch.beforehand) {
+    c10::OptionalStreamGuard on_stream;
+    if (!is_on_card()) on_stream.reset_stream(to_torch(stream));
+    launch.beforehand();
   }
   const bool holds_host = blocking_wait_ || launch.type == c10d::OpType::BARRIER;
   auto work = c10::make_intrusive<NcclWork>(

@@ -95,10 +95,14 @@ class NcclBackend final : public c10d::Backend {
     std::vector<fakecomm::Call> calls;
     Tensors results;
     Tensors kept;
+    std::function<void()> beforehand;  // ops that precede the calls on their stream
     std::function<void()> afterwards;
   };
 
   WorkPtr launch(Launch launch);
+  WorkPtr allgather_uneven(const Tensors& list, const at::Tensor& input, bool asynchronous);
+  WorkPtr reduce_scatter_uneven(const at::Tensor& output, const Tensors& list,
+                                const c10d::ReduceScatterOptions& options);
   WorkPtr gather_flat(const at::Tensor& output, const at::Tensor& input,
                       const c10d::GatherOptions& options);
   WorkPtr point_to_point(fakecomm::Op op, const Tensors& tensors, int peer, int tag);

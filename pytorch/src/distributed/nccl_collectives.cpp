@@ -1,6 +1,9 @@
+#include <ATen/ops/view_as_real.h>
+
 #include <algorithm>
 
 #include "device/runtime.h"
+#include "distributed/layouts.h"
 #include "distributed/nccl_backend.h"
 
 namespace manyrank::pytorch {
@@ -10,14 +13,8 @@ using c10d::OpType;
 using fakecomm::Call;
 using fakecomm::Op;
 
-Call with(Call call, std::vector<fakecomm::Buffer> in, std::vector<fakecomm::Buffer> out) {
-  call.in = std::move(in);
-  call.out = std::move(out);
-  return call;
-}
-
 Call in_place(Call call, const at::Tensor& tensor) {
-  return with(std::move(call), {buffer_of(tensor)}, {buffer_of(tensor)});
+  return with_tensors(std::move(call), tensor, tensor);
 }
 
 Call labelled(Call call, const char* label) {
@@ -41,9 +38,16 @@ void require_pairs(const Tensors& outputs, const Tensors& inputs) {
 }
 
 void require_flat_pair(const at::Tensor& output, const at::Tensor& input) {
-  require_contiguous(input);
-  require_contiguous(output);
+  require_cuda_and_dense(input);
+  require_cuda_and_dense(output);
   require_same_type(output, input);
+}
+
+// A complex tensor is checked as its real view, which has one more dimension.
+const at::Tensor& only_contiguous_tensor(const Tensors& tensors) {
+  const at::Tensor& tensor = only_tensor(tensors);
+  require_contiguous(tensor.is_complex() ? at::view_as_real(tensor) : tensor);
+  return tensor;
 }
 
 void require_one_per_rank(const Tensors& list, int ranks, const char* what) {
@@ -51,8 +55,9 @@ void require_one_per_rank(const Tensors& list, int ranks, const char* what) {
                     ". It should be ", ranks, ", same as size of the process group.");
 }
 
-// ProcessGroupNCCL passes a list through one flat tensor, so its items may have any strides and
-// may overlap the other side. Here an item is used where it lies, if that is no different.
+// ProcessGroupNCCL passes a list of equal sizes through one contiguous tensor, so its items may
+// have any strides and may overlap the other side. Here an item is used where it lies, if that is
+// no different.
 bool usable_in_place(const at::Tensor& item, const at::Tensor& other, bool is_own) {
   return item.device() == other.device() && item.dtype() == other.dtype() && item.is_contiguous() &&
          (!overlap(item, other) || (is_own && item.data_ptr() == other.data_ptr()));
@@ -70,7 +75,6 @@ Tensors root_list(const std::vector<Tensors>& lists, const at::Tensor& like, boo
                     " list containing a list with ", ranks, " tensors.");
   require_one_per_rank(lists.front(), ranks, what);
   for (const at::Tensor& item : lists.front()) {
-    require_contiguous(item);
     require_same_type(item, like);
     TORCH_CHECK_VALUE(item.is_same_size(like), "invalid tensor size (expected ", like.sizes(),
                       ", got ", item.sizes(), ")");
@@ -85,6 +89,26 @@ bool overlaps_other_ranks(const at::Tensor& tensor, const Tensors& list, int ran
   return false;
 }
 
+// The root of gather or scatter moves its own block with copy_, which takes any strides. Here the
+// call moves it, if that is no different.
+bool copies_as_raw_memory(const at::Tensor& tensor, const Tensors& list, int rank) {
+  return have_one_layout(tensor, list[rank]) && !overlaps_other_ranks(tensor, list, rank) &&
+         (!overlap(tensor, list[rank]) || tensor.data_ptr() == list[rank].data_ptr());
+}
+
+bool is_same_view(const at::Tensor& a, const at::Tensor& b) {
+  return a.data_ptr() == b.data_ptr() && a.sizes() == b.sizes() && a.strides() == b.strides();
+}
+
+// Copies each source to its target, unless it is there already.
+std::function<void()> copying(Tensors targets, Tensors sources) {
+  return [targets = std::move(targets), sources = std::move(sources)] {
+    for (std::size_t i = 0; i < targets.size(); ++i) {
+      if (!is_same_view(targets[i], sources[i])) targets[i].copy_(sources[i], true);
+    }
+  };
+}
+
 }  // namespace
 
 void NcclBackend::require_root(std::int64_t root, const char* call) const {
@@ -93,16 +117,14 @@ void NcclBackend::require_root(std::int64_t root, const char* call) const {
 }
 
 WorkPtr NcclBackend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
-  const at::Tensor& tensor = only_tensor(tensors);
-  require_contiguous(tensor);
+  const at::Tensor& tensor = only_contiguous_tensor(tensors);
   require_root(options.rootRank, "broadcast");
   const Call call = in_place(call_for(Op::broadcast, tensor, options.rootRank), tensor);
   return launch({OpType::BROADCAST, tensor.device(), options.asyncOp, {call}, tensors});
 }
 
 WorkPtr NcclBackend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
-  const at::Tensor& tensor = only_tensor(tensors);
-  require_contiguous(tensor);
+  const at::Tensor& tensor = only_contiguous_tensor(tensors);
   const Call call = in_place(reduction_for(Op::all_reduce, tensor, options.reduceOp), tensor);
   return launch({OpType::ALLREDUCE,
                  tensor.device(),
@@ -117,8 +139,7 @@ WorkPtr NcclBackend::allreduce_coalesced(Tensors& tensors,
   require_pairs(tensors, tensors);
   std::vector<Call> calls;
   for (const at::Tensor& tensor : tensors) {
-    TORCH_CHECK_VALUE(tensor.is_cuda() && tensor.layout() == at::kStrided,
-                      "Tensors must be CUDA and dense");
+    require_cuda_and_dense(tensor);
     TORCH_CHECK_TYPE(tensor.dtype() == tensors.front().dtype(), "Tensors must have identical type");
     TORCH_CHECK_VALUE(tensor.is_non_overlapping_and_dense(),
                       "Tensors must be non-overlapping and dense");
@@ -135,8 +156,7 @@ WorkPtr NcclBackend::allreduce_coalesced(Tensors& tensors,
 }
 
 WorkPtr NcclBackend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
-  const at::Tensor& tensor = only_tensor(tensors);
-  require_contiguous(tensor);
+  const at::Tensor& tensor = only_contiguous_tensor(tensors);
   require_root(options.rootRank, "reduce");
   const Call call =
       in_place(reduction_for(Op::reduce, tensor, options.reduceOp, options.rootRank), tensor);
@@ -156,33 +176,38 @@ WorkPtr NcclBackend::allgather(std::vector<Tensors>& outputs, Tensors& inputs,
   require_one_per_rank(list, size_, "output");
   TORCH_CHECK_VALUE(list[rank_].numel() == input.numel(), "all_gather: the input has ",
                     input.numel(), " elements, but this rank's output has ", list[rank_].numel());
+  if (!all_same_size(list)) return allgather_uneven(list, input, options.asyncOp);
 
+  const at::Tensor source = input.contiguous();
   Tensors landing = list;
   for (int rank = 0; rank < size_; ++rank) {
-    if (!usable_in_place(list[rank], input, rank == rank_)) {
-      landing[rank] = input.new_empty(list[rank].sizes());
+    if (!usable_in_place(list[rank], source, rank == rank_)) {
+      landing[rank] = source.new_empty(list[rank].sizes());
     }
   }
-  Launch all{OpType::ALLGATHER, input.device(), options.asyncOp, {}, list, joined(landing, inputs)};
-  if (all_same_size(list)) {
-    all.calls = {with(call_for(Op::all_gather, input), {buffer_of(input)}, buffers_of(landing))};
-  } else {
-    for (int root = 0; root < size_; ++root) {
-      all.calls.push_back(labelled(with(call_for(Op::broadcast, landing[root], root),
-                                        {buffer_of(input)}, {buffer_of(landing[root])}),
-                                   "uneven all_gather"));
-    }
-  }
-  all.afterwards = [list, landing] {
-    for (std::size_t rank = 0; rank < list.size(); ++rank) {
-      if (!landing[rank].is_same(list[rank])) list[rank].copy_(landing[rank], true);
-    }
-  };
+  const Call call = with_tensors(call_for(Op::all_gather, source), source, landing, size_);
+  Launch all{OpType::ALLGATHER,        input.device(), options.asyncOp, {call}, list,
+             joined(landing, {source})};
+  all.afterwards = copying(list, landing);
   return launch(std::move(all));
+}
+
+// A broadcast from each rank, straight into the outputs.
+WorkPtr NcclBackend::allgather_uneven(const Tensors& list, const at::Tensor& input,
+                                      bool asynchronous) {
+  std::vector<Call> calls;
+  for (int root = 0; root < size_; ++root) {
+    require_flat_pair(list[root], input);
+    const Call call = labelled(call_for(Op::broadcast, list[root], root), "uneven all_gather");
+    calls.push_back(with_tensors(call, input, list[root]));
+  }
+  return launch({OpType::ALLGATHER, input.device(), asynchronous, std::move(calls), list, {input}});
 }
 
 WorkPtr NcclBackend::_allgather_base(at::Tensor& output, at::Tensor& input,
                                      const c10d::AllgatherOptions& options) {
+  require_contiguous(input);
+  require_contiguous(output);
   Tensors outputs{output};
   Tensors inputs{input};
   return allgather_into_tensor_coalesced(outputs, inputs, options);
@@ -197,7 +222,7 @@ WorkPtr NcclBackend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& 
     TORCH_CHECK_VALUE(outputs[i].numel() == inputs[i].numel() * size_,
                       "output tensor size must be equal to world_size times input tensor size");
     calls.push_back(
-        with(call_for(Op::all_gather, inputs[i]), {buffer_of(inputs[i])}, {buffer_of(outputs[i])}));
+        with_tensors(call_for(Op::all_gather, inputs[i]), inputs[i], outputs[i], size_));
   }
   return launch({OpType::_ALLGATHER_BASE, inputs.front().device(), options.asyncOp,
                  std::move(calls), outputs, inputs});
@@ -207,29 +232,50 @@ WorkPtr NcclBackend::reduce_scatter(Tensors& outputs, std::vector<Tensors>& inpu
                                     const c10d::ReduceScatterOptions& options) {
   const at::Tensor& output = only_tensor(outputs);
   require_contiguous(output);
-  Tensors list = inputs.at(0);
+  const Tensors& list = inputs.at(0);
   require_one_per_rank(list, size_, "input");
   TORCH_CHECK_VALUE(list[rank_].numel() == output.numel(), "reduce_scatter: the output has ",
                     output.numel(), " elements, but this rank's input has ", list[rank_].numel());
+  if (!all_same_size(list)) return reduce_scatter_uneven(output, list, options);
+
+  const Call call = reduction_for(Op::reduce_scatter, output, options.reduceOp);
+  if (!output.is_contiguous()) {
+    report_tensor(call, "the output", output,
+                  "the result of reduce_scatter never reaches its output",
+                  "With a list of inputs, PyTorch writes to a contiguous copy of the output: pass "
+                  "a contiguous one.");
+  }
+  Tensors sources = list;
   for (int rank = 0; rank < size_; ++rank) {
     if (!usable_in_place(list[rank], output, rank == rank_)) {
-      list[rank] = output.new_empty(list[rank].sizes()).copy_(list[rank]);
+      sources[rank] = output.new_empty(list[rank].sizes());
     }
   }
+  return launch({OpType::REDUCE_SCATTER,
+                 output.device(),
+                 options.asyncOp,
+                 {with_tensors(call, sources, output, size_)},
+                 outputs,
+                 joined(joined(list, sources), {factor_tensor(options.reduceOp)}),
+                 copying(sources, list)});
+}
 
+// A reduce to each rank, straight from the inputs.
+WorkPtr NcclBackend::reduce_scatter_uneven(const at::Tensor& output, const Tensors& list,
+                                           const c10d::ReduceScatterOptions& options) {
   std::vector<Call> calls;
-  if (all_same_size(list)) {
-    calls = {with(reduction_for(Op::reduce_scatter, output, options.reduceOp), buffers_of(list),
-                  {buffer_of(output)})};
-  } else {
-    for (int root = 0; root < size_; ++root) {
-      calls.push_back(labelled(with(reduction_for(Op::reduce, list[root], options.reduceOp, root),
-                                    {buffer_of(list[root])}, {buffer_of(output)}),
-                               "uneven reduce_scatter"));
-    }
+  for (int root = 0; root < size_; ++root) {
+    require_flat_pair(output, list[root]);
+    const Call call = labelled(reduction_for(Op::reduce, list[root], options.reduceOp, root),
+                               "uneven reduce_scatter");
+    calls.push_back(with_tensors(call, list[root], output));
   }
-  return launch({OpType::REDUCE_SCATTER, output.device(), options.asyncOp, std::move(calls),
-                 outputs, joined(list, {factor_tensor(options.reduceOp)})});
+  return launch({OpType::REDUCE_SCATTER,
+                 output.device(),
+                 options.asyncOp,
+                 std::move(calls),
+                 {output},
+                 joined(list, {factor_tensor(options.reduceOp)})});
 }
 
 WorkPtr NcclBackend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
@@ -247,8 +293,8 @@ WorkPtr NcclBackend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& 
     require_flat_pair(outputs[i], inputs[i]);
     TORCH_CHECK_VALUE(inputs[i].numel() == outputs[i].numel() * size_,
                       "input tensor must be the same size as output size times world size");
-    calls.push_back(with(reduction_for(Op::reduce_scatter, outputs[i], options.reduceOp),
-                         {buffer_of(inputs[i])}, {buffer_of(outputs[i])}));
+    calls.push_back(with_tensors(reduction_for(Op::reduce_scatter, outputs[i], options.reduceOp),
+                                 inputs[i], outputs[i], size_));
   }
   return launch({OpType::_REDUCE_SCATTER_BASE, inputs.front().device(), options.asyncOp,
                  std::move(calls), outputs, joined(inputs, {factor_tensor(options.reduceOp)})});
@@ -256,14 +302,20 @@ WorkPtr NcclBackend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& 
 
 WorkPtr NcclBackend::gather(std::vector<Tensors>& outputs, Tensors& inputs,
                             const c10d::GatherOptions& options) {
-  at::Tensor input = only_tensor(inputs);
+  const at::Tensor& input = only_tensor(inputs);
   require_contiguous(input);
   require_root(options.rootRank, "gather");
   const Tensors list = root_list(outputs, input, rank_ == options.rootRank, size_, "output");
-  if (overlaps_other_ranks(input, list, rank_)) input = input.clone();
-  const Call call =
-      with(call_for(Op::gather, input, options.rootRank), {buffer_of(input)}, buffers_of(list));
-  return launch({OpType::GATHER, input.device(), options.asyncOp, {call}, list, {input}});
+  Launch all{OpType::GATHER, input.device(), options.asyncOp, {}, list};
+  at::Tensor source = input;
+  Tensors targets = list;
+  if (!list.empty() && !copies_as_raw_memory(input, list, rank_)) {
+    all.beforehand = copying({list[rank_]}, {input});
+    source = targets[rank_] = input.new_empty(input.sizes());  // in place, so the call skips it
+  }
+  all.calls = {with_tensors(call_for(Op::gather, input, options.rootRank), source, targets, size_)};
+  all.kept = {input, source};
+  return launch(std::move(all));
 }
 
 WorkPtr NcclBackend::gather_flat(const at::Tensor& output, const at::Tensor& input,
@@ -279,22 +331,32 @@ WorkPtr NcclBackend::gather_flat(const at::Tensor& output, const at::Tensor& inp
     results = {output};
   }
   const Call call =
-      with(call_for(Op::gather, input, options.rootRank), {buffer_of(input)}, buffers_of(results));
+      with_tensors(call_for(Op::gather, input, options.rootRank), input, results, size_);
   return launch({OpType::GATHER, input.device(), options.asyncOp, {call}, results, {input}});
 }
 
 WorkPtr NcclBackend::scatter(Tensors& outputs, std::vector<Tensors>& inputs,
                              const c10d::ScatterOptions& options) {
   const at::Tensor& output = only_tensor(outputs);
-  require_contiguous(output);
+  require_cuda_and_dense(output);
   require_root(options.rootRank, "scatter");
-  Tensors list = root_list(inputs, output, rank_ == options.rootRank, size_, "input");
-  if (overlaps_other_ranks(output, list, rank_)) {
-    for (at::Tensor& item : list) item = item.clone();
+  const Tensors list = root_list(inputs, output, rank_ == options.rootRank, size_, "input");
+  const Call call = call_for(Op::scatter, output, options.rootRank);
+  Launch all{OpType::SCATTER, output.device(), options.asyncOp, {}, outputs};
+  Tensors sources = list;
+  at::Tensor target = output;
+  if (!list.empty() && !copies_as_raw_memory(output, list, rank_)) {
+    if (overlaps_other_ranks(output, list, rank_) && !is_same_view(output, list[rank_])) {
+      report_tensor(call, "the output", output,
+                    "the root of scatter overwrites what it has yet to send",
+                    "Use a separate output. In place, only the rank's own block may be shared.");
+    }
+    all.beforehand = copying({output}, {list[rank_]});
+    target = sources[rank_] = output.new_empty(output.sizes());  // in place, so the call skips it
   }
-  const Call call =
-      with(call_for(Op::scatter, output, options.rootRank), buffers_of(list), {buffer_of(output)});
-  return launch({OpType::SCATTER, output.device(), options.asyncOp, {call}, outputs, list});
+  all.calls = {with_tensors(call, sources, target, size_)};
+  all.kept = joined(list, {target});
+  return launch(std::move(all));
 }
 
 WorkPtr NcclBackend::alltoall_base(at::Tensor& output, at::Tensor& input,
@@ -304,8 +366,10 @@ WorkPtr NcclBackend::alltoall_base(at::Tensor& output, at::Tensor& input,
   require_contiguous(output);
   require_contiguous(input);
   require_same_type(output, input);
-  const Call call = with(call_for(Op::all_to_all, input), split_buffer(input, input_sizes, size_),
-                         split_buffer(output, output_sizes, size_));
+  // In every memory format the first dimension is the slowest, so its blocks share one layout.
+  Call call = with_tensors(call_for(Op::all_to_all, input), input, output);
+  call.in = split_buffer(input, input_sizes, size_);
+  call.out = split_buffer(output, output_sizes, size_);
   return launch(
       {OpType::ALLTOALL_BASE, input.device(), options.asyncOp, {call}, {output}, {input}});
 }
@@ -318,8 +382,7 @@ WorkPtr NcclBackend::alltoall(Tensors& outputs, Tensors& inputs,
     require_contiguous(tensor);
     require_same_type(tensor, inputs.front());
   }
-  const Call call =
-      with(call_for(Op::all_to_all, inputs.front()), buffers_of(inputs), buffers_of(outputs));
+  const Call call = with_tensors(call_for(Op::all_to_all, inputs.front()), inputs, outputs, size_);
   return launch(
       {OpType::ALLTOALL, inputs.front().device(), options.asyncOp, {call}, outputs, inputs});
 }
@@ -350,11 +413,14 @@ WorkPtr NcclBackend::point_to_point(Op op, const Tensors& tensors, int peer, int
   const at::Tensor& tensor = only_tensor(tensors);
   TORCH_CHECK_VALUE(peer >= 0 && peer < size_, "invalid peer rank ", peer, " in a group of ",
                     size_);
-  return launch({op == Op::send ? OpType::SEND : OpType::RECV,
-                 tensor.device(),
-                 true,
-                 {p2p_call_for(op, tensor, peer, tag)},
-                 tensors});
+  require_cuda_and_dense(tensor);
+  TORCH_CHECK_VALUE(tensor.is_non_overlapping_and_dense(),
+                    "Tensors for P2P must be non-overlapping and dense");
+  const bool sends = op == Op::send;
+  Call call = with_tensors(call_for(op, tensor, peer), sends ? tensors : Tensors(),
+                           sends ? Tensors() : tensors);
+  call.tag = tag;
+  return launch({sends ? OpType::SEND : OpType::RECV, tensor.device(), true, {call}, tensors});
 }
 
 }  // namespace manyrank::pytorch

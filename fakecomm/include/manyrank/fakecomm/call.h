@@ -46,6 +46,14 @@ struct Buffer {
       : address(sim::address_of(data)), count(elements) {}
 };
 
+// How a tensor keeps its elements in a buffer. Both parts are empty for row-major order.
+struct Layout {
+  std::string order;  // equal for blocks whose n-th elements lie at the same offset
+  std::string name;   // for findings, such as "shape [3, 2] with strides [1, 3]"
+
+  static auto fields(auto& self) { return std::tie(self.order, self.name); }
+};
+
 // One rank's part in a collective, a send or a receive.
 //
 // Where a side has one block for each rank (the input of reduce_scatter, scatter and all_to_all,
@@ -75,13 +83,17 @@ struct Call {
   sim::SiteId site{};
   sim::LaneId communicator{};  // filled in by Group
 
+  // One for all of a side's buffers, or one for each. None if they are row-major.
+  std::vector<Layout> in_layouts;
+  std::vector<Layout> out_layouts;
+
   // The block of `side` that belongs to `rank`.
   [[nodiscard]] Buffer block(const std::vector<Buffer>& side, int rank) const;
 
   static auto fields(auto& self) {
     return std::tie(self.op, self.type, self.count, self.in, self.out, self.peer, self.reduce_op,
                     self.scale, self.scale_at, self.tag, self.layout, self.undefined, self.label,
-                    self.site, self.communicator);
+                    self.site, self.communicator, self.in_layouts, self.out_layouts);
   }
 };
 
