@@ -8,7 +8,6 @@ build=$2
 configure_and_build() {
   local source=$1 folder=$2 target=$3 output
   shift 3
-  # Headers take most of the time, so a unity build reads them once.
   output=$({ cmake -S "$source" -B "$folder" -G Ninja -DCMAKE_UNITY_BUILD=ON "$@" && cmake --build "$folder" --target "$target"; } 2>&1) ||
     { printf '%s\n' "$output"; return 1; }
 }
@@ -35,14 +34,12 @@ use_package() {
 if [[ $1 == sanitizers ]]; then
   # The longest reductions are left out: they are slow here, and take no path that the others do not.
   sanitize address,undefined '-*SeveralLoops*'
-  [[ -z ${MANYRANK_TEST_SHORT:-} ]] || exit 0
   TSAN_OPTIONS=halt_on_error=1 sanitize thread '-*SeveralLoops*:Kernels*'
 else
   echo "== find_package" >&2
   rm -rf "$build/package/prefix"
   configure_and_build "$root" "$build/package/build" install -DCMAKE_INSTALL_PREFIX="$build/package/prefix"
   use_package "$build/package/found" -DCMAKE_PREFIX_PATH="$build/package/prefix"
-  [[ -z ${MANYRANK_TEST_SHORT:-} ]] || exit 0
   echo "== add_subdirectory" >&2
   use_package "$build/package/added" -DMANYRANK_SOURCE="$root" -DMANYRANK_CUDA=OFF -DCMAKE_BUILD_TYPE=Release
 fi

@@ -19,7 +19,6 @@ manyrank run -n 8 examples/parallel3d.py --dtype float64
 manyrank exec --devices 2 -- python -m pytest -q tests/device tests/cuda_build
 manyrank run -n 4 --silence foreign-device@test_collectives.py \
   -m pytest -q -x -p no:cacheprovider tests/distributed
-[[ -z ${MANYRANK_TEST_SHORT:-} ]] || exit 0
 python -m pytest -q -n 2 tests/marked
 
 # The C++ example with its real NCCL path. Without a GPU, only the other two communicators can run.

@@ -87,6 +87,8 @@ class Topology:
 class Report:
     interrupted: bool
     lost_output: bool
+    over_real_nccl: bool
+    def __init__(self) -> None: ...
     @staticmethod
     def of_internal_error(error: bytes, traceback: bytes, /) -> Report: ...
     @property

@@ -95,6 +95,7 @@ PYBIND11_MODULE(_core, module) {
 
   // Text is bytes, because it quotes paths and errors that need not be UTF-8.
   py::class_<sim::Report>(module, "Report")
+      .def(py::init<>())
       .def_static("of_internal_error",
                   [](const std::string& error, std::string traceback) {
                     sim::Report report{.findings = {sim::internal_error(error)}};
@@ -103,6 +104,7 @@ PYBIND11_MODULE(_core, module) {
                   })
       .def_readwrite("interrupted", &sim::Report::interrupted)
       .def_readwrite("lost_output", &sim::Report::lost_output)
+      .def_readwrite("over_real_nccl", &sim::Report::over_real_nccl)
       .def("check_coverage", &sim::check_coverage)
       .def("keep_warnings_of", &sim::Report::keep_warnings_of)
       .def_property_readonly(

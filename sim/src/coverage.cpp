@@ -31,7 +31,7 @@ std::optional<Finding> gap_in(const Report& report, int devices) {
 }  // namespace
 
 void check_coverage(Report& report, int devices, const Controls& controls) {
-  if (!report.findings.empty() || report.interrupted) return;
+  if (!report.findings.empty() || report.interrupted || report.over_real_nccl) return;
   const std::optional<Finding> gap = gap_in(report, devices);
   if (!gap) return;
   switch (severity_under(controls.rules(), gap->kind, Severity::warning, {})) {

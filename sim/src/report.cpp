@@ -124,6 +124,7 @@ std::string Report::to_text() const {
   if (interrupted) {
     return text + fmt::format("manyrank: interrupted after {}\n", counted(checked_calls, "call"));
   }
+  if (over_real_nccl) return text + "manyrank: the run over real NCCL has ended\n";
   if (checked_calls == 0) return text + "manyrank: nothing was checked: no NCCL call was made\n";
   return text + fmt::format("manyrank: {} in {} on {}\n",
                             warnings.empty() ? "no findings" : counted(warnings.size(), "warning"),

@@ -75,6 +75,7 @@ def test_random_state_is_per_device_and_apart_from_the_cpu():
     torch.manual_seed(3)
     cpu_state, state = torch.get_rng_state(), torch.cuda.get_rng_state(0)
     first = F.dropout(torch.rand(64, device="cuda:0"))
+    assert first.isfinite().all()
     assert not torch.equal(first, F.dropout(torch.rand(64, device="cuda:0")))
     assert torch.equal(first.cpu(), F.dropout(torch.rand(64, device="cuda:1")).cpu())
     torch.cuda.set_rng_state(state, 0)

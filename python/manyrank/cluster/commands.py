@@ -97,11 +97,11 @@ def _options_of(words: Sequence[str]) -> Iterator[tuple[str, str]]:
             yield name.replace("_", "-"), value if equals else after
 
 
-def _is_here(name: str) -> bool:
+def _remote_among(names: Sequence[str]) -> list[str]:
     own = socket.gethostname()
-    names = ["", "localhost", "0.0.0.0", "::1", own, own.partition(".")[0]]
-    names += [one.address for card in psutil.net_if_addrs().values() for one in card]
-    return name in names or bool(re.fullmatch(r"127(\.\d+){3}", name))
+    here = {"", "localhost", "0.0.0.0", "::1", own, own.partition(".")[0]}
+    here |= {one.address for card in psutil.net_if_addrs().values() for one in card}
+    return [name for name in names if not (name in here or re.fullmatch(r"127(\.\d+){3}", name))]
 
 
 def _refuse_remote_hosts(launcher: str, options: Sequence[str], program: Sequence[str]) -> None:
@@ -121,7 +121,7 @@ def _refuse_remote_hosts(launcher: str, options: Sequence[str], program: Sequenc
         elif name == "-x" and re.match(r"\w+=", value):
             variable, _, text = value.partition("=")
             settings.append(f"{variable}={shlex.quote(text)}")
-    if remote := [name for name in names if not _is_here(name)]:
+    if remote := _remote_among(names):
         script = [
             word
             for index, word in enumerate(program)

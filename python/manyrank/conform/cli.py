@@ -120,16 +120,7 @@ def _record_on_one_card(
 
     def record() -> _core.Report:
         card.hide_others()
-        # No engine sees real NCCL's calls, so an idle one supplies the report to fill in.
-        report = _core.JobServer(
-            _core.Topology(1, 1),
-            0,
-            release_ranks=False,
-            timeout=0,
-            controls=_core.Controls(),
-            stalls_when_idle=False,
-        ).report()
-        worlds = one_card.Worlds(file)
+        report, worlds = _core.Report(), one_card.Worlds(file)
         for ranks in sorted(set(sizes)):
             print(f"manyrank: recording {ranks} ranks", file=sys.stderr, flush=True)
             outcome = worlds.record(

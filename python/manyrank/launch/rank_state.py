@@ -60,7 +60,7 @@ def all_slots() -> list[Slot]:
             lambda mode: torch.set_anomaly_enabled(*mode),
         ),
         *_attributes(sys, "argv path stdout stderr"),
-        *_attributes(warnings, "filters"),
+        *_attributes(warnings, "filters showwarning _showwarnmsg_impl"),
         # A rank may be held while it imports a module that the others import too.
         *_attributes(importlib._bootstrap, "_module_locks"),
         *_attributes(torch.cuda, "default_generators _cached_device_count"),

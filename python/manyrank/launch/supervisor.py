@@ -87,8 +87,8 @@ def be_host(serve: Callable[[], int], front: int, scratch: Path | None = None) -
 def _work_and_show(work: Work, settings: Settings) -> int:
     try:
         report = work()
-        if not settings.recipe:  # nobody sees real NCCL's calls, and the user has asked for that
-            report.check_coverage(settings.ranks, settings.controls)
+        report.over_real_nccl = bool(settings.recipe)
+        report.check_coverage(settings.ranks, settings.controls)
         signals.ignore_stop_signals()
     except signals.Stopped as stop:
         if stop.report is not None:
