@@ -58,26 +58,26 @@ class SetupWatcher:
     def pytest_unconfigure(self) -> None:
         self._patchers.close()
 
-    @pytest.hookimpl(wrapper=True)
+    @pytest.hookimpl(hookwrapper=True)
     def pytest_fixture_setup(
         self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
-    ) -> Generator[None, object, object]:
+    ) -> Generator[None, object, None]:
         self._effects.pop(fixturedef, None)
         is_irrelevant = request.scope == "function" and not request.node.get_closest_marker(
             "manyrank"
         )
         if is_irrelevant or fixturedef.argname in ("rank", "world_size", "tmp_path", "monkeypatch"):
-            return (yield)
+            yield
+            return
         effects = self._effects[fixturedef] = Effects()
         environment = dict(os.environ) if request.scope == "session" else None
         with (
             _watching_assignments(fixturedef.func, effects.assignments),
             seeds.watching(effects.seeded),
         ):
-            value = yield
+            yield
         if environment is not None:
             self.session_environment.update(os.environ.items() - environment.items())
-        return value
 
 
 @contextlib.contextmanager
