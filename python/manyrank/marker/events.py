@@ -41,7 +41,8 @@ class WarningFilters:
     def __init__(self) -> None:
         self._filters: list[tuple[Any, ...]] = [
             (action, text, kind if kind.__module__ == "builtins" else _name_of(kind), module, line)
-            for action, text, kind, module, line in warnings.filters
+            for action, text, kinds, module, line in warnings.filters
+            for kind in _categories(kinds)
         ]
 
     def restore(self) -> None:
@@ -51,6 +52,12 @@ class WarningFilters:
             if isinstance(kind, tuple):
                 kind = _NamedCategory(kind[1], (Warning,), {"name": kind})
             filters.append((action, text, kind, module, line))
+
+
+def _categories(kinds: Any) -> list[type]:
+    """simplefilter() takes whatever issubclass() does, such as a tuple or a union."""
+    parts = kinds if isinstance(kinds, tuple) else getattr(kinds, "__args__", None)
+    return [kinds] if parts is None else [kind for part in parts for kind in _categories(part)]
 
 
 class _NamedCategory(type):

@@ -15,7 +15,10 @@ from manyrank.marker.contents import Contents, Missing, is_mutable, reachable
 from manyrank.marker.modules import is_users
 from manyrank.marker.process_settings import put_settings, settings_read_by
 
-_CHECKING_NAME = re.compile(r"(^|_)(assert|(check|verify|validate|expect)(_|$))|^(x?fail|warn)$")
+_CHECKING_NAME = re.compile(
+    r"^(?!check_(call|output|returncode)$)"  # subprocess checks a command, and not the test
+    r"(.*_)?(assert|(check|verify|validate|expect)(_|$))|^(x?fail|warn)$"
+)
 _XUNIT_TEARDOWNS = ("teardown_method", "teardown_class", "teardown_function", "teardown_module")
 
 

@@ -515,3 +515,17 @@ def cleaned_up():
 
 def test_passed_teardown_that_only_cleans_up(cleaned_up):
     cleaned_up.update(lock=threading.Lock(), process=os.getpid())
+
+
+@pytest.fixture
+def two_are_errors():
+    warnings.simplefilter("error", (FutureWarning, Local))
+
+
+def test_failed_filter_with_several_categories(two_are_errors):
+    warnings.warn("here", Local, stacklevel=1)
+
+
+def test_passed_filter_with_several_categories(two_are_errors):
+    with pytest.raises(FutureWarning):
+        warnings.warn("here", FutureWarning, stacklevel=1)

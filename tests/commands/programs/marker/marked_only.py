@@ -3,6 +3,7 @@
 import logging
 import os
 import random
+import subprocess
 import threading
 from unittest import mock
 
@@ -184,3 +185,16 @@ def clock():
 @pytest.mark.manyrank(2, threads=True)
 def test_refused_mock_that_threads_would_share(clock):
     clock.assert_not_called()
+
+
+@pytest.fixture
+def job(tmp_path):
+    made = {"folder": tmp_path}
+    yield made
+    subprocess.check_call(["rmdir", made["folder"]])
+
+
+@two
+def test_passed_teardown_that_runs_a_command(job, rank):
+    job["rank"] = rank
+    assert gathered(job["rank"]) == [0, 1]
