@@ -8,12 +8,32 @@ import sys
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
-from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from enum import Enum
+from numbers import Number
+from types import (
+    BuiltinMethodType,
+    FunctionType,
+    GenericAlias,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    UnionType,
+)
 from typing import Any
 
 from manyrank.marker.modules import is_users
 
 _IMMUTABLE = (type(None), bool, int, float, complex, str, bytes)
+_CODE = (type, ModuleType, FunctionType, BuiltinMethodType, GenericAlias, UnionType)
+_VALUES = (*_IMMUTABLE, *_CODE, tuple, frozenset, range, slice, Enum, Number, logging.Logger)
+_MODULES_OF_VALUES = (
+    "__future__ datetime ipaddress re torch._ops typing typing_extensions uuid zoneinfo".split()
+)
+_LIBRARY_VALUES = [
+    ("pathlib", "PurePath"),
+    *(("numpy", name) for name in ("dtype", "generic", "ufunc")),
+    *(("torch", name) for name in ("device", "dtype", "layout", "memory_format", "qscheme")),
+]
 
 
 class Missing:
@@ -57,9 +77,14 @@ def changed(old: dict[Any, Any], new: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def is_mutable(value: object) -> bool:
-    """False for code too. `type` is used because a mock lies to isinstance."""
-    fixed = (*_IMMUTABLE, tuple, frozenset, type, ModuleType, FunctionType, BuiltinMethodType)
-    return not issubclass(type(value), fixed)
+    """False for code, and for values like a device or a path, whose copy is as good as they are."""
+    kind = type(value)  # a mock lies to isinstance
+    if issubclass(kind, _VALUES) or kind.__module__ in _MODULES_OF_VALUES:
+        return False
+    if any(_is_a(value, module, name) for module, name in _LIBRARY_VALUES):
+        return False
+    is_frozen = getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
+    return not is_frozen or any(map(is_mutable, _attributes(value).values()))
 
 
 def reachable(roots: Iterable[object], without: object = None) -> dict[int, Any]:

@@ -1,9 +1,15 @@
 """The code under test in the suites of this folder. Each rank imports it afresh."""
 
 import logging
+import os
 import threading
 from dataclasses import dataclass
+from pathlib import Path
 
+import torch
+
+DEVICE = torch.device("cuda" if os.environ.get("RANK") else "cpu")
+FOLDER = Path(os.environ.get("RANK", "none"))
 MODE = "lax"
 SET_BY_CONFTEST = False
 COUNT = 0

@@ -11,6 +11,7 @@ import library
 import pytest
 import torch
 import torch.distributed as dist
+from library import DEVICE, FOLDER
 from torch.utils.flop_counter import FlopCounterMode
 
 two = pytest.mark.manyrank(2)
@@ -198,3 +199,9 @@ def job(tmp_path):
 def test_passed_teardown_that_runs_a_command(job, rank):
     job["rank"] = rank
     assert gathered(job["rank"]) == [0, 1]
+
+
+@two
+def test_passed_library_keeps_its_own_values(rank):
+    assert (DEVICE.type, FOLDER.name) == ("cpu", "none")
+    assert (library.DEVICE.type, library.FOLDER.name) == ("cuda", str(rank))
