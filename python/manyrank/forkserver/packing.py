@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import io
 import marshal
+import operator
 import sys
 from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType, ModuleType
@@ -71,6 +72,8 @@ class FunctionPickler(cloudpickle.Pickler):  # type: ignore[misc]
         is_subclass = issubclass(type(value), ModuleType) and type(value) is not ModuleType
         if is_subclass and (name := value.__name__) in sys.modules and sys.modules[name] is value:
             return importlib.import_module, (name,)
+        if type(value).__module__ == "torch._ops" and (name := _operator_name(value)):
+            return _torch_operator, (name,)
         reduced = super().reducer_override(value)
         if type(value) is FunctionType and reduced is not NotImplemented and value.__closure__:
             # cloudpickle makes new cells for each function and fills them later, so two closures
@@ -82,6 +85,18 @@ class FunctionPickler(cloudpickle.Pickler):  # type: ignore[misc]
             )
             return make, (*arguments[:-1], cells), *rest
         return reduced
+
+
+def _operator_name(value: Any) -> str | None:
+    """Such as "aten", "aten.add" or "aten.add.Tensor". None of these can be pickled as it is."""
+    ops = sys.modules["torch._ops"]
+    if isinstance(value, ops._OpNamespace):
+        return str(value.name)
+    return str(value) if isinstance(value, ops.OpOverloadPacket | ops.OpOverload) else None
+
+
+def _torch_operator(name: str) -> object:
+    return operator.attrgetter(name)(importlib.import_module("torch").ops)
 
 
 class _ResultPickler(FunctionPickler):

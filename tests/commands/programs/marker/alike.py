@@ -529,3 +529,12 @@ def test_failed_filter_with_several_categories(two_are_errors):
 def test_passed_filter_with_several_categories(two_are_errors):
     with pytest.raises(FutureWarning):
         warnings.warn("here", FutureWarning, stacklevel=1)
+
+
+aten = torch.ops.aten
+
+
+@pytest.mark.parametrize("add", [aten.add, aten.add.Tensor], ids=str)
+def test_passed_operators(add):
+    one = torch.ones(1)
+    assert torch.ops.aten.neg(aten.mul(add(one, one), 2)).item() == -4
