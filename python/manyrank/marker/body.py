@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import pytest
 
 from manyrank.marker.contents import Contents
 from manyrank.marker.events import Events, Recorder, WarningFilters
+from manyrank.marker.modules import FileFinder
 from manyrank.marker.patches import Place
 from manyrank.marker.pickling import ChangePacker, Unpacker
 from manyrank.marker.process_settings import ProcessSettings
@@ -47,8 +49,9 @@ class RankResult:
 
 @dataclass(frozen=True)
 class Body:
-    data: bytes  # `parts` pickles that share their objects, of which the last is the Cargo
+    data: bytes  # `parts` pickles that share their objects, from the stubs to the Cargo
     parts: int
+    finder: FileFinder
     takes_rank: bool
     is_verbose: bool
     checks_log_calls: bool
@@ -57,10 +60,9 @@ class Body:
         from _pytest.assertion import util
 
         util._reprcompare = self._explain
-        unpacker = Unpacker(self.data)
-        cargo: Cargo = [unpacker.load() for _ in range(self.parts)][-1]
         value, skip = None, None
         with contextlib.ExitStack() as stack:
+            cargo = self._unpack(stack)
             cargo.settings.enter(stack)
             cargo.random_states.restore()
             recorder = Recorder(cargo.warning_log, self.checks_log_calls)
@@ -94,6 +96,15 @@ class Body:
             hasattr(value, "__await__") or hasattr(value, "__aiter__"),
             skip,
         )
+
+    def _unpack(self, stack: contextlib.ExitStack) -> Cargo:
+        """Stubs go into sys.modules first, since the other parts import the user's modules."""
+        sys.meta_path.append(self.finder)
+        unpacker = Unpacker(self.data)
+        for place, stub in unpacker.load().items():
+            stack.enter_context(place.patched(stub))
+        cargo: Cargo = [unpacker.load() for _ in range(1, self.parts)][-1]
+        return cargo
 
     def _explain(self, op: str, left: object, right: object) -> str | None:
         """pytest explains a failed comparison only if it has a configuration."""

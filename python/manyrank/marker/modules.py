@@ -2,6 +2,8 @@
 
 import functools
 import sys
+from importlib.machinery import ModuleSpec
+from importlib.util import spec_from_file_location
 from types import ModuleType
 
 from manyrank.forkserver.packing import is_test_module
@@ -32,3 +34,28 @@ def _own_among(names: tuple[str, ...], ids: tuple[int, ...]) -> list[ModuleType]
 def _is_users(name: str, file: str | None) -> bool:
     is_installed = not file or "-packages/" in file or not file.endswith(".py")
     return not is_installed and name.partition(".")[0] not in _NEVER_THE_USERS
+
+
+def is_stub(module: object) -> bool:
+    """Made by hand. A submodule of a C extension has no loader either, but its package has."""
+    if not has_no_loader(module) or "__file__" in vars(module):
+        return False
+    name = str(vars(module).get("__name__")).partition(".")[0]
+    package = sys.modules.get(name, module)
+    return name != "__main__" and (package is module or is_stub(package))
+
+
+def has_no_loader(module: object) -> bool:
+    if not issubclass(type(module), ModuleType):
+        return False
+    return getattr(vars(module).get("__spec__"), "loader", None) is None
+
+
+class FileFinder:
+    """A last resort for imports in a rank: the files that pytest's process has its modules from."""
+
+    def __init__(self) -> None:
+        self._files = {module.__name__: module.__file__ for module in own_modules()}
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        return spec_from_file_location(name, self._files[name]) if name in self._files else None

@@ -12,7 +12,7 @@ from typing import Any
 
 from manyrank.forkserver.packing import is_test_module
 from manyrank.marker.contents import Contents, Missing, is_mutable
-from manyrank.marker.modules import is_users, own_modules
+from manyrank.marker.modules import has_no_loader, is_stub, is_users, own_modules
 
 
 @dataclass(frozen=True)
@@ -92,10 +92,18 @@ _originals: dict[tuple[int, Any], Any] = {}
 _users: Counter[tuple[int, Any]] = Counter()
 
 
-def locate(changes: Iterable[Change]) -> dict[Place, Change]:
+def stubs_among(changes: Iterable[Change]) -> set[int]:
+    """The ids of the modules that were made by hand and put into sys.modules."""
+    entries = [change.value() for change in changes if change.owner is sys.modules]
+    return {id(module) for module in entries if has_no_loader(module)}
+
+
+def locate(changes: Iterable[Change], stubs: set[int]) -> dict[Place, Change]:
     """Leaves out what is not held by a module: the test can have only a copy, which is patched."""
-    wanted = [change for change in changes if _may_be_global(change.owner)]
-    paths = _paths_to({id(change.owner): change.owner for change in wanted})
+    wanted = [
+        change for change in changes if _may_be_global(change.owner) and not _is_import(change)
+    ]
+    paths = _paths_to({id(change.owner): change.owner for change in wanted}, stubs)
     found: dict[Place, Change] = {}
     for change in wanted:
         if id(change.owner) in paths and change.value() is not change.original:
@@ -113,13 +121,32 @@ def globals_among(copied: dict[int, Any]) -> dict[Place, Any]:
     }
 
 
+def made_before_imports(changes: dict[Place, Change]) -> list[Place]:
+    """New entries of sys.modules that one of the user's modules may have imported since."""
+    order = {name: index for index, name in enumerate(list(sys.modules))}
+    last = max((order[module.__name__] for module in own_modules()), default=-1)
+    return [
+        place
+        for place, change in changes.items()
+        if change.owner is sys.modules and not isinstance(change.original, ModuleType)
+        if order.get(change.key, last) < last
+    ]
+
+
+def _is_import(change: Change) -> bool:
+    """One of the user's modules, put into sys.modules by hand. A rank loads it only at need."""
+    return change.owner is sys.modules and any(
+        module is change.value() and module.__name__ == change.key for module in own_modules()
+    )
+
+
 def _may_be_global(owner: Any) -> bool:
     """The environment is sent with every job, and pytest's own patches are of no use to a rank."""
     home = owner.__name__ if isinstance(owner, ModuleType) else getattr(owner, "__module__", "")
     return owner is not os.environ and str(home).partition(".")[0] not in ("pytest", "_pytest")
 
 
-def _paths_to(owners: dict[int, Any]) -> dict[int, tuple[str, tuple[str, ...]]]:
+def _paths_to(owners: dict[int, Any], stubs: set[int]) -> dict[int, tuple[str, tuple[str, ...]]]:
     """Looks at every module's globals, and two attributes deeper in the user's own modules."""
     found: dict[int, tuple[str, tuple[str, ...]]] = {}
     if not owners:
@@ -130,6 +157,8 @@ def _paths_to(owners: dict[int, Any]) -> dict[int, tuple[str, tuple[str, ...]]]:
         if issubclass(type(module), ModuleType)
         and name != "__main__"
         and not is_test_module(name, module)
+        and not is_stub(module)
+        and id(module) not in stubs
     }
     found = {id(module): (name, ()) for name, module in modules.items() if id(module) in owners}
 

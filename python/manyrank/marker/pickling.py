@@ -4,24 +4,31 @@ import io
 import os
 import pickle
 import sys
+from collections.abc import Collection
+from types import ModuleType
 from typing import Any
 from unittest import mock
 
 import pytest
 
 from manyrank.forkserver.packing import FunctionPickler
+from manyrank.marker.modules import is_stub
 from manyrank.marker.patches import Place
 
 _PYTESTS_OWN = (pytest.CaptureFixture, pytest.LogCaptureFixture, pytest.FixtureRequest, pytest.Item)
 
 
 class Packer(FunctionPickler):
-    """`references` maps the ids of objects that the other side has already to their names there."""
+    """`references` maps the ids of objects that the other side has already to their names there.
 
-    def __init__(self, references: dict[int, Any]) -> None:
+    `stubs` has the ids of modules that go by value, although they are part of a real package.
+    """
+
+    def __init__(self, references: dict[int, Any], stubs: Collection[int] = ()) -> None:
         self._file = io.BytesIO()
         super().__init__(self._file)
-        self._references = references
+        self._references = references | {id(sys.modules): Place("sys", (), "modules")}
+        self._stubs = stubs
 
     def data(self) -> bytes:
         return self._file.getvalue()
@@ -39,12 +46,15 @@ class Packer(FunctionPickler):
             raise TypeError(f"a {kind.__name__} belongs to pytest's own process")
         if value is os.environ:
             return getattr, (os, "environ")
+        if id(value) in self._stubs or is_stub(value):
+            members = {k: v for k, v in vars(value).items() if k != "__builtins__"}
+            return _new_module, (kind,), (members, {}), None, None, _fill
         # Each mock has a class of its own, and answers to any name that pickle asks for.
         if issubclass(kind, mock.NonCallableMock):
             state = vars(value), {k: v for k, v in vars(kind).items() if k != "__module__"}
-            return _new_mock, (kind.__name__, kind.__bases__), state, None, None, _fill_mock
+            return _new_mock, (kind.__name__, kind.__bases__), state, None, None, _fill
         if kind is mock._Call:
-            return _new_call, (tuple(value),), (vars(value), {}), None, None, _fill_mock
+            return _new_call, (tuple(value),), (vars(value), {}), None, None, _fill
         return super().reducer_override(value)
 
 
@@ -69,6 +79,10 @@ class Unpacker(pickle.Unpickler):
         return reference.original() if isinstance(reference, Place) else self._known[reference]
 
 
+def _new_module(kind: type[ModuleType]) -> object:
+    return ModuleType.__new__(kind)
+
+
 def _new_mock(name: str, bases: tuple[type, ...]) -> object:
     return object.__new__(type(name, bases, {}))
 
@@ -77,7 +91,7 @@ def _new_call(parts: tuple[Any, ...]) -> object:
     return tuple.__new__(mock._Call, parts)
 
 
-def _fill_mock(value: object, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+def _fill(value: object, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
     own, of_class = state
     object.__getattribute__(value, "__dict__").update(own)
     for name, member in of_class.items():

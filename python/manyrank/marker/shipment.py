@@ -14,6 +14,7 @@ from manyrank.forkserver.packing import tests_by_value
 from manyrank.marker import events, patches
 from manyrank.marker.body import Body, Cargo, RankResult
 from manyrank.marker.contents import Missing, reachable
+from manyrank.marker.modules import FileFinder
 from manyrank.marker.patches import Change, Place
 from manyrank.marker.pickling import Packer, Unpacker
 from manyrank.marker.process_settings import ProcessSettings
@@ -29,10 +30,11 @@ class Shipment:
     def __init__(self, item: pytest.Function, effects: Effects, uses_threads: bool) -> None:
         self._item, self._parts = item, 0
         self._teardowns = checking_teardowns(item)
-        explicit = patches.locate(effects.patches)
-        assigned = patches.locate(effects.assignments)
+        self._stubs = patches.stubs_among(effects.patches + effects.assignments)
+        explicit = patches.locate(effects.patches, self._stubs)
+        assigned = patches.locate(effects.assignments, self._stubs)
         self._references = _originals(assigned) | _originals(explicit)
-        self._packer = Packer(self._references)
+        self._packer = Packer(self._references, self._stubs)
         with tests_by_value():
             assigned = {k: v for k, v in assigned.items() if not self._is_unsendable_cache(v)}
             cargo = self._pack(assigned | explicit, effects, uses_threads)
@@ -40,6 +42,7 @@ class Shipment:
         self.body = Body(
             self._packer.data(),
             self._parts,
+            FileFinder(),
             "rank" in item._fixtureinfo.argnames,
             item.config.getoption("verbose") > 1,
             item.config.pluginmanager.has_plugin("logging-plugin"),
@@ -66,6 +69,8 @@ class Shipment:
 
     def _pack(self, changes: dict[Place, Change], effects: Effects, uses_threads: bool) -> Cargo:
         item = self._item
+        stubs = {place: changes[place].value() for place in patches.made_before_imports(changes)}
+        self._add(stubs, "a patch of sys.modules")
         arguments = {
             name: self._add(item.funcargs[name], f"the fixture {name!r}")
             for name in item._fixtureinfo.argnames
@@ -122,7 +127,7 @@ class Shipment:
         """Like a connection that a library opens at first use. Each rank will open its own."""
         if change.original is None or change.original is Missing:
             with contextlib.suppress(Exception):
-                Packer(self._references).dump(change.value())
+                Packer(self._references, self._stubs).dump(change.value())
                 return False
             return True
         return False

@@ -10,10 +10,12 @@ import random
 import sys
 import threading
 import time
+import types
 import warnings
 from unittest import mock
 
 import library
+import logger
 import numpy as np
 import pytest
 import torch
@@ -538,3 +540,28 @@ aten = torch.ops.aten
 def test_passed_operators(add):
     one = torch.ones(1)
     assert torch.ops.aten.neg(aten.mul(add(one, one), 2)).item() == -4
+
+
+# Modules that no import finds
+
+
+def test_passed_stub_of_the_conftest():
+    assert logger.run_name() == "stub"
+
+
+@pytest.fixture(params=["absent_kernels", "json.absent_kernels"])
+def stub_name(request, monkeypatch):
+    stub = types.ModuleType(request.param)
+    monkeypatch.setitem(sys.modules, request.param, stub)
+    monkeypatch.setattr(stub, "VERSION", 2, raising=False)
+    return request.param
+
+
+def test_passed_stub_of_a_fixture(stub_name, monkeypatch):
+    assert sys.modules[stub_name].VERSION == 2
+
+
+def test_passed_module_loaded_from_a_file():
+    import train_script
+
+    assert train_script.dtype() == torch.float32

@@ -4,6 +4,7 @@ import logging
 import os
 import random
 import subprocess
+import sys
 import threading
 from unittest import mock
 
@@ -205,3 +206,8 @@ def test_passed_teardown_that_runs_a_command(job, rank):
 def test_passed_library_keeps_its_own_values(rank):
     assert (DEVICE.type, FOLDER.name) == ("cpu", "none")
     assert (library.DEVICE.type, library.FOLDER.name) == ("cuda", str(rank))
+
+
+@two
+def test_passed_unused_module_is_not_imported():
+    assert "train_script" not in sys.modules

@@ -1,7 +1,10 @@
 """Becomes the conftest.py. MARK=1 gives every test the marker."""
 
+import importlib.util
 import json
 import os
+import sys
+import types
 
 import library
 import pytest
@@ -10,6 +13,13 @@ import torch
 torch.backends.cudnn.benchmark = True
 library.SET_BY_CONFTEST = True
 outcomes = {}
+
+tracker = sys.modules["absent_tracker"] = types.ModuleType("absent_tracker")
+tracker.init = lambda: "stub"
+
+spec = importlib.util.spec_from_file_location("train_script", os.path.abspath("train-script.py"))
+sys.modules["train_script"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["train_script"])
 
 
 def pytest_collection_modifyitems(items):
