@@ -9,6 +9,7 @@ import pytest
 SUITE = Path(__file__).parent / "programs/marker"
 INI = """\
 [pytest]
+pythonpath = site-packages
 filterwarnings =
     error:ini file
     error::pytest.PytestWarning
@@ -18,6 +19,7 @@ REFUSALS = {
     "change_that_cannot_come_back": "that cannot leave the ranks",
     "object_of_pytest": "the fixture 'wrapped' cannot be sent to the ranks",
     "despite_xfail": "a CaptureFixture belongs to pytest's own process",
+    "soft_check": "the plugin soft_plugin has recorded this in a rank",
     "log_handler": "add the handler inside the test",
     "dispatch_mode": "enter it inside the test",
     "patch": "the patch of library.MODE cannot be sent to the ranks",
@@ -29,6 +31,8 @@ def run_suite(shell, *words, **variables):
     """Returns pytest's output, and each test's outcome and report by its name."""
     shutil.copytree(SUITE, shell.folder, dirs_exist_ok=True)
     (shell.folder / "suite_conftest.py").rename(shell.folder / "conftest.py")
+    (shell.folder / "site-packages").mkdir(exist_ok=True)
+    (shell.folder / "soft_plugin.py").rename(shell.folder / "site-packages/soft_plugin.py")
     (shell.folder / "pytest.ini").write_text(INI)
     outcome = shell.call(
         "python", "-m", "pytest", "-q", "-Werror:command line", *words, **variables

@@ -16,6 +16,7 @@ from manyrank.marker.events import Events, Recorder, WarningFilters
 from manyrank.marker.modules import FileFinder
 from manyrank.marker.patches import Place
 from manyrank.marker.pickling import ChangePacker, Unpacker
+from manyrank.marker.plugins import Notes, notes_in
 from manyrank.marker.process_settings import ProcessSettings
 from manyrank.marker.seeds import RandomStates
 from manyrank.marker.teardowns import Watched
@@ -45,6 +46,7 @@ class RankResult:
     returned: str | None  # the type of the test's value, unless that is None
     is_awaitable: bool
     skip: tuple[str, str] | None  # the function of pytest that the test has called, and why
+    plugin_notes: Notes
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class Body:
     takes_rank: bool
     is_verbose: bool
     checks_log_calls: bool
+    plugin_modules: list[str]
 
     def __call__(self, rank: int) -> RankResult:
         from _pytest.assertion import util
@@ -95,6 +98,7 @@ class Body:
             None if value is None else repr(type(value)),
             hasattr(value, "__await__") or hasattr(value, "__aiter__"),
             skip,
+            notes_in(self.plugin_modules),
         )
 
     def _unpack(self, stack: contextlib.ExitStack) -> Cargo:

@@ -11,6 +11,7 @@ import pytest
 
 from manyrank.marker.contents import Missing
 from manyrank.marker.patches import Change
+from manyrank.marker.plugins import is_defined_in
 
 _CLASSES: tuple[Any, ...] = (pytest.MonkeyPatch, mock._patch, mock._patch_dict)
 
@@ -22,6 +23,7 @@ class Patchers:
         self._known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary(
             {id(one): one for one in gc.get_referrers(*_CLASSES) if type(one) in _CLASSES}
         )
+        self._early = weakref.WeakValueDictionary(self._known)
         self._constructors = {kind: kind.__init__ for kind in _CLASSES}
         for kind, construct in self._constructors.items():
             kind.__init__ = self._noting(construct)
@@ -30,16 +32,12 @@ class Patchers:
         for kind, construct in self._constructors.items():
             kind.__init__ = construct
 
-    def changes(self) -> Iterator[Change]:
-        for one in list(self._known.values()):
-            if isinstance(one, pytest.MonkeyPatch):
-                yield from (Change(*entry) for entry in one._setattr)
-                yield from (Change(*entry, is_item=True) for entry in one._setitem)
-            elif hasattr(one, "temp_original"):
-                yield Change(one.target, one.attribute, one.temp_original)
-            elif (before := getattr(one, "_original", None)) is not None:
-                for key in [*one.values, *(before if one.clear else ())]:
-                    yield Change(one.in_dict, key, before.get(key, Missing), is_item=True)
+    def changes(self, plugins: set[str]) -> Iterator[Change]:
+        """Without code that `plugins` put in place at startup, which needs their configuration."""
+        for key, patcher in list(self._known.items()):
+            for change in _changes_by(patcher):
+                if not (key in self._early and is_defined_in(plugins, change.value())):
+                    yield change
 
     def _noting(self, construct: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(construct)
@@ -48,3 +46,14 @@ class Patchers:
             self._known[id(patcher)] = patcher
 
         return construct_and_note
+
+
+def _changes_by(patcher: Any) -> Iterator[Change]:
+    if isinstance(patcher, pytest.MonkeyPatch):
+        yield from (Change(*entry) for entry in patcher._setattr)
+        yield from (Change(*entry, is_item=True) for entry in patcher._setitem)
+    elif hasattr(patcher, "temp_original"):
+        yield Change(patcher.target, patcher.attribute, patcher.temp_original)
+    elif (before := getattr(patcher, "_original", None)) is not None:
+        for key in [*patcher.values, *(before if patcher.clear else ())]:
+            yield Change(patcher.in_dict, key, before.get(key, Missing), is_item=True)

@@ -22,6 +22,7 @@ from manyrank.marker.contents import Missing, changed
 from manyrank.marker.modules import own_modules
 from manyrank.marker.patchers import Patchers
 from manyrank.marker.patches import Change, is_settings_holder
+from manyrank.marker.plugins import plugin_packages
 
 
 @dataclass
@@ -52,7 +53,7 @@ class SetupWatcher:
         return Effects(
             [change for one in every for change in one.assignments],
             {name: seed for one in every for name, seed in one.seeded.items()},
-            list(self._patchers.changes()),
+            list(self._patchers.changes(plugin_packages(item.config))),
         )
 
     def pytest_unconfigure(self) -> None:

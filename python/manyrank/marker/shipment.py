@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 
 from manyrank.forkserver.packing import tests_by_value
-from manyrank.marker import events, patches
+from manyrank.marker import events, patches, plugins
 from manyrank.marker.body import Body, Cargo, RankResult
 from manyrank.marker.contents import Missing, reachable
 from manyrank.marker.modules import FileFinder
@@ -46,10 +46,13 @@ class Shipment:
             "rank" in item._fixtureinfo.argnames,
             item.config.getoption("verbose") > 1,
             item.config.pluginmanager.has_plugin("logging-plugin"),
+            plugins.judging_modules(item.config),
         )
 
     def bring_back(self, results: list[RankResult]) -> None:
         """A teardown runs once, so the ranks that have changed its objects must agree."""
+        for result in results:
+            plugins.refuse_new_notes(result.plugin_notes)
         for index, teardown in enumerate(self._teardowns):
             changes = {result.changes[index] for result in results} - {None}
             subject = f"{teardown.name} checks at teardown what the test has changed, but"

@@ -13,6 +13,7 @@ import pytest
 
 from manyrank.marker.contents import Contents, Missing, is_mutable, reachable
 from manyrank.marker.modules import is_users
+from manyrank.marker.plugins import judging_hooks
 from manyrank.marker.process_settings import put_settings, settings_read_by
 
 _CHECKING_NAME = re.compile(
@@ -128,6 +129,7 @@ class Teardown:
         names = set()
         for one in _instructions(code, start):
             self.is_checking |= one.opname == "RAISE_VARARGS"
+            self.is_checking |= (one.opname, one.argval) == ("STORE_ATTR", "outcome")  # of a report
             if "LOAD" in one.opname and one.opname != "LOAD_CONST":
                 loaded = one.argval if isinstance(one.argval, tuple) else (one.argval,)
                 names |= {name for name in loaded if isinstance(name, str)}
@@ -164,6 +166,9 @@ def _pending(item: pytest.Function) -> Iterator[tuple[str, Any]]:
                 # pytest resumes a fixture that has yielded through a partial.
                 generators = filter(inspect.isgenerator, getattr(finalizer, "args", ()))
                 yield from ((f"the fixture {name!r}", one) for one in generators)
+    for hook in judging_hooks(item.config):
+        if is_users(getattr(hook, "__module__", None)):
+            yield f"the hook {hook.__name__}", hook
     for owner in (item.instance, item.module):
         yield from (
             (name, getattr(owner, name)) for name in _XUNIT_TEARDOWNS if hasattr(owner, name)

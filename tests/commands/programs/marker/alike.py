@@ -18,6 +18,7 @@ import library
 import logger
 import numpy as np
 import pytest
+import soft_plugin
 import torch
 from library import OPEN_FILES, REGISTRY
 
@@ -565,3 +566,20 @@ def test_passed_module_loaded_from_a_file():
     import train_script
 
     assert train_script.dtype() == torch.float32
+
+
+# Plugins
+
+
+def test_passed_method_that_a_plugin_has_patched():
+    spy = mock.Mock()
+    spy()
+    spy.assert_called_once()
+
+
+def test_passed_soft_check():
+    soft_plugin.equal(1, 1)
+
+
+def test_failed_by_a_hook_of_the_conftest(complain):
+    complain("bad")

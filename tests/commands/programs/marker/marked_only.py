@@ -10,6 +10,7 @@ from unittest import mock
 
 import library
 import pytest
+import soft_plugin
 import torch
 import torch.distributed as dist
 from library import DEVICE, FOLDER
@@ -211,3 +212,8 @@ def test_passed_library_keeps_its_own_values(rank):
 @two
 def test_passed_unused_module_is_not_imported():
     assert "train_script" not in sys.modules
+
+
+@two
+def test_refused_soft_check(rank):
+    soft_plugin.equal(rank, 0)

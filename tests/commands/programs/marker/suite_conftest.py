@@ -13,6 +13,8 @@ import torch
 torch.backends.cudnn.benchmark = True
 library.SET_BY_CONFTEST = True
 outcomes = {}
+complaints = []
+pytest_plugins = ["soft_plugin"]
 
 tracker = sys.modules["absent_tracker"] = types.ModuleType("absent_tracker")
 tracker.init = lambda: "stub"
@@ -25,6 +27,18 @@ spec.loader.exec_module(sys.modules["train_script"])
 def pytest_collection_modifyitems(items):
     for item in items if os.environ.get("MARK") else ():
         item.add_marker(pytest.mark.manyrank(2))
+
+
+@pytest.fixture
+def complain():
+    return complaints.append
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport():
+    report = (yield).get_result()
+    if complaints:
+        report.outcome, report.longrepr = "failed", complaints.pop()
 
 
 def pytest_runtest_logreport(report):
