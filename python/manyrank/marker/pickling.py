@@ -5,7 +5,7 @@ import os
 import pickle
 import sys
 from collections.abc import Collection
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 from unittest import mock
 
@@ -21,14 +21,14 @@ _PYTESTS_OWN = (pytest.CaptureFixture, pytest.LogCaptureFixture, pytest.FixtureR
 class Packer(FunctionPickler):
     """`references` maps the ids of objects that the other side has already to their names there.
 
-    `stubs` has the ids of modules that go by value, although they are part of a real package.
+    `by_value` has the ids of modules and functions whose names mean something else in a rank.
     """
 
-    def __init__(self, references: dict[int, Any], stubs: Collection[int] = ()) -> None:
+    def __init__(self, references: dict[int, Any], by_value: Collection[int] = ()) -> None:
         self._file = io.BytesIO()
         super().__init__(self._file)
         self._references = references | {id(sys.modules): Place("sys", (), "modules")}
-        self._stubs = stubs
+        self._by_value = by_value
 
     def data(self) -> bytes:
         return self._file.getvalue()
@@ -46,7 +46,7 @@ class Packer(FunctionPickler):
             raise TypeError(f"a {kind.__name__} belongs to pytest's own process")
         if value is os.environ:
             return getattr, (os, "environ")
-        if id(value) in self._stubs or is_stub(value):
+        if is_stub(value) or (id(value) in self._by_value and issubclass(kind, ModuleType)):
             members = {k: v for k, v in vars(value).items() if k != "__builtins__"}
             return _new_module, (kind,), (members, {}), None, None, _fill
         # Each mock has a class of its own, and answers to any name that pickle asks for.
@@ -56,6 +56,11 @@ class Packer(FunctionPickler):
         if kind is mock._Call:
             return _new_call, (tuple(value),), (vars(value), {}), None, None, _fill
         return super().reducer_override(value)
+
+    def _function_reduce(self, function: FunctionType) -> Any:
+        if id(function) in self._by_value:
+            return self._dynamic_function_reduce(function)
+        return super()._function_reduce(function)
 
 
 class ChangePacker(Packer):

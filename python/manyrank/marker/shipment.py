@@ -30,11 +30,12 @@ class Shipment:
     def __init__(self, item: pytest.Function, effects: Effects, uses_threads: bool) -> None:
         self._item, self._parts = item, 0
         self._teardowns = checking_teardowns(item)
-        self._stubs = patches.stubs_among(effects.patches + effects.assignments)
-        explicit = patches.locate(effects.patches, self._stubs)
-        assigned = patches.locate(effects.assignments, self._stubs)
+        stubs = patches.stubs_among(effects.patches + effects.assignments)
+        explicit = patches.locate(effects.patches, stubs)
+        assigned = patches.locate(effects.assignments, stubs)
         self._references = _originals(assigned) | _originals(explicit)
-        self._packer = Packer(self._references, self._stubs)
+        self._by_value = stubs | _namesakes(assigned | explicit)
+        self._packer = Packer(self._references, self._by_value)
         with tests_by_value():
             assigned = {k: v for k, v in assigned.items() if not self._is_unsendable_cache(v)}
             cargo = self._pack(assigned | explicit, effects, uses_threads)
@@ -130,7 +131,7 @@ class Shipment:
         """Like a connection that a library opens at first use. Each rank will open its own."""
         if change.original is None or change.original is Missing:
             with contextlib.suppress(Exception):
-                Packer(self._references, self._stubs).dump(change.value())
+                Packer(self._references, self._by_value).dump(change.value())
                 return False
             return True
         return False
@@ -142,6 +143,16 @@ def _originals(changes: dict[Place, Change]) -> dict[int, Any]:
         id(change.original): place
         for place, change in changes.items()
         if callable(change.original) and change.original is not Missing
+    }
+
+
+def _namesakes(changes: dict[Place, Change]) -> set[int]:
+    """Functions that have the name of what they replace, through functools.wraps or autospec."""
+    return {
+        id(value)
+        for place, change in changes.items()
+        if type(value := change.value()) is FunctionType
+        if f"{value.__module__ or place.module}.{value.__qualname__}" == str(place)
     }
 
 

@@ -583,3 +583,28 @@ def test_passed_soft_check():
 
 def test_failed_by_a_hook_of_the_conftest(complain):
     complain("bad")
+
+
+# Patches that have the name of what they replace
+
+
+@pytest.fixture
+def one_more(monkeypatch):
+    real = library.answer
+    monkeypatch.setattr(library, "answer", functools.wraps(real)(lambda: real() + 1))
+
+
+def test_failed_patch_that_wraps_the_original(one_more):
+    assert library.twice() == 84
+
+
+@pytest.fixture
+def spy_with_a_signature():
+    real = library.answer
+    with mock.patch("library.answer", autospec=True, side_effect=real) as made:
+        yield made
+
+
+def test_passed_spy_with_a_signature(spy_with_a_signature):
+    assert library.twice() == 84
+    spy_with_a_signature.assert_called_once_with()
