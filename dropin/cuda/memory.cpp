@@ -72,9 +72,13 @@ void copy(Session& session, void* to, const void* from, std::size_t size, int ki
 
 void copy_between(Session& session, void* to, int to_device, const void* from, int from_device,
                   std::size_t size, cudaStream_t stream, bool blocks) {
-  checked_device(session, to_device);
-  checked_device(session, from_device);
-  copy(session, to, from, size, cudaMemcpyDeviceToDevice, stream, blocks);
+  const std::initializer_list<int> devices{Caller::current().device,
+                                           checked_device(session, to_device),
+                                           checked_device(session, from_device)};
+  // cudaMemcpyPeer orders the devices that it names, wherever the memory is.
+  if (blocks) session.order_devices(devices);
+  copy(session, to, from, size, cudaMemcpyDeviceToDevice, stream, false);
+  if (blocks) session.order_devices(devices);
 }
 
 void fill(Session& session, void* pointer, int value, std::size_t size, cudaStream_t handle) {

@@ -1,4 +1,5 @@
 #include <chrono>
+#include <functional>
 
 #include "api.h"
 
@@ -56,6 +57,17 @@ void create_event(Session& session, cudaEvent_t* event, unsigned int flags) {
       std::make_shared<Event>(Caller::current().device, (flags & cudaEventDisableTiming) == 0)));
 }
 
+// On a GPU, an exception that leaves a host function would end the process.
+void call_back(Session& session, const std::function<void()>& function) {
+  try {
+    function();
+  } catch (const std::exception& error) {
+    const std::string text = std::string("a host function threw: ") + error.what();
+    session.fail(sim::FindingKind::rank_failed, Caller::current().device, text);
+    throw Error(cudaErrorLaunchFailure, text);
+  }
+}
+
 cudaError_t readiness(Session& session, const sim::Event& point) {
   return session.context().query(point) ? cudaSuccess : cudaErrorNotReady;
 }
@@ -106,7 +118,7 @@ cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void*
   return guarded(__func__, [&](Session& session) {
     require(function != nullptr, "the function is null");
     session.context().catch_up(enter(session, stream));
-    function(data);
+    call_back(session, [&] { function(data); });
   });
 }
 
@@ -115,7 +127,7 @@ cudaError_t cudaStreamAddCallback(cudaStream_t stream, cudaStreamCallback_t call
   return guarded(__func__, [&](Session& session) {
     require(callback != nullptr && flags == 0, "the callback is null, or the flags are not 0");
     session.context().catch_up(enter(session, stream));
-    callback(stream, cudaSuccess, data);
+    call_back(session, [&] { callback(stream, cudaSuccess, data); });
   });
 }
 

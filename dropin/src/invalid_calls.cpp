@@ -47,9 +47,7 @@ void report_rejected_call(std::string_view function, std::string_view why) noexc
   Caller& caller = Caller::current();
   if_in_a_job(caller, [&] {
     warn(caller, caller.site(), fmt::format("{} returned an error, and did nothing", function),
-         std::string(why),
-         "Correct the call, and check every return code. If the program expects this error, "
-         "silence invalid-call at this line.");
+         std::string(why), "If the program expects this error, silence invalid-call at this line.");
   });
 }
 

@@ -40,11 +40,13 @@ def report_of(error: BaseException) -> _core.Report:
     return _core.Report.of_internal_error(*_describe(error))
 
 
-def tell_job(error: BaseException) -> None:
-    """Ends the job that this process is in, even if the process could not get its devices."""
+def tell_job(error: BaseException) -> bool:
+    """Ends this process's job, even if the process has no devices. False if there is no job."""
     if os.environ.get(JOB_VARIABLE):
         with contextlib.suppress(RuntimeError):  # the job is gone
             _core.report_internal_error(published_job().server, *_describe(error))
+            return True
+    return False
 
 
 def _describe(error: BaseException) -> tuple[bytes, bytes]:

@@ -18,22 +18,6 @@ namespace py = pybind11;
 namespace parity = manyrank::parity;
 namespace sim = manyrank::sim;
 
-namespace {
-
-// Returns once the engine has the error, so that the exit of this process cannot overtake it.
-void report_internal_error(const std::string& address, std::string error, std::string traceback) {
-  const sim::Membership guest = sim::join_job(address, 0, {});
-  guest.link->post(sim::BeginExit{});
-  guest.link->post(sim::Fail{.kind = sim::FindingKind::internal_error,
-                             .error = std::move(error),
-                             .traceback = std::move(traceback)});
-  guest.link->post(sim::Await{});
-  while (!guest.link->collect({})) {
-  }
-}
-
-}  // namespace
-
 PYBIND11_MODULE(_core, module) {
   using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
@@ -56,7 +40,7 @@ PYBIND11_MODULE(_core, module) {
     }
     return py::bytes();
   });
-  module.def("report_internal_error", &report_internal_error, WithoutGil());
+  module.def("report_internal_error", &sim::report_internal_error, WithoutGil());
   module.def("host_until_exit", [](const sim::Topology& topology, double timeout,
                                    const sim::Controls& controls, std::string report_path) {
     return sim::host_until_exit(

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <optional>
 
 #include "manyrank/sim/explanation.h"
@@ -19,7 +20,8 @@ std::optional<Finding> gap_in(const Report& report, int devices) {
         name_ranks(finding.ranks));
     return finding;
   }
-  if (devices < 2 || report.checked_calls != 0) return std::nullopt;
+  const bool is_explained = std::ranges::count(report.warnings, finding.kind, &Finding::kind) != 0;
+  if (devices < 2 || report.checked_calls != 0 || is_explained) return std::nullopt;
   finding.message = fmt::format(
       "the command had {} devices, and ended without an NCCL call\n  {}", devices,
       report.unchecked_groups.empty()

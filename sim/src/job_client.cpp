@@ -91,12 +91,29 @@ Ledger ledger_at(std::byte* memory, std::size_t first, std::size_t count) {
   return {reinterpret_cast<std::atomic<std::int64_t>*>(memory) + first, count};
 }
 
-}  // namespace
-
-Membership join_job(const std::string& address, int node, std::optional<int> seat) {
+Channel connect_to_job(const std::string& address) {
   os::Fd socket = os::connect_local(address);
   if (!socket) throw JobAborted(kJobGone);
-  Channel channel(std::move(socket));
+  return Channel(std::move(socket));
+}
+
+}  // namespace
+
+void report_internal_error(const std::string& address, std::string error, std::string traceback) {
+  Channel channel = connect_to_job(address);
+  // Only the ledger of a heap, since a whole one may be what this process could not get.
+  channel.send(Hello{.heap_size = kStackOffset}, os::shared_memory(kStackOffset));
+  while (!channel.next<Welcome>()) fill(channel);
+  channel.send(Request(BeginExit{}));
+  channel.send(Request(Fail{.kind = FindingKind::internal_error,
+                            .error = std::move(error),
+                            .traceback = std::move(traceback)}));
+  channel.send(Request(Await{}));
+  while (!channel.next<Reply>()) fill(channel);
+}
+
+Membership join_job(const std::string& address, int node, std::optional<int> seat) {
+  Channel channel = connect_to_job(address);
 
   os::Fd heap_file = os::shared_memory(kHeapReservation);
   os::Mapping pages = os::Mapping::up_to(heap_file, kHeapReservation);

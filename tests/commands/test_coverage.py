@@ -31,6 +31,14 @@ def test_ranks_that_fail_behind_a_pipe_before_they_import_torch(shell):
     outcome.finding("nothing-checked", [])
 
 
+def test_a_later_launch_whose_ranks_exit_early(shell):
+    shell.write("join(0, 1)\ndist.barrier()", "first.py")
+    shell.write("sys.exit(2)")
+    outcome = execute(shell, "python first.py; RANK=1 python script.py | tail").unchecked()
+    assert outcome.report["findings"][0]["ranks"] == [1]
+    assert "exited with status 2" in outcome.err
+
+
 def test_ranks_that_die_before_they_join_under_the_variable(shell):
     script = shell.write(
         """

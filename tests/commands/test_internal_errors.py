@@ -18,6 +18,17 @@ def test_an_exception_around_the_program(shell, place):
     assert outcome.err.count("Traceback") == 1
 
 
+def test_a_rank_that_cannot_get_its_device_memory(shell):
+    outcome = shell.call("sh", "-c", f"ulimit -f 1000000; manyrank run -n 1 {shell.write('')}")
+    assert "File too large" in outcome.finding("internal-error", [])["message"]
+
+
+def test_an_exception_that_cannot_be_printed_is_still_the_programs(shell):
+    body = "class Odd(Exception):\n    __str__ = None\nraise Odd()  # raise"
+    finding = shell.run(1, body).finding("rank-failed", [0], status=1)
+    assert shell.sites(finding) == [(0, shell.line("raise"))]
+
+
 def test_a_patch_that_meets_another_torch(shell):
     body = """
         join()

@@ -44,17 +44,23 @@ SCRIPT = """
 ENDINGS = {
     "returns": "pass",
     "is referred to by torch": "torch.kept = note, library",
+    "is interrupted": "library.NAME == '1' or signal.raise_signal(signal.SIGINT)",
     "raises": "assert library.NAME == '1'; dist.barrier()",
 }
 
 
-@pytest.mark.parametrize("host", ["processes", "threads"])
-@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize(
+    ("ending", "host"),
+    [
+        *((ending, "processes") for ending in ENDINGS),
+        *((ending, "threads") for ending in ENDINGS if ending != "is interrupted"),
+    ],
+)
 def test_handlers_finish_and_objects_are_finalized(shell, host, ending):
     shell.write(LIBRARY, "library.py")
     script = SCRIPT.format(ending=ENDINGS[ending])
     outcome = shell.run(2, script, *["--threads"] * (host == "threads"))
-    if ending == "raises":
+    if ending in ("raises", "is interrupted"):
         outcome.finding("rank-failed", [0], status=1)
     else:
         outcome.clean()
@@ -65,6 +71,28 @@ def test_handlers_finish_and_objects_are_finalized(shell, host, ending):
         for name in (f"library{rank}.zip", f"own{rank}.zip"):
             assert zipfile.ZipFile(shell.folder / name).read("a.txt") == b"text"
         assert gzip.decompress((shell.folder / f"library{rank}.gz").read_bytes()) == b"text"
+
+
+def test_a_thread_rank_awaits_its_tasks_and_leaves_its_daemons_quietly(shell):
+    body = """
+        import concurrent.futures as futures, threading
+        results, threads = [join()], futures.ThreadPoolExecutor()
+        processes = futures.ProcessPoolExecutor(1, torch.multiprocessing.get_context("fork"))
+        processes.submit(time.sleep, 0)
+        dist.barrier()
+        torch.kept = lambda: results
+
+        def beat():
+            while results:
+                time.sleep(0.01)
+
+        threading.Thread(target=beat, daemon=True).start()
+        threads.submit(lambda: (time.sleep(0.5), open(f"saved{results}", "w").close()))
+        time.sleep(results[0])
+        """
+    outcome = shell.run(2, body, "--threads").clean()
+    assert sorted(path.name for path in shell.folder.glob("saved*")) == ["saved[0]", "saved[1]"]
+    assert "Error" not in outcome.err
 
 
 def test_a_handler_that_waits_for_a_peer_is_woken_by_the_finding(shell):
@@ -78,6 +106,26 @@ def test_a_handler_that_waits_for_a_peer_is_woken_by_the_finding(shell):
     outcome = shell.run(2, body)
     outcome.finding("rank-failed", [0], status=1)
     assert (outcome.out, outcome.report["notices"]) == ("saved\n", [])
+
+
+def test_a_peers_finding_lets_a_rank_under_a_launcher_finish_its_handlers(shell):
+    shell.write(
+        "import atexit\natexit.register(lambda: (open('ended', 'w'), time.sleep(5), print('saved')))\njoin(0, 1)",
+        "ends.py",
+    )
+    shell.write(
+        """
+        while not os.path.exists("ended"):
+            time.sleep(0.05)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            x = ones(1)
+        x.neg()
+        """
+    )
+    words = ["manyrank", "exec", "--devices", 1, "sh", "-c", "python ends.py & python script.py"]
+    outcome = shell.call(*words)
+    outcome.finding("stream-race", [0])
+    assert outcome.out == "saved\n"
 
 
 def test_a_failed_rank_under_a_launcher_finishes_its_handlers(shell):
@@ -108,6 +156,7 @@ def test_one_threads_abrupt_exit_hides_no_failure(shell, leave, sites):
         rank = join()
         dist.barrier()  # call
         if rank == 0:
+            __import__("threading").Timer(1000, print).start()
             try:
                 {leave}
             finally:

@@ -115,6 +115,17 @@ def test_under_several_it_is_told_how_to(shell):
     assert "each of 2 ranks would start a world of its own" in outcome.err
 
 
+def test_a_child_may_do_its_ranks_work(shell):
+    body = """
+        child = torch.multiprocessing.get_context("fork").Process(
+            target=lambda: (join(), dist.barrier())
+        )
+        child.start()
+        child.join()
+        """
+    assert shell.run(2, body).clean().report["checked_calls"] == 2
+
+
 def test_a_store_gives_its_own_address_as_a_number(shell):
     """Any other answer has come from a name server."""
     body = "join()\ndist.barrier()"

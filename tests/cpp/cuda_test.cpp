@@ -125,9 +125,21 @@ MANYRANK_TEST(Cuda, ASynchronousCopyBetweenDevicesOrdersBoth, 2) {
   copy_from_peer([](void* to, const void* from) { cudaMemcpyPeer(to, 0, from, 1, 1); });
   copy_from_peer([](void* to, const void* from) { cudaMemcpy(to, from, 1, cudaMemcpyDefault); });
 }
-MANYRANK_TEST_FINDS(Cuda, AnAsynchronousOneDoesNot, stream_race, 2) {
+MANYRANK_TEST(Cuda, APeerCopyWithinAnotherDeviceIsOrderedToo, 2) {
+  char* block = nullptr;
+  cudaSetDevice(1);
+  cudaMalloc(&block, 2);
+  cudaMemset(block, 7, 1);
+  cudaSetDevice(0);
+  EXPECT_EQ(cudaMemcpyPeer(block + 1, 1, block, 1, 1), cudaSuccess);
+}
+MANYRANK_TEST_FINDS(Cuda, AnAsynchronousPeerCopyIsNot, stream_race, 2) {
   copy_from_peer(
       [](void* to, const void* from) { cudaMemcpyPeerAsync(to, 0, from, 1, 1, nullptr); });
+}
+
+MANYRANK_TEST_FINDS(Cuda, AnExceptionOfAHostFunctionIsTheRanks, rank_failed, 1) {
+  cudaLaunchHostFunc(nullptr, [](void* /*data*/) { throw std::runtime_error("mine"); }, nullptr);
 }
 
 extern "C" cudaError_t cudaLaunchKernel();

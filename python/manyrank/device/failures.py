@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 import torch
 
 import manyrank
-from manyrank import _core, internal_error
+from manyrank import _core, device, internal_error
 from manyrank.cluster.variables import own_rank
 from manyrank.device import native
 
@@ -48,12 +48,15 @@ def file_prefixes() -> list[tuple[bytes, Any]]:
 def install(grade: Callable[[bytes], int]) -> None:
     global _grade
     _grade = grade
-    if own_rank() not in (None, os.environ.get(CLAIM_VARIABLE)):
+    if (rank := own_rank()) is not None and rank != os.environ.get(CLAIM_VARIABLE):
         claim_rank()
+        if rank.isdecimal() and not device.hosts_job and not device.ranks_connect:
+            native().report_early_exit_as(int(rank))
     # An unbuffered print() writes its line in pieces, between which other ranks write theirs.
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.write_through:
         sys.stdout.reconfigure(write_through=False, line_buffering=True)
     _hook_exceptions()
+    _hook_orderly_exit()
     _hook_abrupt_exit()
 
 
@@ -84,7 +87,9 @@ def report(error: BaseException, with_traceback: bool = False) -> None:
         internal_error.tell_job(error)
         return
     file, line = _site_of(error)
-    summary = f"{type(error).__name__}: {error}".strip().splitlines()[0]
+    summary = type(error).__name__
+    with contextlib.suppress(Exception):  # of the error's own __str__
+        summary = f"{summary}: {error}".strip().splitlines()[0]
     details = "".join(traceback.format_exception(error)) if with_traceback else ""
     with contextlib.suppress(RuntimeError, ValueError):
         if not native().has_joined():
@@ -169,6 +174,19 @@ def _hook_exceptions() -> None:
             raise
 
     spawn._wrap = wrap_and_report  # type: ignore[attr-defined]
+
+
+def _hook_orderly_exit() -> None:
+    """Python calls this function to wait for its threads, and runs the exit handlers next."""
+    join_threads = threading._shutdown  # type: ignore[attr-defined]
+
+    @functools.wraps(join_threads)
+    def join_and_begin_exit() -> None:
+        join_threads()
+        if native().has_joined():
+            begin_exit()
+
+    threading._shutdown = join_and_begin_exit  # type: ignore[attr-defined]
 
 
 def _hook_abrupt_exit() -> None:

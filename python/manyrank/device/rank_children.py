@@ -10,6 +10,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from manyrank import device
 from manyrank.cluster.variables import AGENT_STORE_VARIABLE
+from manyrank.device.failures import CLAIM_VARIABLE
 from manyrank.settings import FORKED_RANK_VARIABLE, WORLD_MEMBER_VARIABLE
 
 SPAWN_CURE = (
@@ -68,13 +69,15 @@ def _watch_spawn(rank_process: int, ranks_on_node: int) -> None:
         create(*args, **options)
 
     @functools.wraps(meet)
-    def meet_once_on_a_node(*args: Any, **options: Any) -> Any:
-        is_child = os.getpid() != rank_process
-        if is_child and ranks_on_node > 1 and WORLD_MEMBER_VARIABLE not in os.environ:
+    def meet_once_on_a_node(url: str, rank: int = -1, *args: Any, **options: Any) -> Any:
+        # A child may do its parent's work, under its parent's rank.
+        asked = os.environ.get("RANK") if rank == -1 else str(rank)
+        is_new = os.getpid() != rank_process and asked not in (None, os.environ.get(CLAIM_VARIABLE))
+        if is_new and ranks_on_node > 1 and WORLD_MEMBER_VARIABLE not in os.environ:
             device.native().notice(SPAWN_CURE)
             raise RuntimeError(
                 f"each of {ranks_on_node} ranks would start a world of its own; {SPAWN_CURE}"
             )
-        return meet(*args, **options)
+        return meet(url, rank, *args, **options)
 
     context.__init__, c10d.rendezvous = create_with_notice, meet_once_on_a_node

@@ -14,9 +14,6 @@ from collections.abc import Iterable
 from types import FunctionType, ModuleType
 from typing import Any
 
-from manyrank import device
-from manyrank.device import failures
-
 # What a finalizer is likely to need, and what has nothing to finalize.
 KEPT = (ModuleType, FunctionType, type, str, bytes, int, float, type(None))
 # In these folders, only globals that have a finalizer are released.
@@ -26,7 +23,6 @@ INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getuser
 def shut_down(inherited: Iterable[str]) -> None:
     """In Python's own order. `inherited` names the modules that the host had imported."""
     threading._shutdown()  # type: ignore[attr-defined]
-    announce()
     atexit._run_exitfuncs()
     flush_files()
     sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
@@ -34,12 +30,6 @@ def shut_down(inherited: Iterable[str]) -> None:
     threading.excepthook = lambda arguments: None
     packages = set(inherited) - {"__main__", "__mp_main__"}
     finalize([name for name in sys.modules if name.partition(".")[0] not in packages])
-
-
-def announce() -> None:
-    """From here on, another rank's error does not cut this one short."""
-    if device.is_installed() and device.native().has_joined():
-        failures.begin_exit()
 
 
 def finalize(names: Iterable[str]) -> None:

@@ -55,8 +55,7 @@ def live(job: "RanksJob", seats: list[Seat], host: int) -> NoReturn:
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
     except BaseException as error:
-        internal_error.tell_job(error)
-        if JOB_VARIABLE not in os.environ:  # the rank is on a real backend
+        if not internal_error.tell_job(error):
             traceback.print_exc()
     finally:
         try:
@@ -90,7 +89,12 @@ def _live_alone(job: "RanksJob", seat: Seat) -> int:
         failures.claim_rank()
         failures.offer_stack()
         device.native().take_turn()
-    return job.run_rank(seat.rank)
+    try:
+        return job.run_rank(seat.rank)
+    except KeyboardInterrupt:
+        # The host passes the terminal's signal on, and that second one must not stop the exit.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        return 128 + signal.SIGINT
 
 
 def _live_as_threads(job: "RanksJob", seats: list[Seat]) -> int:

@@ -103,7 +103,7 @@ def run(nodes: list[tuple[int, int]], life: Callable[[int], int]) -> None:
             torch.cuda.init()
             torch._C._cuda_init()
             status = life(rank)
-            baton.given_during(thread_exit.join_threads)()
+            baton.given_during(thread_exit.await_background_work)()
             thread_exit.shut_down()
         except Exception as error:
             internal_error.tell_job(error)

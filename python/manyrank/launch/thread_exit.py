@@ -6,8 +6,9 @@ import os
 import sys
 import threading
 import traceback
+import weakref
 from collections.abc import Callable
-from concurrent.futures import thread as thread_pools
+from concurrent import futures
 from typing import Any, NoReturn
 
 from manyrank.device import failures
@@ -20,15 +21,21 @@ class _Own(threading.local):
     def __init__(self) -> None:
         self.leave: Callable[[int], None] | None = None
         self.handlers: list[functools.partial[object]] = []
-        self.threads: list[threading.Thread] = []
+        self.threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self.awaited: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self.tasks: weakref.WeakSet[futures.Future[Any]] = weakref.WeakSet()
 
 
 _own = _Own()
+# Threads whose rank has ended. A process would have taken them along.
+_outliving: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 def install() -> None:
     _keep_handlers_by_rank()
     _note_started_threads()
+    for pool in (futures.ThreadPoolExecutor, futures.ProcessPoolExecutor):
+        _note_tasks(pool)
     _end_only_the_caller()
 
 
@@ -37,16 +44,16 @@ def enter(leave: Callable[[int], None]) -> None:
     _own.leave = leave
 
 
-def join_threads() -> None:
-    # The idle workers of a pool end only with the process.
-    for thread in _own.threads:
-        if not thread.daemon and thread not in thread_pools._threads_queues:
-            thread.join()
+def await_background_work() -> None:
+    """A library's own threads, such as a pool's workers, may serve all ranks and never end."""
+    for thread in list(_own.awaited):
+        thread.join()
+    futures.wait(list(_own.tasks))
 
 
 def shut_down() -> None:
     """Runs the rank's exit handlers, and finalizes its own modules."""
-    rank_exit.announce()
+    failures.begin_exit()
     while _own.handlers:
         try:
             _own.handlers.pop()()
@@ -54,6 +61,7 @@ def shut_down() -> None:
             if not failures.is_echo_of_finding(error):
                 traceback.print_exc()
     rank_exit.flush_files()
+    _outliving.update(_own.threads)
     rank_exit.finalize(rank_state.user_modules().names())
 
 
@@ -62,7 +70,7 @@ def _keep_handlers_by_rank() -> None:
     register, unregister = atexit.register, atexit.unregister
 
     def register_own(function: Callable[..., object], /, *args: Any, **options: Any) -> Any:
-        if _own.leave is None or not failures.is_users_file(sys._getframe(1).f_code.co_filename):
+        if _own.leave is None or not _is_called_by_user():
             return register(function, *args, **options)
         _own.handlers.append(functools.partial(function, *args, **options))
         return function
@@ -75,14 +83,38 @@ def _keep_handlers_by_rank() -> None:
 
 
 def _note_started_threads() -> None:
-    start = threading.Thread.start
+    start, show = threading.Thread.start, threading.excepthook
 
     @functools.wraps(start)
     def start_own(thread: threading.Thread) -> None:
         start(thread)
-        _own.threads = [*(other for other in _own.threads if other.is_alive()), thread]
+        _own.threads.add(thread)
+        if not thread.daemon and _is_called_by_user():
+            _own.awaited.add(thread)
+
+    def show_unless_outliving(arguments: Any) -> None:
+        if arguments.thread not in _outliving:
+            show(arguments)
 
     threading.Thread.start = start_own  # type: ignore[method-assign, assignment]
+    threading.excepthook = show_unless_outliving
+
+
+def _note_tasks(pool: Any) -> None:
+    submit = pool.submit
+
+    @functools.wraps(submit)
+    def submit_own(*args: Any, **options: Any) -> Any:
+        task = submit(*args, **options)
+        _own.tasks.add(task)
+        return task
+
+    pool.submit = submit_own
+
+
+def _is_called_by_user() -> bool:
+    """Asks about the function that calls this one."""
+    return failures.is_users_file(sys._getframe(2).f_code.co_filename)
 
 
 def _end_only_the_caller() -> None:
@@ -92,6 +124,8 @@ def _end_only_the_caller() -> None:
     def end_rank(status: int) -> NoReturn:
         if _own.leave is None or os.getpid() != process:
             end_process(status)
+        # The process must not wait for the threads that this exit would have ended.
+        threading._shutdown = lambda: None  # type: ignore[attr-defined]
         _own.leave(status & 0xFF)
         while True:  # an exception would run the rank's `finally` blocks
             threading.Event().wait()

@@ -5,6 +5,7 @@
 #include <torch/csrc/Event.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
+#include <unistd.h>
 
 #include "device/allocator.h"
 #include "device/generator.h"
@@ -23,7 +24,28 @@ namespace {
 
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
+// The rank that a launcher has given to this process, and not to those that it forks.
+struct {
+  pid_t process = 0;
+  int rank = 0;
+} launched;
+
+// A pipe or a careless script may hide the launcher's own status.
+void report_early_exit(int status) {
+  try {
+    job_context().post(
+        sim::Flag{sim::FindingKind::nothing_checked,
+                  " ended before using a device, so nothing of that launch was checked",
+                  {{{}, c10::str("exited with status ", status), launched.rank}},
+                  "See its output above.",
+                  /*is_warning=*/true});
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the job is gone
+  }
+}
+
 void report_exit(int status) {
+  if (status != 0 && launched.process == getpid() && job_context_if_joined() == nullptr)
+    report_early_exit(status);
   if (sim::Context* const context = job_context_if_joined()) {
     context->flush();
     context->post(sim::Exit{.number = status});
@@ -90,6 +112,7 @@ void bind_job(py::module_& module) {
     }
   });
   module.def("begin_exit", [] { job_context().post(sim::BeginExit{}); });
+  module.def("report_early_exit_as", [](int rank) { launched = {getpid(), rank}; });
   module.def("report_exit", &report_exit);
   module.def("flag", [](std::string_view kind, std::string headline,
                         const std::vector<std::tuple<int, std::string, int, std::string>>& rows,

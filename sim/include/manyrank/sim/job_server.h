@@ -51,4 +51,8 @@ class JobServer {
 // Joins the job at `address` from this process, as a rank that the host started or as a guest.
 Membership join_job(const std::string& address, int node, std::optional<int> seat);
 
+// Ends that job with `internal-error`, from a process that may have failed to join it. Returns once
+// the engine has the error, so that the exit of this process cannot overtake it.
+void report_internal_error(const std::string& address, std::string error, std::string traceback);
+
 }  // namespace manyrank::sim
