@@ -42,7 +42,7 @@ def test_a_patch_that_meets_another_torch(shell):
 def test_a_recording_that_cannot_be_written(shell):
     body = """
         import resource
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
         model = torch.nn.Linear(64, 64).cuda()
         model(ones(64)).sum().backward()
         torch.optim.SGD(model.parameters(), 0.1).step()

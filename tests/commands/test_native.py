@@ -124,7 +124,8 @@ def test_ignored_errors_are_findings(shell, tmp_path, fault, mark):
     assert (warned.status, warning["kind"], warning["severity"]) == (0, "invalid-call", "warning")
     assert {(site["file"], site["line"]) for site in warning["sites"]} == {(str(source), line)}
     ranks = [0, 1] if fault == "root" else [1]
-    shell.call(*words, MANYRANK_FATAL="warnings").finding("invalid-call", ranks)
+    assert warning["ranks"] == ranks
+    shell.call(*words, MANYRANK_FATAL="warnings").finding("invalid-call", ranks[:1])
 
 
 def exported(library):

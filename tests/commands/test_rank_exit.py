@@ -109,10 +109,12 @@ def test_a_handler_that_waits_for_a_peer_is_woken_by_the_finding(shell):
 
 
 def test_a_peers_finding_lets_a_rank_under_a_launcher_finish_its_handlers(shell):
-    shell.write(
-        "import atexit\natexit.register(lambda: (open('ended', 'w'), time.sleep(5), print('saved')))\njoin(0, 1)",
-        "ends.py",
-    )
+    ends = """
+        import atexit
+        atexit.register(lambda: (open("ended", "w"), time.sleep(5), print("saved")))
+        join(0, 1)
+        """
+    shell.write(ends, "ends.py")
     shell.write(
         """
         while not os.path.exists("ended"):

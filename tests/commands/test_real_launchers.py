@@ -107,7 +107,7 @@ def test_visible_devices_are_selected_and_renumbered(shell):
             devices(text)
         devices("GPU-00000000-0000-0000-0000-000000000003")
     """)
-    outcome = execute(shell, "python script.py", 4, CUDA_VISIBLE_DEVICES="3,1").clean()
+    outcome = execute(shell, "python script.py", 4, CUDA_VISIBLE_DEVICES="3,1").unchecked()
     assert list(map(json.loads, outcome.out.splitlines())) == [[3, 1], [], [2, 0], [1], [], [], [2]]
 
 

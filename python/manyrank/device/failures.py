@@ -83,8 +83,8 @@ def offer_stack_if_main() -> None:
 
 def report(error: BaseException, with_traceback: bool = False) -> None:
     """Does nothing in a process that is no rank, or whose job is gone."""
-    if isinstance(error, _core.InternalError) or internal_error.is_own_bug(error):
-        internal_error.tell_job(error)
+    is_ours = isinstance(error, _core.InternalError) or internal_error.is_own_bug(error)
+    if is_ours and internal_error.tell_job(error):
         return
     file, line = _site_of(error)
     summary = type(error).__name__
