@@ -111,8 +111,9 @@ def test_a_script_that_spawns_its_ranks_runs_under_one_rank(shell):
 
 def test_under_several_it_is_told_how_to(shell):
     outcome = run_spawning(shell, 2, "fork")
-    assert (outcome.status, outcome.report["findings"][0]["kind"]) == (1, "rank-failed")
-    assert "each of 2 ranks would start a world of its own" in outcome.err
+    finding = outcome.report["findings"][0]
+    assert (outcome.status, finding["kind"]) == (1, "rank-failed")
+    assert "each of 2 ranks would start a world of its own" in finding["message"]
 
 
 def test_a_child_may_do_its_ranks_work(shell):

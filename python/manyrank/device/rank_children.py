@@ -74,7 +74,7 @@ def _watch_spawn(rank_process: int, ranks_on_node: int) -> None:
         asked = os.environ.get("RANK") if rank == -1 else str(rank)
         is_new = os.getpid() != rank_process and asked not in (None, os.environ.get(CLAIM_VARIABLE))
         if is_new and ranks_on_node > 1 and WORLD_MEMBER_VARIABLE not in os.environ:
-            device.native().notice(SPAWN_CURE)
+            device.native().identify("", int(asked or 0), 0)  # so that this error is the finding
             raise RuntimeError(
                 f"each of {ranks_on_node} ranks would start a world of its own; {SPAWN_CURE}"
             )
