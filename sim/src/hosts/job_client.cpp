@@ -3,7 +3,7 @@
 #include <map>
 #include <mutex>
 
-#include "channel.h"
+#include "hosts/channel.h"
 #include "manyrank/sim/job_server.h"
 
 namespace manyrank::sim {

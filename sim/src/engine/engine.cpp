@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "checks.h"
+#include "engine/checks.h"
 #include "manyrank/sim/card.h"
 
 namespace manyrank::sim {

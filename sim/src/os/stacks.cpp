@@ -1,4 +1,4 @@
-#include "stacks.h"
+#include "os/stacks.h"
 
 #include <fmt/format.h>
 

@@ -1,4 +1,4 @@
-#include "group_log.h"
+#include "checks/group_log.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>

@@ -8,7 +8,7 @@
 
 #include "manyrank/sim/engine.h"
 #include "manyrank/sim/os.h"
-#include "stacks.h"
+#include "os/stacks.h"
 
 namespace manyrank::sim {
 

@@ -4,10 +4,10 @@
 #include <mutex>
 #include <thread>
 
-#include "channel.h"
+#include "hosts/channel.h"
+#include "hosts/remote_space.h"
+#include "hosts/watchdog.h"
 #include "manyrank/sim/engine.h"
-#include "remote_space.h"
-#include "watchdog.h"
 
 namespace manyrank::sim {
 namespace {

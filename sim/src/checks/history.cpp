@@ -1,4 +1,4 @@
-#include "history.h"
+#include "checks/history.h"
 
 #include <fmt/format.h>
 

@@ -2,8 +2,8 @@
 
 #include <optional>
 
+#include "checks/wait_graph.h"
 #include "manyrank/sim/engine.h"
-#include "wait_graph.h"
 
 namespace manyrank::sim {
 

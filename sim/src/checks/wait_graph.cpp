@@ -1,4 +1,4 @@
-#include "wait_graph.h"
+#include "checks/wait_graph.h"
 
 #include <algorithm>
 

@@ -4,14 +4,14 @@
 
 #include <random>
 
-#include "device_claims.h"
-#include "docket.h"
-#include "fault_plan.h"
-#include "group_log.h"
-#include "history.h"
+#include "checks/device_claims.h"
+#include "checks/group_log.h"
+#include "checks/history.h"
+#include "checks/order_check.h"
+#include "engine/docket.h"
+#include "engine/fault_plan.h"
 #include "manyrank/sim/engine.h"
-#include "order_check.h"
-#include "timeline.h"
+#include "report/timeline.h"
 
 namespace manyrank::sim {
 

@@ -4,7 +4,7 @@
 #include <bit>
 #include <vector>
 
-#include "channel.h"
+#include "hosts/channel.h"
 #include "manyrank/sim/device_memory.h"
 #include "manyrank/sim/engine.h"
 #include "manyrank/sim/os.h"

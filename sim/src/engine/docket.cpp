@@ -1,4 +1,4 @@
-#include "docket.h"
+#include "engine/docket.h"
 
 #include <fmt/format.h>
 

@@ -6,7 +6,7 @@
 
 #include "manyrank/sim/os.h"
 #include "manyrank/sim/request.h"
-#include "shadow.h"
+#include "rank/shadow.h"
 
 namespace manyrank::sim {
 

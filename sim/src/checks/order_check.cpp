@@ -1,4 +1,4 @@
-#include "order_check.h"
+#include "checks/order_check.h"
 
 #include <algorithm>
 #include <utility>

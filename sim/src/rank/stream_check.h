@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "manyrank/sim/context.h"
-#include "shadow.h"
+#include "rank/shadow.h"
 
 namespace manyrank::sim {
 

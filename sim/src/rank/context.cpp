@@ -5,9 +5,9 @@
 #include <algorithm>
 
 #include "manyrank/sim/access_search.h"
-#include "shadow.h"
-#include "span_log.h"
-#include "stream_check.h"
+#include "rank/shadow.h"
+#include "rank/span_log.h"
+#include "rank/stream_check.h"
 
 namespace manyrank::sim {
 namespace {

@@ -1,4 +1,4 @@
-#include "stream_check.h"
+#include "rank/stream_check.h"
 
 #include <fmt/format.h>
 

@@ -1,4 +1,4 @@
-#include "deadlock.h"
+#include "checks/deadlock.h"
 
 #include <fmt/format.h>
 

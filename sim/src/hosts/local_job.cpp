@@ -6,8 +6,8 @@
 #include <ranges>
 #include <thread>
 
+#include "hosts/watchdog.h"
 #include "manyrank/sim/engine.h"
-#include "watchdog.h"
 
 namespace manyrank::sim {
 namespace {

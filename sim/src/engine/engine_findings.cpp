@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "checks.h"
-#include "deadlock.h"
+#include "checks/deadlock.h"
+#include "engine/checks.h"
 #include "manyrank/sim/explanation.h"
 #include "manyrank/sim/os.h"
 

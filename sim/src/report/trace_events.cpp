@@ -7,7 +7,7 @@
 #include "manyrank/sim/code_site.h"
 #include "manyrank/sim/engine.h"
 #include "manyrank/sim/explanation.h"
-#include "timeline.h"
+#include "report/timeline.h"
 
 namespace manyrank::sim {
 namespace {

@@ -1,9 +1,9 @@
 // How a context feeds its Shadow and its SpanLog, and reports what they find.
 
 #include "manyrank/sim/context.h"
-#include "shadow.h"
-#include "span_log.h"
-#include "stream_check.h"
+#include "rank/shadow.h"
+#include "rank/span_log.h"
+#include "rank/stream_check.h"
 
 namespace manyrank::sim {
 

@@ -1,4 +1,4 @@
-#include "shadow.h"
+#include "rank/shadow.h"
 
 #include <algorithm>
 #include <ranges>
