@@ -8,9 +8,9 @@ manyrank_component(sim
   src/config/controls.cpp
   src/config/topology.cpp
   src/config/visible_devices.cpp
-  src/engine/docket.cpp
   src/engine/engine.cpp
   src/engine/engine_findings.cpp
+  src/engine/pending_findings.cpp
   src/hosts/hosting.cpp
   src/hosts/job_client.cpp
   src/hosts/job_server.cpp
@@ -24,11 +24,11 @@ manyrank_component(sim
   src/os/linux_names.cpp
   src/os/linux_threads.cpp
   src/os/stacks.cpp
+  src/rank/access_log.cpp
   src/rank/context.cpp
   src/rank/context_card.cpp
   src/rank/context_checks.cpp
   src/rank/context_faults.cpp
-  src/rank/shadow.cpp
   src/rank/stream_check.cpp
   src/report/explanation.cpp
   src/report/output_files.cpp

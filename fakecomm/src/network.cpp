@@ -31,9 +31,9 @@ class Network final : public sim::Fabric {
     const auto active = active_[transfer.context].extract(transfer.ticket);
     if (active.empty()) return;
     // A lane has one started transfer at a time, so all that these members posted is its.
-    for (const Seat& seat : active.mapped().seats) {
-      Member& member = seat.member();
-      if (!member.collectives.empty()) --seat.clique->arrived;
+    for (const Endpoint& endpoint : active.mapped().endpoints) {
+      Member& member = endpoint.member();
+      if (!member.collectives.empty()) --endpoint.clique->arrived;
       member.collectives.clear();
       member.sends.clear();
       member.receives.clear();
@@ -41,10 +41,10 @@ class Network final : public sim::Fabric {
   }
 
   void sever(Engine& engine, sim::ContextId context, sim::LaneId lane) override {
-    const Seat* const seat = seats_.find(context, lane);
-    if (seat == nullptr) return;
-    Clique& clique = *seat->clique;
-    clique.has_failed_member = seat->member().failed = true;
+    const Endpoint* const endpoint = endpoints_.find(context, lane);
+    if (endpoint == nullptr) return;
+    Clique& clique = *endpoint->clique;
+    clique.has_failed_member = endpoint->member().failed = true;
     for (const Member& member : clique.members) mark_broken(engine, clique, member);
   }
 
@@ -54,28 +54,29 @@ class Network final : public sim::Fabric {
     std::vector<sim::StuckCall> calls;
     const Active* const active = active_.find(transfer.context, transfer.ticket);
     if (active == nullptr) return calls;
-    for (const Seat& seat : active->seats) explain(seat, calls);
+    for (const Endpoint& endpoint : active->endpoints) explain(endpoint, calls);
     return calls;
   }
 
   [[nodiscard]] std::optional<sim::Finding> diagnose(const Engine& engine) const override {
-    for (const auto& own : seats_.maps()) {
-      for (const auto& [lane, seat] : *own) {
-        if (seat.rank != 0 || seat.clique->revoked || seat.clique->has_failed_member) continue;
-        if (auto finding = check_collective(engine, *seat.clique)) return finding;
+    for (const auto& own : endpoints_.maps()) {
+      for (const auto& [lane, endpoint] : *own) {
+        if (endpoint.rank != 0 || endpoint.clique->revoked || endpoint.clique->has_failed_member)
+          continue;
+        if (auto finding = check_collective(engine, *endpoint.clique)) return finding;
       }
     }
     return std::nullopt;
   }
 
  private:
-  struct Seat {
+  struct Endpoint {
     std::shared_ptr<Clique> clique;
     int rank = 0;
     [[nodiscard]] Member& member() const { return clique->members[rank]; }
   };
   struct Active {
-    std::vector<Seat> seats;
+    std::vector<Endpoint> endpoints;
     std::size_t calls_left = 0;
   };
 
@@ -90,19 +91,19 @@ class Network final : public sim::Fabric {
   }
 
   void start(Engine& engine, TransferId transfer, const sim::Submit& request, Revoke /*revoke*/) {
-    if (const Seat* const seat = seats_.find(transfer.context, request.lanes.at(0)))
-      seat->clique->revoked = true;
+    if (const Endpoint* const endpoint = endpoints_.find(transfer.context, request.lanes.at(0)))
+      endpoint->clique->revoked = true;
     engine.finish(transfer);
   }
 
   void start(Engine& engine, TransferId transfer, const sim::Submit& request, Close /*close*/) {
-    seats_[transfer.context].erase(request.lanes.at(0));
+    endpoints_[transfer.context].erase(request.lanes.at(0));
     engine.finish(transfer);
   }
 
   void start(Engine& engine, TransferId transfer, const sim::Submit& request, Split split) {
     if (!activate(engine, transfer, request, 1)) return;
-    post(engine, seats_[transfer.context].at(request.lanes.at(0)),
+    post(engine, endpoints_[transfer.context].at(request.lanes.at(0)),
          {transfer, {.op = Op::split, .site = request.site}, std::move(split)});
   }
 
@@ -111,12 +112,12 @@ class Network final : public sim::Fabric {
     if (calls.empty()) return engine.finish(transfer);
     if (!activate(engine, transfer, request, calls.size())) return;
     for (Call& call : calls) {
-      const Seat& seat = seats_[transfer.context].at(call.communicator);
-      if (auto finding = check_buffers(engine, *seat.clique, seat.rank, call)) {
+      const Endpoint& endpoint = endpoints_[transfer.context].at(call.communicator);
+      if (auto finding = check_buffers(engine, *endpoint.clique, endpoint.rank, call)) {
         return engine.report(*finding);
       }
       if (engine.aborted()) return;
-      post(engine, seat, {transfer, std::move(call)});
+      post(engine, endpoint, {transfer, std::move(call)});
     }
   }
 
@@ -124,12 +125,12 @@ class Network final : public sim::Fabric {
                 std::size_t calls) {
     Active active{.calls_left = calls};
     for (const sim::LaneId lane : request.lanes) {
-      const Seat* const seat = seats_.find(transfer.context, lane);
-      if (seat == nullptr) {
+      const Endpoint* const endpoint = endpoints_.find(transfer.context, lane);
+      if (endpoint == nullptr) {
         engine.report(use_after_destroy(engine, transfer.context, request.site));
         return false;
       }
-      active.seats.push_back(*seat);
+      active.endpoints.push_back(*endpoint);
     }
     active_[transfer.context][transfer.ticket] = std::move(active);
     return true;
@@ -143,25 +144,26 @@ class Network final : public sim::Fabric {
     }
     const auto shared = std::make_shared<Clique>(std::move(clique));
     for (int rank = 0; rank < shared->size(); ++rank) {
-      seats_[shared->members[rank].context][shared->members[rank].lane] = {shared, rank};
+      endpoints_[shared->members[rank].context][shared->members[rank].lane] = {shared, rank};
     }
   }
 
-  void post(Engine& engine, const Seat& seat, Posted posted) {
-    Member& member = seat.member();
+  void post(Engine& engine, const Endpoint& endpoint, Posted posted) {
+    Member& member = endpoint.member();
     const int peer = posted.call.peer;
     if (posted.call.op == Op::send) {
       member.sends[peer].push_back(std::move(posted));
-      match_pair(engine, *seat.clique, seat.rank, peer);
+      match_pair(engine, *endpoint.clique, endpoint.rank, peer);
     } else if (posted.call.op == Op::recv) {
       member.receives[peer].push_back(std::move(posted));
-      match_pair(engine, *seat.clique, peer, seat.rank);
+      match_pair(engine, *endpoint.clique, peer, endpoint.rank);
     } else {
-      if (member.collectives.empty()) ++seat.clique->arrived;
+      if (member.collectives.empty()) ++endpoint.clique->arrived;
       member.collectives.push_back(std::move(posted));
-      if (seat.clique->arrived == seat.clique->size()) match_collective(engine, *seat.clique);
+      if (endpoint.clique->arrived == endpoint.clique->size())
+        match_collective(engine, *endpoint.clique);
     }
-    if (seat.clique->has_failed_member) mark_broken(engine, *seat.clique, member);
+    if (endpoint.clique->has_failed_member) mark_broken(engine, *endpoint.clique, member);
   }
 
   static void mark_broken(Engine& engine, const Clique& clique, const Member& member) {
@@ -260,19 +262,19 @@ class Network final : public sim::Fabric {
     engine.finish(transfer, std::move(result));
   }
 
-  static void explain(const Seat& seat, std::vector<sim::StuckCall>& calls) {
-    const Clique& clique = *seat.clique;
+  static void explain(const Endpoint& endpoint, std::vector<sim::StuckCall>& calls) {
+    const Clique& clique = *endpoint.clique;
     const auto add = [&](const Posted& posted) -> std::vector<sim::Need>& {
       calls.push_back({describe(clique, posted.call) + clique.where(),
                        posted.call.site,
                        {},
-                       seat.member().job_rank});
+                       endpoint.member().job_rank});
       return calls.back().needs;
     };
     const auto need = [](const Member& other) {
       return sim::Need{other.job_rank, other.context, other.lane};
     };
-    const Member& member = seat.member();
+    const Member& member = endpoint.member();
     if (!member.collectives.empty()) {
       std::vector<sim::Need>& needs = add(member.collectives.front());
       for (const Member& other : clique.members) {
@@ -293,7 +295,7 @@ class Network final : public sim::Fabric {
   }
 
   Rendezvous rendezvous_;
-  sim::ByContext<sim::LaneId, Seat> seats_;
+  sim::ByContext<sim::LaneId, Endpoint> endpoints_;
   sim::ByContext<sim::Ticket, Active> active_;
   std::uint64_t cliques_ = 0;
 };

@@ -14,7 +14,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int kFirstReruns = 2;
-constexpr int kRerunsToConvict = 8;
+constexpr int kRerunsToConfirm = 8;
 
 bool has_steps(const Recording& recording) {
   return std::ranges::count(recording.keys(), Phase::gradient, &Key::phase) != 0;
@@ -29,12 +29,13 @@ std::int64_t rounds_of(const Recording& recording) {
   return rounds;
 }
 
-class Inquiry {
+class ParityCheck {
  public:
-  Inquiry(const fs::path& run, const fs::path& scratch, const Reference& reference, bool cut_short)
+  ParityCheck(const fs::path& run, const fs::path& scratch, const Reference& reference,
+              bool cut_short)
       : folder_(run), scratch_(scratch), reference_(reference), cut_short_(cut_short), run_(run) {}
 
-  Verdict conduct() {
+  Verdict run() {
     verdict_.reference = reference_.name;
     if (!has_steps(run_)) return without_steps();
     const std::string failure = launch(0, 0);
@@ -104,7 +105,7 @@ class Inquiry {
       const Mismatch suspect = *comparison.mismatch;
       if (suspect.is_plain || suspect.round < reach) break;
       reach = std::min(2 * suspect.round + 1, rounds_of(pair.reference));
-      comparison = rerun_up_to(kRerunsToConvict, reach);
+      comparison = rerun_up_to(kRerunsToConfirm, reach);
     }
     return comparison;
   }
@@ -134,7 +135,7 @@ class Inquiry {
 
 Verdict check(const fs::path& run, const fs::path& scratch, const Reference& reference,
               bool cut_short) {
-  return Inquiry(run, scratch, reference, cut_short).conduct();
+  return ParityCheck(run, scratch, reference, cut_short).run();
 }
 
 double largest_gap(const fs::path& run, const fs::path& reference) {

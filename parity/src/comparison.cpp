@@ -17,9 +17,10 @@ constexpr double kBlind = 0.5;
 constexpr std::size_t kFewestForPattern = 4;
 
 // One tensor at one step, on both sides.
-class Trial {
+class TensorComparison {
  public:
-  Trial(const Pair& pair, const std::vector<Recording>& reruns, const Key& key, std::int64_t step)
+  TensorComparison(const Pair& pair, const std::vector<Recording>& reruns, const Key& key,
+                   std::int64_t step)
       : pair_(pair),
         key_(key),
         step_(step),
@@ -43,8 +44,8 @@ class Trial {
       ++reruns_;
     }
   }
-  Trial(const Trial&) = delete;
-  Trial& operator=(const Trial&) = delete;
+  TensorComparison(const TensorComparison&) = delete;
+  TensorComparison& operator=(const TensorComparison&) = delete;
 
   [[nodiscard]] bool is_possible() const {
     return ours_.obstacle.empty() && theirs_.obstacle.empty() && ours_.shape == theirs_.shape;
@@ -186,9 +187,10 @@ class Trial {
   int reruns_ = 0;
 };
 
-class Judge {
+class RunComparison {
  public:
-  Judge(const Pair& pair, const std::vector<Recording>& reruns) : pair_(pair), reruns_(reruns) {}
+  RunComparison(const Pair& pair, const std::vector<Recording>& reruns)
+      : pair_(pair), reruns_(reruns) {}
 
   // Follows a series to its first failure, or to the earliest one so far.
   void follow(const Key& key) {
@@ -201,22 +203,22 @@ class Judge {
     for (std::int64_t step = 0; step < steps; ++step) {
       const Moment moment{pair_.reference.pieces(key, step).front().round, key.phase};
       if (!failures_.empty() && moment > first_) break;
-      const Trial trial(pair_, reruns_, key, step);
-      if (!trial.is_possible() ||
-          (trial.is_lost() && key.phase != Phase::gradient && trial.used() <= 1)) {
-        doubt(trial, key, step);
+      const TensorComparison compared(pair_, reruns_, key, step);
+      if (!compared.is_possible() ||
+          (compared.is_lost() && key.phase != Phase::gradient && compared.used() <= 1)) {
+        doubt(compared, key, step);
         break;
       }
-      const bool blind = key.phase == Phase::gradient && trial.is_blind();
-      seen |= !trial.is_zero();
-      judged |= !blind && !trial.is_zero();
+      const bool blind = key.phase == Phase::gradient && compared.is_blind();
+      seen |= !compared.is_zero();
+      judged |= !blind && !compared.is_zero();
       tally.row.steps = std::max(tally.row.steps, step + 1);
-      if (!blind && trial.used() > tally.used) {
-        tally.used = trial.used();
-        std::tie(tally.row.difference, tally.row.tolerance) = trial.relative();
+      if (!blind && compared.used() > tally.used) {
+        tally.used = compared.used();
+        std::tie(tally.row.difference, tally.row.tolerance) = compared.relative();
         tally.row.where = fmt::format("{} {}", key.name, name_step(key, step));
       }
-      if (trial.used() <= 1) continue;
+      if (compared.used() <= 1) continue;
       if (failures_.empty() || moment < first_) failures_.clear();
       first_ = moment;
       failures_.emplace_back(key, step);
@@ -251,14 +253,14 @@ class Judge {
     double used = 0;
   };
 
-  void doubt(const Trial& trial, const Key& key, std::int64_t step) {
-    if (result_.doubt || trial.pieces().front().entry.role == Role::bystander) return;
+  void doubt(const TensorComparison& compared, const Key& key, std::int64_t step) {
+    if (result_.doubt || compared.pieces().front().entry.role == Role::bystander) return;
     const std::string tensor = fmt::format("{} {}", name_tensor(key), name_step(key, step));
     result_.doubt =
-        trial.is_possible()
-            ? not_comparable(trial.pieces(), tensor + " is not finite, in both runs",
+        compared.is_possible()
+            ? not_comparable(compared.pieces(), tensor + " is not finite, in both runs",
                              "Make the training stable on one device first.")
-            : not_comparable(trial.pieces(), tensor + " has no counterpart of its shape",
+            : not_comparable(compared.pieces(), tensor + " has no counterpart of its shape",
                              "Give both runs the same global batches.");
   }
 
@@ -273,11 +275,11 @@ class Judge {
       others = "No other gradient differs in that step.";
     }
     const auto& [key, step] = failures_.front();
-    Mismatch mismatch = Trial(pair_, reruns_, key, step).mismatch(others);
+    Mismatch mismatch = TensorComparison(pair_, reruns_, key, step).mismatch(others);
     mismatch.round = first_.first;
     mismatch.shards_are_scaled = std::ranges::any_of(failures_, [&](const auto& failure) {
-      const Trial trial(pair_, reruns_, failure.first, failure.second);
-      return trial.is_split() && trial.hint().is_scale;
+      const TensorComparison compared(pair_, reruns_, failure.first, failure.second);
+      return compared.is_split() && compared.hint().is_scale;
     });
     return mismatch;
   }
@@ -295,11 +297,11 @@ class Judge {
 
 Comparison compare(const Pair& pair, const Counterparts& counterparts,
                    const std::vector<Recording>& reruns) {
-  Judge judge(pair, reruns);
+  RunComparison comparison(pair, reruns);
   for (const Key& key : pair.reference.keys()) {
-    if (counterparts.has(key)) judge.follow(key);
+    if (counterparts.has(key)) comparison.follow(key);
   }
-  return judge.conclude();
+  return comparison.conclude();
 }
 
 }  // namespace manyrank::parity

@@ -8,8 +8,8 @@
 #include "checks/group_log.h"
 #include "checks/history.h"
 #include "checks/order_check.h"
-#include "engine/docket.h"
 #include "engine/fault_plan.h"
+#include "engine/pending_findings.h"
 #include "manyrank/sim/engine.h"
 #include "report/timeline.h"
 
@@ -20,23 +20,24 @@ struct Engine::Checks {
       : gathers(gathers && !controls.serial),
         serial(controls.serial),
         draws(controls.seed),
-        docket(controls.rules()),
+        findings(controls.rules()),
         faults(controls.fault_list()) {
     if (controls.wants_timeline()) timeline.emplace();
   }
 
-  bool gathers;  // whether an error waits for the other ranks; see Docket
+  bool gathers;  // whether an error waits for the other ranks; see PendingFindings
   bool serial;
   std::mt19937_64 draws;
 
-  Docket docket;
+  PendingFindings findings;
   FaultPlan faults;
   std::set<std::string> failed_attempts;
   History history;
   OrderCheck order;
   GroupLog groups;
   DeviceClaims devices;
-  std::map<Docket::Key, std::map<ContextId, Remark>> overflows;  // that no scaler has seen yet
+  std::map<PendingFindings::Key, std::map<ContextId, Remark>>
+      overflows;  // that no scaler has seen yet
   std::optional<Timeline> timeline;
 };
 

@@ -67,19 +67,19 @@ bool needs_history(FindingKind kind) {
 
 void Engine::report(Finding finding) {
   if (aborted()) return;
-  checks_->docket.accuse(std::move(finding));
+  checks_->findings.add_error(std::move(finding));
   if (!checks_->gathers) decide();
 }
 
 void Engine::report(Remark remark) {
   if (aborted()) return;
-  checks_->docket.accuse(std::move(remark));
+  checks_->findings.add_error(std::move(remark));
   if (!checks_->gathers) decide();
 }
 
 bool Engine::weigh(Remark remark, Severity usual) {
   if (aborted()) return true;
-  const bool is_error = checks_->docket.weigh(std::move(remark), usual);
+  const bool is_error = checks_->findings.classify(std::move(remark), usual);
   if (is_error && !checks_->gathers) decide();
   return is_error;
 }
@@ -88,11 +88,11 @@ void Engine::weigh_all(std::vector<Remark> remarks, Severity usual) {
   for (Remark& remark : remarks) weigh(std::move(remark), usual);
 }
 
-bool Engine::has_suspects() const { return !aborted() && checks_->docket.has_suspects(); }
+bool Engine::has_suspects() const { return !aborted() && checks_->findings.has_errors(); }
 
 void Engine::decide() {
   if (!has_suspects()) return;
-  std::vector<Finding> findings = checks_->docket.verdict();
+  std::vector<Finding> findings = checks_->findings.verdict();
   // Groups that differ can lead to any other finding, before all ranks have created theirs.
   weigh_groups(checks_->groups.close());
   if (group_mismatch_) findings = {*group_mismatch_};
@@ -101,7 +101,7 @@ void Engine::decide() {
   const bool may_follow = kind == FindingKind::deadlock || kind == FindingKind::stall ||
                           kind == FindingKind::rank_failed;
   if (const auto& cause = checks_->faults.cause(); cause && may_follow && !is_concluded_) {
-    findings.insert(findings.begin(), Docket::finding_of(*cause));
+    findings.insert(findings.begin(), PendingFindings::finding_of(*cause));
   }
   end_with(std::move(findings));
 }
@@ -150,16 +150,16 @@ void Engine::conclude() {
   }
   for (auto& [key, remarks] : std::exchange(checks_->overflows, {})) {
     for (auto& [context, remark] : remarks)
-      checks_->docket.weigh(std::move(remark), Severity::warning);
+      checks_->findings.classify(std::move(remark), Severity::warning);
   }
   weigh_groups(checks_->groups.close());
-  if (auto unused = checks_->faults.unused()) checks_->docket.accuse(*unused);
+  if (auto unused = checks_->faults.unused()) checks_->findings.add_error(*unused);
   decide();
 }
 
 Report Engine::full_report() const {
   Report report = report_;
-  checks_->docket.add_warnings_to(report);
+  checks_->findings.add_warnings_to(report);
   if (!checks_->timeline) return report;
   report.trace = to_trace_events(*this, *checks_->timeline);
   if (checks_->timeline->is_cut_short()) {
@@ -187,7 +187,7 @@ void Engine::claim_device(ContextId id, int rank, int node, int device) {
 }
 
 void Engine::note_overflow(ContextId id, const Remark& remark) {
-  auto& remarks = checks_->overflows[Docket::key_of(remark)];
+  auto& remarks = checks_->overflows[PendingFindings::key_of(remark)];
   remarks.try_emplace(id, remark);
 }
 
@@ -212,8 +212,8 @@ void Engine::apply(ContextId id, const DeclareGroup& request) {
 
 void Engine::weigh_groups(const std::vector<Remark>& remarks) {
   for (const Remark& remark : remarks) {
-    if (aborted() || !checks_->docket.weigh(remark, Severity::error)) continue;
-    if (!group_mismatch_) group_mismatch_ = Docket::finding_of(remark);
+    if (aborted() || !checks_->findings.classify(remark, Severity::error)) continue;
+    if (!group_mismatch_) group_mismatch_ = PendingFindings::finding_of(remark);
   }
 }
 
@@ -231,7 +231,7 @@ void Engine::apply(ContextId id, ExpectFault request) {
   checks_->faults.expect(request.fault);
 }
 
-void Engine::apply(ContextId id, Tempt request) {
+void Engine::apply(ContextId id, ReachFaultPoint request) {
   ContextState& context = state(id);
   if (request.fault.rank >= 0 && request.fault.rank != context.rank) return;
   request.fault.rank = context.rank;
@@ -297,10 +297,10 @@ void Engine::apply(ContextId id, Exit request) {
   if (!aborted() && leave_to_launcher(id, exit_remark(context, request))) return;
   const bool by_signal = request.cause == Exit::Cause::signal;
   if (!aborted()) {
-    checks_->docket.accuse(exit_remark(context, request), by_signal);
+    checks_->findings.add_error(exit_remark(context, request), by_signal);
   } else if (by_signal && std::exchange(ended_by_exception_, false)) {
     report_.findings.insert(report_.findings.begin(),
-                            Docket::finding_of(exit_remark(context, request)));
+                            PendingFindings::finding_of(exit_remark(context, request)));
   }
 }
 

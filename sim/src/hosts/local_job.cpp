@@ -26,7 +26,7 @@ class LocalSpace final : public AddressSpace {
   std::shared_ptr<Heap> heap_;
 };
 
-// They share the card too. The program may have allocated there by itself.
+// On the GPU, ranks share the engine's view of it. The program may have allocated there by itself.
 class CardSpace final : public AddressSpace {
  public:
   explicit CardSpace(std::shared_ptr<CardShare> share) : share_(std::move(share)) {}

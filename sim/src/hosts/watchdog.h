@@ -33,7 +33,7 @@ class Watchdog {
         even_if_idle_(even_if_idle),
         read_stack_(std::move(read_stack)) {}
 
-  // Asking for news is no progress: a rank that polls forever must still be reported.
+  // Asking what has finished is no progress: a rank that polls forever must still be reported.
   static bool is_progress(const Request& request) {
     const auto* wait = std::get_if<Await>(&request);
     return wait != nullptr ? !wait->tickets.empty() : !std::holds_alternative<AddSpans>(request);
@@ -43,7 +43,7 @@ class Watchdog {
 
   // Call before the engine gets the request.
   void hear(const Engine& engine, ContextId id, const Request& request) {
-    if (!engine.has_suspects()) last_innocent_ = os::coarse_seconds();
+    if (!engine.has_suspects()) last_without_error_ = os::coarse_seconds();
     if (const auto* offer = std::get_if<OfferStack>(&request)) offers_[id] = *offer;
     idle_.reset();
     if (!is_progress(request)) return;
@@ -57,12 +57,12 @@ class Watchdog {
   void check(Engine& engine) {
     const double now = os::coarse_seconds();
     if (engine.aborted()) return;
-    if (!engine.has_suspects() || engine.is_paused()) last_innocent_ = now;
+    if (!engine.has_suspects() || engine.is_paused()) last_without_error_ = now;
     if (engine.is_paused()) {
       last_progress_ = last_look_ = now;
       return;
     }
-    if (now - last_innocent_ >= kGatherSeconds) engine.decide();
+    if (now - last_without_error_ >= kGatherSeconds) engine.decide();
     watch_turn(engine, now);
     look_at_quiet_contexts(engine, now);
     const double quiet = now - last_progress_;
@@ -117,7 +117,7 @@ class Watchdog {
   ReadStack read_stack_;
   std::map<ContextId, OfferStack> offers_;
   double last_progress_ = os::coarse_seconds();
-  double last_innocent_ = os::coarse_seconds();
+  double last_without_error_ = os::coarse_seconds();
   std::optional<std::pair<double, double>> idle_;  // since when, and the CPU time then
   bool settled_ = false;
   double last_look_ = os::coarse_seconds();

@@ -5,17 +5,17 @@
 #include <algorithm>
 
 #include "manyrank/sim/access_search.h"
-#include "rank/shadow.h"
+#include "rank/access_log.h"
 #include "rank/span_log.h"
 #include "rank/stream_check.h"
 
 namespace manyrank::sim {
 namespace {
 
-// A rank that never waits asks for news after this many transfers or bytes, so that it can forget
-// finished transfers and reuse their memory.
-constexpr std::size_t kTransfersPerNews = 64;
-constexpr std::size_t kBytesPerNews = std::size_t{32} << 20U;
+// A rank that never waits asks what has finished after this many transfers or bytes, so that it can
+// forget finished transfers and reuse their memory.
+constexpr std::size_t kTransfersPerPoll = 64;
+constexpr std::size_t kBytesPerPoll = std::size_t{32} << 20U;
 
 }  // namespace
 
@@ -27,7 +27,7 @@ Context::Context(Membership membership, std::shared_ptr<Embedding> embedding)
       is_serial_(membership.controls.serial),
       stack_file_(std::move(membership.stack_file)),
       memory_(std::move(membership.memory)),
-      shadow_(std::make_unique<Shadow>()),
+      access_log_(std::make_unique<AccessLog>()),
       spans_(membership.controls.wants_timeline() ? std::make_unique<SpanLog>() : nullptr),
       faults_(membership.controls.fault_list()) {}
 
@@ -81,9 +81,9 @@ void Context::free(std::byte* block) {
   if (block == nullptr) return;
   Lock lock(mutex_);
   const std::span<std::byte> bytes = memory_.retire(block);
-  const std::optional<Stream> haunted =
-      shadow_->remove_block(address_of(block), host_,
-                            [&](Stream stream) -> const Event& { return streams_[stream].tail; });
+  const std::optional<Stream> home_in_use = access_log_->remove_block(
+      address_of(block), host_,
+      [&](Stream stream) -> const Event& { return streams_[stream].tail; });
   const Access whole{address_of(block), bytes.size(), true};
   Orphan orphan;
   for (auto& [ticket, transfer] : pending_) {
@@ -92,11 +92,11 @@ void Context::free(std::byte* block) {
     transfer.orphans.push_back(orphan);
   }
   if (!orphan) memory_.release(bytes);
-  if (!haunted) return;
+  if (!home_in_use) return;
   lock.unlock();
   const SiteId site = intern(embedding_->site(/*while_freeing=*/true));
   lock.lock();
-  shadow_->name_graves(*haunted, site);
+  access_log_->set_free_site(*home_in_use, site);
 }
 
 Event Context::record(Stream stream) {
@@ -195,11 +195,11 @@ Event Context::submit(Transfer transfer) {
     const std::set<Ticket>& queue = streams_[stream].pending;
     if (queue.size() >= kQueueDepth) hold(lock, {*queue.begin()}, Hold::queue_full);
   }
-  if (last_ticket_ % kTransfersPerNews == 0 || bytes_since_news_ >= kBytesPerNews) {
+  if (last_ticket_ % kTransfersPerPoll == 0 || bytes_since_poll_ >= kBytesPerPoll) {
     hold(lock, {}, Hold::host_sync);
   }
   if (observer_) observer_(transfer.streams.front(), "transfer", transfer.accesses);
-  for (const Access& access : transfer.accesses) bytes_since_news_ += access.size;
+  for (const Access& access : transfer.accesses) bytes_since_poll_ += access.size;
 
   Event point = streams_[transfer.streams.front()].tail;
   for (const Stream stream : std::span(transfer.streams).subspan(1))
@@ -325,7 +325,7 @@ void Context::hold(Lock& lock, std::vector<Ticket> tickets, Hold reason, SiteId 
   } catch (const JobAborted&) {
     throw;
   } catch (...) {
-    // Even a withdrawn wait is answered, and its news must not be lost.
+    // Even a withdrawn wait is answered, and the completions in that reply must not be lost.
     link_->post(Withdraw{id});
     while (!reply) reply = link_->collect(id);
     lock.lock();
@@ -340,9 +340,9 @@ void Context::hold(Lock& lock, std::vector<Ticket> tickets, Hold reason, SiteId 
 }
 
 void Context::absorb(Reply& reply) {
-  bytes_since_news_ = 0;
+  bytes_since_poll_ = 0;
   broken_ = std::move(reply.broken);
-  struck_ |= reply.struck;
+  fault_fired_ |= reply.struck;
   for (Completion& completion : reply.finished) {
     auto transfer = pending_.extract(completion.ticket);
     for (const Stream stream : transfer.mapped().streams) {

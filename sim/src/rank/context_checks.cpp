@@ -1,7 +1,7 @@
-// How a context feeds its Shadow and its SpanLog, and reports what they find.
+// How a context feeds its AccessLog and its SpanLog, and reports what they find.
 
 #include "manyrank/sim/context.h"
-#include "rank/shadow.h"
+#include "rank/access_log.h"
 #include "rank/span_log.h"
 #include "rank/stream_check.h"
 
@@ -10,39 +10,40 @@ namespace manyrank::sim {
 void Context::free(Stream stream, std::byte* block) {
   {
     const Lock lock(mutex_);
-    shadow_->set_home(address_of(block), stream);
+    access_log_->set_home(address_of(block), stream);
   }
   free(block);
 }
 
 void Context::record_stream(const void* block, Stream stream) {
   const Lock lock(mutex_);
-  shadow_->protect(address_of(block), stream);
+  access_log_->protect(address_of(block), stream);
 }
 
 void Context::check_new_block(Lock& lock, std::byte* block, std::size_t size, int device,
                               std::optional<Stream> home) {
-  shadow_->add_block(address_of(block), size, home);
-  std::vector<Shadow::Grave> graves;
-  if (home) graves = shadow_->dig(*home, {streams_[*home].tail, host_});
+  access_log_->add_block(address_of(block), size, home);
+  std::vector<AccessLog::FreedUse> freed_uses;
+  if (home) freed_uses = access_log_->take_unordered_frees(*home, {streams_[*home].tail, host_});
   const bool is_first = devices_used_.insert(device).second;
-  if (graves.empty() && !is_first) return;
+  if (freed_uses.empty() && !is_first) return;
 
   lock.unlock();
   const SiteId site = intern(embedding_->site(/*while_freeing=*/false));
   if (is_first) post(UseDevice{node_, physical(device), site});
   lock.lock();
-  for (const Shadow::Grave& grave : graves) raise(lock, {reuse_of(grave, home.value(), site)});
+  for (const AccessLog::FreedUse& freed : freed_uses)
+    raise(lock, {reuse_of(freed, home.value(), site)});
 }
 
 std::vector<Flag> Context::note_uses(Stream stream, Step step, std::string_view what, SiteId site,
                                      std::span<const Access> accesses, const Event& tail,
                                      bool is_transfer) {
   std::vector<Flag> races;
-  what = shadow_->remember(what);
+  what = access_log_->remember(what);
   for (const Access& access : accesses) {
-    const Shadow::Use use{access, stream, step, site, what, is_transfer};
-    const auto rival = shadow_->add_use(use, {tail, host_});
+    const AccessLog::Use use{access, stream, step, site, what, is_transfer};
+    const auto rival = access_log_->add_use(use, {tail, host_});
     if (rival && races.empty()) races.push_back(race_between(*rival, use));
   }
   return races;

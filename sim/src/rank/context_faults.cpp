@@ -24,9 +24,9 @@ bool Context::strikes(Lock& lock, Fault::Kind kind, std::uint64_t count) {
     lock.unlock();
     const SiteId site = intern(embedding_->site(/*while_freeing=*/false));
     lock.lock();
-    link_->post(Tempt{fault, site});
+    link_->post(ReachFaultPoint{fault, site});
     hold(lock, {}, Hold::host_sync);
-    if (std::exchange(struck_, false)) return true;
+    if (std::exchange(fault_fired_, false)) return true;
   }
   return false;
 }

@@ -6,7 +6,7 @@
 
 #include "manyrank/sim/os.h"
 #include "manyrank/sim/request.h"
-#include "rank/shadow.h"
+#include "rank/access_log.h"
 
 namespace manyrank::sim {
 

@@ -18,7 +18,7 @@ std::string_view without_namespace(std::string_view what) {
   return what.starts_with("aten::") ? what.substr(6) : what;
 }
 
-std::string name_use(const Shadow::Use& use, std::string_view stream) {
+std::string name_use(const AccessLog::Use& use, std::string_view stream) {
   return fmt::format("{} {} it on {}", without_namespace(use.what),
                      use.access.writes ? "writes" : "reads", stream);
 }
@@ -32,7 +32,7 @@ struct Share {
 
 }  // namespace
 
-Flag race_between(const Shadow::Use& earlier, const Shadow::Use& later) {
+Flag race_between(const AccessLog::Use& earlier, const AccessLog::Use& later) {
   return {FindingKind::stream_race,
           "two streams use the same memory, and nothing orders them",
           {{earlier.site, name_use(earlier, name_stream(earlier.stream, false))},
@@ -44,13 +44,13 @@ Flag race_between(const Shadow::Use& earlier, const Shadow::Use& later) {
               : "Make the second stream wait for the first, with wait_stream or an event."};
 }
 
-Flag reuse_of(const Shadow::Grave& grave, Stream home, SiteId allocated_at) {
+Flag reuse_of(const AccessLog::FreedUse& freed, Stream home, SiteId allocated_at) {
   return {FindingKind::use_after_free,
           "freed memory can be given out again while another stream still uses it",
-          {{grave.use.site, name_use(grave.use, name_stream(grave.use.stream, false))},
-           {grave.freed_at, "it is freed"},
+          {{freed.use.site, name_use(freed.use, name_stream(freed.use.stream, false))},
+           {freed.freed_at, "it is freed"},
            {allocated_at, fmt::format("its own stream, {}, allocates again",
-                                      name_stream(home, look_alike(home, grave.use.stream)))}},
+                                      name_stream(home, look_alike(home, freed.use.stream)))}},
           "Keep it alive until its own stream has waited for that use, or call record_stream."};
 }
 

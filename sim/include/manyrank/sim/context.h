@@ -37,7 +37,7 @@ struct Transfer {
 // Hears of every access to device memory, by op or transfer, in program order.
 using AccessObserver = std::function<void(Stream, std::string_view what, std::span<const Access>)>;
 
-class Shadow;
+class AccessLog;
 class SpanLog;
 
 // One rank's view of its node: memory, streams and events, like a CUDA context. It keeps the
@@ -193,7 +193,7 @@ class Context {
   std::map<Ticket, Pending> pending_;  // not yet known to have finished
   std::map<Ticket, Bytes> results_;
   Event asked_about_;  // what has been waited for or queried
-  std::size_t bytes_since_news_ = 0;
+  std::size_t bytes_since_poll_ = 0;
   std::map<Site, SiteId> sites_;
   AccessObserver observer_;
   std::uint64_t last_ticket_ = 0;
@@ -203,7 +203,7 @@ class Context {
   std::uint64_t last_step_ = 0;
   Event host_;  // what the host knows to have happened
   std::map<LaneId, Event> lane_tails_;
-  std::unique_ptr<Shadow> shadow_;
+  std::unique_ptr<AccessLog> access_log_;
   std::set<std::pair<FindingKind, std::vector<SiteId>>> raised_;
   std::set<int> devices_used_;
   std::unique_ptr<SpanLog> spans_;  // null unless there is a timeline
@@ -212,7 +212,7 @@ class Context {
   std::uint64_t calls_ = 0;
   std::uint64_t allocations_ = 0;
   std::vector<Ticket> broken_;
-  bool struck_ = false;
+  bool fault_fired_ = false;
   bool is_dead_ = false;
 };
 

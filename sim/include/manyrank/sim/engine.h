@@ -50,9 +50,9 @@ struct ContextState {
   std::uint64_t checked_calls = 0;
   SiteId last_site{};
   bool halted = false;      // it has made an error, and waits for the verdict
-  std::string attempt;      // see Restartable
+  std::string attempt;      // its launcher's attempt, if another may follow
   bool excused = false;     // its end follows from a fault on demand, or leads to a restart
-  bool struck = false;      // see Tempt
+  bool struck = false;      // a fault has struck it, which its next reply will say
   std::set<Ticket> broken;  // transfers on a communicator that has failed
 
   [[nodiscard]] bool has_free_thread() const {
@@ -152,7 +152,7 @@ class Engine {
   void apply(ContextId id, UseDevice request);
   void apply(ContextId id, CheckFinite request);
   void apply(ContextId id, ExpectFault request);
-  void apply(ContextId id, Tempt request);
+  void apply(ContextId id, ReachFaultPoint request);
   void apply(ContextId id, AddSpans request);
   void apply(ContextId id, Restartable request);
   bool leave_to_launcher(ContextId id, const Remark& failure);

@@ -53,7 +53,8 @@ enum class Hold : std::uint8_t {
   withdrawn,
 };
 
-// Holds a thread until the transfers have finished. With no tickets, it only fetches news.
+// Holds a thread until the transfers have finished. With no tickets, it only asks which transfers
+// have finished.
 struct Await {
   WaitId id{};
   std::vector<Ticket> tickets;
@@ -160,10 +161,12 @@ struct ExpectFault {
 };
 
 // The context has come to the call of a fault. The next reply says whether it strikes.
-struct Tempt {
+struct ReachFaultPoint {
   Fault fault;
   SiteId site{};
 };
+
+using Tempt = ReachFaultPoint;  // its released name
 
 // If one context of this attempt fails, their launcher ends them all and starts new ones.
 struct Restartable {
@@ -207,8 +210,8 @@ struct AddSpans {
 
 using Request =
     std::variant<DefineSite, Identify, Submit, Await, Withdraw, Cancel, CountThread, NoteUnchecked,
-                 Notice, Fail, Exit, Flag, DeclareGroup, UseDevice, CheckFinite, ExpectFault, Tempt,
-                 Pause, OfferStack, AddSpans, Restartable, BeginExit>;
+                 Notice, Fail, Exit, Flag, DeclareGroup, UseDevice, CheckFinite, ExpectFault,
+                 ReachFaultPoint, Pause, OfferStack, AddSpans, Restartable, BeginExit>;
 
 struct Completion {
   Ticket ticket{};
@@ -222,7 +225,7 @@ struct Reply {
   std::vector<Completion> finished;  // all that no earlier reply has named
   std::string abort_reason;          // not empty once a finding has ended the job
   std::vector<Ticket> broken;        // all that a failed communicator keeps from finishing
-  bool struck = false;               // see Tempt
+  bool struck = false;               // the fault that the context has just reached strikes it
   static auto fields(auto& self) {
     return std::tie(self.id, self.finished, self.abort_reason, self.broken, self.struck);
   }

@@ -25,7 +25,7 @@ struct Past {
 
 // Remembers who has used each block of one context, to find uses that nothing orders.
 // Not thread-safe.
-class Shadow {
+class AccessLog {
  public:
   struct Use {
     Access access;
@@ -35,8 +35,8 @@ class Shadow {
     std::string_view what;  // from remember()
     bool is_transfer = false;
   };
-  // A freed block that another stream may still be using.
-  struct Grave {
+  // The last use of a freed block by a stream that may not have finished it.
+  struct FreedUse {
     Use use;
     SiteId freed_at{};
   };
@@ -48,12 +48,14 @@ class Shadow {
   void set_home(Address block, Stream home);
   // As record_stream: the block is not given out again before that stream's work is done.
   void protect(Address block, Stream stream);
-  // `tail_of` gives a stream's tail. Returns the block's home if the block has left graves there.
+  // `tail_of` gives a stream's tail. Returns the block's home if another stream may still use the
+  // block.
   std::optional<Stream> remove_block(Address begin, const Event& host,
                                      const std::function<const Event&(Stream)>& tail_of);
-  void name_graves(Stream home, SiteId freed_at);
-  // The stream allocates: returns its graves whose uses are not in the past, and forgets all.
-  std::vector<Grave> dig(Stream home, Past past);
+  void set_free_site(Stream home, SiteId freed_at);
+  // The stream allocates. Returns the uses of its freed blocks that are not in the past, and
+  // forgets all of them.
+  std::vector<FreedUse> take_unordered_frees(Stream home, Past past);
 
   // Notes a use, and returns the latest earlier one that it races with.
   std::optional<Use> add_use(Use use, Past past);
@@ -78,7 +80,8 @@ class Shadow {
   static void tidy(Log& log, Step known_to_host);
 
   std::map<Address, Block> blocks_;
-  std::map<Stream, std::map<Stream, Grave>> graves_;  // by home, the last of each using stream
+  std::map<Stream, std::map<Stream, FreedUse>>
+      freed_uses_;  // by home, the last of each using stream
   std::set<std::string, std::less<>> names_;
 };
 

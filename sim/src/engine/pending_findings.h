@@ -14,16 +14,16 @@ namespace manyrank::sim {
 //
 // Ranks reach one bug at different moments. If the first to arrive ended the job, the finding
 // would name other ranks in each run. So errors wait here until the other ranks have stopped too.
-class Docket {
+class PendingFindings {
  public:
-  explicit Docket(std::vector<Rule> rules) : rules_(std::move(rules)) {}
+  explicit PendingFindings(std::vector<Rule> rules) : rules_(std::move(rules)) {}
 
-  // Files it as the rules say. True if it is an error.
-  bool weigh(Remark remark, Severity usual);
-  void accuse(Remark remark, bool by_signal = false);
-  void accuse(Finding finding) { suspects_.push_back({std::move(finding)}); }
+  // Makes it an error, a warning or nothing, as the rules say. True if it is an error.
+  bool classify(Remark remark, Severity usual);
+  void add_error(Remark remark, bool by_signal = false);
+  void add_error(Finding finding) { errors_.push_back({std::move(finding)}); }
 
-  [[nodiscard]] bool has_suspects() const { return !suspects_.empty(); }
+  [[nodiscard]] bool has_errors() const { return !errors_.empty(); }
   // Root cause first.
   [[nodiscard]] std::vector<Finding> verdict() const;
   void add_warnings_to(Report& report) const;
@@ -34,14 +34,14 @@ class Docket {
 
  private:
   // A remark, and what it has taken from others.
-  struct Case {
+  struct MergedRemark {
     Remark remark;
     std::map<int, int> rows_by_rank;
 
     void absorb(Remark other);
   };
-  struct Suspect {
-    std::variant<Finding, Case> charge;
+  struct Error {
+    std::variant<Finding, MergedRemark> content;
     bool by_signal = false;
 
     [[nodiscard]] FindingKind kind() const;
@@ -49,9 +49,9 @@ class Docket {
   };
 
   std::vector<Rule> rules_;
-  std::vector<Suspect> suspects_;
-  std::map<Key, std::size_t> suspect_of_;
-  std::map<Key, Case> warnings_;
+  std::vector<Error> errors_;
+  std::map<Key, std::size_t> index_of_;
+  std::map<Key, MergedRemark> warnings_;
   std::set<std::pair<FindingKind, Site>> silenced_;
 };
 

@@ -1,4 +1,4 @@
-#include "rank/shadow.h"
+#include "rank/access_log.h"
 
 #include <algorithm>
 #include <ranges>
@@ -18,34 +18,34 @@ bool is_indexed(const Access& access) {
 
 }  // namespace
 
-std::string_view Shadow::remember(std::string_view name) {
+std::string_view AccessLog::remember(std::string_view name) {
   const auto found = names_.find(name);
   return found != names_.end() ? *found : *names_.emplace(name).first;
 }
 
-void Shadow::add_block(Address begin, std::uint64_t size, std::optional<Stream> home) {
+void AccessLog::add_block(Address begin, std::uint64_t size, std::optional<Stream> home) {
   blocks_[begin] = {size, home};
 }
 
-void Shadow::set_home(Address block, Stream home) {
+void AccessLog::set_home(Address block, Stream home) {
   if (const auto found = blocks_.find(block); found != blocks_.end()) found->second.home = home;
 }
 
-void Shadow::protect(Address block, Stream stream) {
+void AccessLog::protect(Address block, Stream stream) {
   const auto found = blocks_.find(block);
   if (found == blocks_.end() || std::ranges::count(found->second.protectors, stream) != 0) return;
   found->second.protectors.push_back(stream);
 }
 
-std::optional<Stream> Shadow::remove_block(Address begin, const Event& host,
-                                           const std::function<const Event&(Stream)>& tail_of) {
+std::optional<Stream> AccessLog::remove_block(Address begin, const Event& host,
+                                              const std::function<const Event&(Stream)>& tail_of) {
   auto entry = blocks_.extract(begin);
   if (entry.empty()) return std::nullopt;
   Block& block = entry.mapped();
   if (!block.home) return std::nullopt;
   const Stream home = *block.home;
   block.protectors.push_back(home);
-  bool buried = false;
+  bool is_in_use = false;
   for (const Log& log : block.logs) {
     if (log.uses.empty()) continue;
     const Use& last = log.uses.back();
@@ -53,30 +53,30 @@ std::optional<Stream> Shadow::remove_block(Address begin, const Event& host,
       return Past{tail_of(stream), host}.last_of(log.stream) >= last.step;
     };
     if (std::ranges::any_of(block.protectors, covers)) continue;
-    Grave& grave = graves_[home][log.stream];
-    if (last.step > grave.use.step) grave = {last};
-    buried = true;
+    FreedUse& freed = freed_uses_[home][log.stream];
+    if (last.step > freed.use.step) freed = {last};
+    is_in_use = true;
   }
-  return buried ? block.home : std::nullopt;
+  return is_in_use ? block.home : std::nullopt;
 }
 
-void Shadow::name_graves(Stream home, SiteId freed_at) {
-  for (auto& [stream, grave] : graves_[home]) {
-    if (grave.freed_at == SiteId{}) grave.freed_at = freed_at;
+void AccessLog::set_free_site(Stream home, SiteId freed_at) {
+  for (auto& [stream, freed] : freed_uses_[home]) {
+    if (freed.freed_at == SiteId{}) freed.freed_at = freed_at;
   }
 }
 
-std::vector<Shadow::Grave> Shadow::dig(Stream home, Past past) {
-  std::vector<Grave> open;
-  const auto graves = graves_.extract(home);
-  if (graves.empty()) return open;
-  for (const auto& [stream, grave] : graves.mapped()) {
-    if (past.last_of(stream) < grave.use.step) open.push_back(grave);
+std::vector<AccessLog::FreedUse> AccessLog::take_unordered_frees(Stream home, Past past) {
+  std::vector<FreedUse> open;
+  const auto freed_uses = freed_uses_.extract(home);
+  if (freed_uses.empty()) return open;
+  for (const auto& [stream, freed] : freed_uses.mapped()) {
+    if (past.last_of(stream) < freed.use.step) open.push_back(freed);
   }
   return open;
 }
 
-std::optional<Shadow::Use> Shadow::add_use(Use use, Past past) {
+std::optional<AccessLog::Use> AccessLog::add_use(Use use, Past past) {
   const auto after = blocks_.upper_bound(use.access.begin);
   if (after == blocks_.begin() || use.access.size == 0) return std::nullopt;
   auto& [begin, block] = *std::prev(after);
@@ -107,7 +107,7 @@ std::optional<Shadow::Use> Shadow::add_use(Use use, Past past) {
   return rival;
 }
 
-const Shadow::Use* Shadow::last_conflict(Log& log, const Access& access, Step known) {
+const AccessLog::Use* AccessLog::last_conflict(Log& log, const Access& access, Step known) {
   const std::vector<Use>& uses = log.uses;
   const auto races = [&](const Use& use) {
     return use.step > known && use.access.conflicts_with(access);
@@ -135,7 +135,7 @@ const Shadow::Use* Shadow::last_conflict(Log& log, const Access& access, Step kn
 }
 
 // Keeps the last of equal uses, unless the host has waited for it.
-void Shadow::tidy(Log& log, Step known_to_host) {
+void AccessLog::tidy(Log& log, Step known_to_host) {
   std::set<std::tuple<Address, std::uint64_t, bool, Pattern>> seen;
   std::size_t indexed = 0;
   std::vector<Use> kept;

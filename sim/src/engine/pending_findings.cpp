@@ -1,4 +1,4 @@
-#include "engine/docket.h"
+#include "engine/pending_findings.h"
 
 #include <fmt/format.h>
 
@@ -20,14 +20,14 @@ int lowest_rank(const Remark& remark) {
 
 }  // namespace
 
-Docket::Key Docket::key_of(const Remark& remark) {
+PendingFindings::Key PendingFindings::key_of(const Remark& remark) {
   std::set<Site> sites;
   for (const Remark::Row& row : remark.rows) sites.insert(row.site);
   return {remark.kind, remark.headline, {sites.begin(), sites.end()}};
 }
 
 // A loop makes the same remark again and again, with other sizes perhaps. A rank's first rows stay.
-void Docket::Case::absorb(Remark other) {
+void PendingFindings::MergedRemark::absorb(Remark other) {
   constexpr int kRowsPerRank = 3;
   if (remark.rows.empty()) {
     remark = other;
@@ -44,54 +44,54 @@ void Docket::Case::absorb(Remark other) {
   }
 }
 
-bool Docket::weigh(Remark remark, Severity usual) {
+bool PendingFindings::classify(Remark remark, Severity usual) {
   Key key = key_of(remark);
   const Severity severity = severity_under(rules_, remark.kind, usual, std::get<2>(key));
   if (severity == Severity::silent) silenced_.emplace(remark.kind, remark.rows.back().site);
   if (severity == Severity::warning) {
     warnings_[std::move(key)].absorb(std::move(remark));
   } else if (severity == Severity::error) {
-    accuse(std::move(remark));
+    add_error(std::move(remark));
   }
   return severity == Severity::error;
 }
 
-void Docket::accuse(Remark remark, bool by_signal) {
-  const auto [entry, is_new] = suspect_of_.try_emplace(key_of(remark), suspects_.size());
-  if (is_new) suspects_.emplace_back(Case(), by_signal);
-  std::get<Case>(suspects_[entry->second].charge).absorb(std::move(remark));
+void PendingFindings::add_error(Remark remark, bool by_signal) {
+  const auto [entry, is_new] = index_of_.try_emplace(key_of(remark), errors_.size());
+  if (is_new) errors_.emplace_back(MergedRemark(), by_signal);
+  std::get<MergedRemark>(errors_[entry->second].content).absorb(std::move(remark));
 }
 
-FindingKind Docket::Suspect::kind() const {
-  const auto* const whole = std::get_if<Finding>(&charge);
-  return whole != nullptr ? whole->kind : std::get<Case>(charge).remark.kind;
+FindingKind PendingFindings::Error::kind() const {
+  const auto* const whole = std::get_if<Finding>(&content);
+  return whole != nullptr ? whole->kind : std::get<MergedRemark>(content).remark.kind;
 }
 
-Finding Docket::Suspect::finding() const {
-  const auto* const whole = std::get_if<Finding>(&charge);
-  return whole != nullptr ? *whole : finding_of(std::get<Case>(charge).remark);
+Finding PendingFindings::Error::finding() const {
+  const auto* const whole = std::get_if<Finding>(&content);
+  return whole != nullptr ? *whole : finding_of(std::get<MergedRemark>(content).remark);
 }
 
-std::vector<Finding> Docket::verdict() const {
-  if (suspects_.empty()) return {};
-  const Suspect& first = suspects_.front();
+std::vector<Finding> PendingFindings::verdict() const {
+  if (errors_.empty()) return {};
+  const Error& first = errors_.front();
   if (is_failure(first.kind())) {
     // The peers of a killed rank can raise (through Gloo, say) before its death is known.
-    const auto killed = std::ranges::find(suspects_, true, &Suspect::by_signal);
-    if (killed == suspects_.end() || first.by_signal) return {first.finding()};
+    const auto killed = std::ranges::find(errors_, true, &Error::by_signal);
+    if (killed == errors_.end() || first.by_signal) return {first.finding()};
     return {killed->finding(), first.finding()};
   }
   // No mistake of these kinds follows from another, so time does not choose among them.
   std::optional<Finding> chosen;
-  for (const Suspect& suspect : suspects_) {
-    if (suspect.kind() != first.kind()) continue;
-    Finding finding = suspect.finding();
+  for (const Error& error : errors_) {
+    if (error.kind() != first.kind()) continue;
+    Finding finding = error.finding();
     if (!chosen || finding.ranks < chosen->ranks) chosen = std::move(finding);
   }
   return {chosen.value()};
 }
 
-void Docket::add_warnings_to(Report& report) const {
+void PendingFindings::add_warnings_to(Report& report) const {
   for (const auto& [key, one] : warnings_) report.warnings.push_back(finding_of(one.remark));
   for (const auto& [kind, site] : silenced_) {
     report.silenced.insert(fmt::format("{}{}{}", name_of(kind), site.known() ? " at " : "",
@@ -99,7 +99,7 @@ void Docket::add_warnings_to(Report& report) const {
   }
 }
 
-Finding Docket::finding_of(const Remark& remark) {
+Finding PendingFindings::finding_of(const Remark& remark) {
   std::vector<Remark::Row> rows = remark.rows;
   std::ranges::stable_sort(rows, {}, &Remark::Row::rank);
   Explanation explanation;
