@@ -58,6 +58,11 @@ class Table:
         ours, theirs = self._turns(script, partial(script, "--device", "cpu"))
         yield Row("Python all-reduce, 1 KiB", ours[0], "Gloo", theirs[0], "ms", 1 / 30)
         yield Row("Python all-reduce, 32 MiB", ours[1], "Gloo", theirs[1], "ms", 1 / 4)
+        # Gloo suffers far more than manyrank does from having more ranks than cores.
+        script = partial(printed, *RUN, 2, HERE / "all_reduce.py", 1 << 10, 32 << 20)
+        ours, theirs = self._turns(script, partial(script, "--device", "cpu"))
+        yield Row("  on 2 ranks, 1 KiB", ours[0], "Gloo", theirs[0], "ms")
+        yield Row("  on 2 ranks, 32 MiB", ours[1], "Gloo", theirs[1], "ms")
 
     def cpp(self) -> Iterator[Row]:
         kinds = "float32_sum bfloat16_sum bfloat16_avg float16_sum float16_avg".split()
