@@ -18,8 +18,11 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "python"))
 
-from manyrank import card  # noqa: E402
-from manyrank.gpu import processes, schedule  # noqa: E402
+from manyrank.gpu import (  # noqa: E402
+    card,
+    processes,
+    schedule,
+)
 
 KIT = ROOT / ".gpu-kit"
 LOG = "gpu-check.log"
@@ -163,7 +166,9 @@ class Check:
         try:
             self._call("cmake", "--build", self._build, "--target", *(p.name for p in programs))
         finally:  # the Python steps need only this
-            self._call(sys.executable, "-c", "import manyrank.extension as e; e.ensure_built()")
+            self._call(
+                sys.executable, "-c", "import manyrank.build.extension as e; e.ensure_built()"
+            )
         return f"the package, its kernels and the tests, in {self._kept}"
 
     def replay(self) -> str:

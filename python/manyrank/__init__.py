@@ -1,10 +1,13 @@
-"""Run distributed PyTorch on N virtual GPUs. Importing this package changes nothing.
+"""Run distributed PyTorch on N virtual GPUs. Importing this package changes nothing in torch.
 
 PYTEST_DONT_REWRITE: torch imports it, perhaps before pytest finds the plugin in it.
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
+
+from manyrank import _moved
 
 if TYPE_CHECKING:
     from manyrank.api import inject, run
@@ -12,6 +15,8 @@ if TYPE_CHECKING:
     from manyrank.parity import record
 
 __all__ = ["FindingError", "FindingWarning", "inject", "record", "run"]
+
+sys.meta_path.insert(0, _moved.Finder())
 
 # Every `import torch` imports this package, so these are loaded only when they are asked for.
 _HOMES = {

@@ -15,16 +15,18 @@ def on_torch_import() -> None:
 
 
 def _activate() -> None:
-    from manyrank import device, extension, internal_error, settings
+    from manyrank import torch_compat
+    from manyrank.build import extension
+    from manyrank.launch import internal_error, settings
 
-    if device.is_installed():
+    if torch_compat.is_installed():
         return
     try:
         _install_devices()
     except Exception as error:
         is_usage = isinstance(error, settings.UsageError)
         # A host that forks its ranks is not serving yet, and reports the error itself.
-        if not is_usage and not device.ranks_connect:
+        if not is_usage and not torch_compat.ranks_connect:
             internal_error.tell_job(error)
         if not is_usage and not isinstance(error, extension.BuildError):
             raise
@@ -34,7 +36,9 @@ def _activate() -> None:
 
 
 def _install_devices() -> None:
-    from manyrank import _core, device, extension, settings
+    from manyrank import _core, torch_compat
+    from manyrank.build import extension
+    from manyrank.launch import settings
 
     asked = None
     if not os.environ.get(JOB_VARIABLE):
@@ -47,5 +51,5 @@ def _install_devices() -> None:
         report = os.fsencode(asked.report or "")
         address = _core.host_until_exit(asked.topology, asked.timeout, asked.controls, report)
         settings.publish_job(address, asked)
-        device.hosts_job = True
-    device.install(native, settings.published_job())
+        torch_compat.hosts_job = True
+    torch_compat.install(native, settings.published_job())

@@ -11,12 +11,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, get_args
 
-from manyrank import device
+from manyrank import torch_compat
 from manyrank.findings import FindingError, FindingWarning
-from manyrank.forkserver import client
-from manyrank.forkserver.messages import Answer, Backend, Output, Request
-from manyrank.forkserver.packing import pack_function
-from manyrank.settings import SEED_VARIABLE, File, Names, UsageError, claim_outputs, make_settings
+from manyrank.launch.forkserver import client
+from manyrank.launch.forkserver.messages import Answer, Backend, Output, Request
+from manyrank.launch.forkserver.packing import pack_function
+from manyrank.launch.settings import (
+    SEED_VARIABLE,
+    File,
+    Names,
+    UsageError,
+    claim_outputs,
+    make_settings,
+)
 
 T = TypeVar("T")
 
@@ -62,11 +69,11 @@ def run(
 
 def inject(fault: Literal["kill", "oom", "comm-error"], at: int = 1) -> None:
     """Makes a fault strike the calling rank at its `at`-th NCCL call, or allocation, from now."""
-    if not device.is_installed():
+    if not torch_compat.is_installed():
         raise RuntimeError("manyrank.inject works only in a rank with virtual devices")
     if at < 1:
         raise ValueError(f"a fault's calls count from 1, not {at}")
-    device.native().inject(fault, at)
+    torch_compat.native().inject(fault, at)
 
 
 def show_output(output: Output) -> None:
@@ -165,7 +172,7 @@ def values_of(answer: Answer) -> list[Any]:
 def gpu_count() -> int:
     import torch
 
-    return 0 if device.is_installed() else int(torch.cuda.device_count())
+    return 0 if torch_compat.is_installed() else int(torch.cuda.device_count())
 
 
 def needs_simulation(options: dict[str, Any]) -> list[str]:

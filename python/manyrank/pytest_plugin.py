@@ -47,7 +47,7 @@ def pytest_configure(config: pytest.Config) -> None:
         " `finds` is the kind of finding to expect, and the options are those of manyrank.run.",
     )
     if config.getoption("manyrank_on") == "gpu":
-        from manyrank import settings
+        from manyrank.launch import settings
 
         if config.getoption("manyrank_backend") != "virtual":
             raise pytest.UsageError("--manyrank-on=gpu is for the backend 'virtual'")
@@ -66,7 +66,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     marker = metafunc.definition.get_closest_marker("manyrank")
     if marker is None:
         return
-    from manyrank.marked_test import layouts_of
+    from manyrank.marker.marked_test import layouts_of
 
     layouts = layouts_of(marker)
     if len(layouts) > 1:
@@ -91,7 +91,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     __tracebackhide__ = True
     if pyfuncitem.get_closest_marker("manyrank") is None:
         return None
-    from manyrank.marked_test import MarkedTest
+    from manyrank.marker.marked_test import MarkedTest
 
     _watch_setups(pyfuncitem.config)  # a fixture may have added the marker
     MarkedTest(pyfuncitem).run()
@@ -111,7 +111,7 @@ def pytest_runtest_makereport(
 @pytest.fixture
 def rank(request: pytest.FixtureRequest) -> object:
     """In a test with the manyrank marker, the rank that runs the body."""
-    from manyrank.marked_test import NoRankYet
+    from manyrank.marker.marked_test import NoRankYet
 
     _require_marker(request)
     return NoRankYet()
@@ -120,7 +120,7 @@ def rank(request: pytest.FixtureRequest) -> object:
 @pytest.fixture
 def world_size(request: pytest.FixtureRequest) -> int:
     """The number of ranks of a test with the manyrank marker."""
-    from manyrank.marked_test import layout_of
+    from manyrank.marker.marked_test import layout_of
 
     _require_marker(request)
     return layout_of(request.node).ranks

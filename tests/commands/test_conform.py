@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from manyrank.conform import cases, libraries, replay
-from manyrank.conform.cases import Case
-from manyrank.conform.recording import Recording
+from manyrank.gpu.conform import cases, libraries, replay
+from manyrank.gpu.conform.cases import Case
+from manyrank.gpu.conform.recording import Recording
 from manyrank.launch.native_programs import HEADERS, LIBRARIES
 
 FORMAT_1 = Path(__file__).with_name("data") / "conform-format-1.json"

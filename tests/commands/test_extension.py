@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from manyrank import extension
+from manyrank.build import extension
 
 BUILD = "from manyrank import extension; print(extension.ensure_built())"
 COMPILER = """#!/bin/sh

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from manyrank import real_nccl
+from manyrank.gpu import real_nccl
 
 ROOT = Path(__file__).parents[2]
 TRAIN = ROOT / "tests/gpu/train.py"

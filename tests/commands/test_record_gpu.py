@@ -18,9 +18,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from manyrank.conform import replay
-from manyrank.conform.recording import Recording
 from manyrank.gpu import stored, torch_recording
+from manyrank.gpu.conform import replay
+from manyrank.gpu.conform.recording import Recording
 from manyrank.gpu.torch_recording import TorchRecording
 
 ROOT = Path(__file__).parents[2]

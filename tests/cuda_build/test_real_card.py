@@ -28,7 +28,7 @@ def test_torch_keeps_its_own_cuda(comm, owner):
 
 def test_conform_finds_the_real_libraries():
     program = """
-from manyrank.conform import libraries, worker
+from manyrank.gpu.conform import libraries, worker
 nccl = libraries.Nccl()
 print(nccl.is_real, all(map(nccl.has, worker.FUNCTIONS.values())))
 try:

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from manyrank import device
+from manyrank import torch_compat
 
 
 def pytest_collection_finish(session):
-    if not device.is_installed() or torch.cuda.device_count() != 2:
+    if not torch_compat.is_installed() or torch.cuda.device_count() != 2:
         raise pytest.UsageError(__doc__)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from manyrank.device import native
+from manyrank.torch_compat import native
 
 
 def test_tensors_say_cuda_and_follow_the_current_device():

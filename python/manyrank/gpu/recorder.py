@@ -16,11 +16,10 @@ import zipfile
 from pathlib import Path
 from typing import get_args
 
-from manyrank import card
-from manyrank.conform import one_card
-from manyrank.gpu import processes, schedule, stored, torch_recording
+from manyrank.gpu import card, processes, schedule, stored, torch_recording
 from manyrank.gpu.batch import Json, Outcome
-from manyrank.real_nccl import Recipe
+from manyrank.gpu.conform import one_card
+from manyrank.gpu.real_nccl import Recipe
 
 SECONDS_IN_ALL = 540
 # The steps in order, each with its share of the time. If it runs out, what is lost is worth least.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from manyrank import _core
 from manyrank.launch.job import GRACE_SECONDS, Job
-from manyrank.settings import Settings
+from manyrank.launch.settings import Settings
 
 
 class CommandJob(Job):

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from manyrank import _core
-from manyrank.settings import SEED_VARIABLE, Settings
+from manyrank.launch.settings import SEED_VARIABLE, Settings
 
 
 def try_seeds(

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 
 from manyrank import _core
 from manyrank.launch.cleanup import clear_up, still_running
+from manyrank.launch.settings import Settings, publish_job
 from manyrank.launch.signals import Stopped
-from manyrank.settings import Settings, publish_job
 
 # What a program gets to act on a stop signal, or to show a rank's failure in its own way.
 GRACE_SECONDS = 3.0

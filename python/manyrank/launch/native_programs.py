@@ -6,9 +6,9 @@ import shutil
 import subprocess
 from collections.abc import Sequence
 
-from manyrank import card
-from manyrank.extension import NATIVE
-from manyrank.settings import UsageError
+from manyrank.build.extension import NATIVE
+from manyrank.gpu import card
+from manyrank.launch.settings import UsageError
 
 LIBRARIES = NATIVE / "lib"
 STAND_INS_ALONE = NATIVE / "stand_ins"  # LIBRARIES may hold the C++ library too

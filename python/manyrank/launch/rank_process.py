@@ -14,12 +14,13 @@ from typing import TYPE_CHECKING, NoReturn
 
 import torch
 
-from manyrank import _core, device, internal_error, real_nccl
+from manyrank import _core, torch_compat
 from manyrank.activation import JOB_VARIABLE
 from manyrank.cluster import labels
-from manyrank.device import debugger, failures
-from manyrank.launch import rank_exit
-from manyrank.settings import NODE_VARIABLE, published_job
+from manyrank.gpu import real_nccl
+from manyrank.launch import internal_error, rank_exit
+from manyrank.launch.settings import NODE_VARIABLE, published_job
+from manyrank.torch_compat import debugger, failures
 
 if TYPE_CHECKING:
     from manyrank.launch.ranks import RanksJob
@@ -83,12 +84,12 @@ def _live_alone(job: "RanksJob", seat: Seat) -> int:
     _sit_down(job, seat, {})
     if job.settings.recipe:
         real_nccl.enter(job.settings.recipe, seat.rank)
-    if device.is_installed():
-        device.connect(published_job())
-        device.native().take_seat(seat.rank, seat.node, seat.devices)
+    if torch_compat.is_installed():
+        torch_compat.connect(published_job())
+        torch_compat.native().take_seat(seat.rank, seat.node, seat.devices)
         failures.claim_rank()
         failures.offer_stack()
-        device.native().take_turn()
+        torch_compat.native().take_turn()
     try:
         return job.run_rank(seat.rank)
     except KeyboardInterrupt:
@@ -102,7 +103,7 @@ def _live_as_threads(job: "RanksJob", seats: list[Seat]) -> int:
 
     def life(rank: int) -> int:
         _sit_down(job, seats[rank], seats[rank].sinks)
-        device.native().take_turn()
+        torch_compat.native().take_turn()
         return job.run_rank(rank)
 
     rank_threads.run([(seat.node, seat.devices) for seat in seats], life)
@@ -124,7 +125,7 @@ def _sit_down(job: "RanksJob", seat: Seat, descriptors: dict[int, int]) -> None:
     if labels.HOST_VARIABLE in seat.variables:
         labels.install()
     if job.settings.launcher != "torchrun":
-        from manyrank.cluster import mpi
+        from manyrank.stand_ins import mpi
 
         mpi.install()
     if job.settings.controls.on_gpu:

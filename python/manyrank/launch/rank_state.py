@@ -20,7 +20,7 @@ from torch.distributed.tensor import _random as dtensor_random
 from torch.nn.modules import module as nn_module
 from torch.nn.parallel import DistributedDataParallel
 
-from manyrank.device import distributed, failures
+from manyrank.torch_compat import distributed, failures
 
 MAIN = {"__main__", "__mp_main__"}
 GROUP_GLOBALS = (

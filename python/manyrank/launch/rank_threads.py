@@ -17,10 +17,9 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh
 
-from manyrank import internal_error
-from manyrank.device import native
-from manyrank.device.unsupported import refusal
-from manyrank.launch import rank_state, thread_exit
+from manyrank.launch import internal_error, rank_state, thread_exit
+from manyrank.torch_compat import native
+from manyrank.torch_compat.unsupported import refusal
 
 THREADS = "when ranks are threads"
 USE_PROCESSES = "run the ranks as processes"

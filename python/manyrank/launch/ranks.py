@@ -10,14 +10,16 @@ import weakref
 from abc import abstractmethod
 from typing import Any
 
-from manyrank import _core, card, device, extension, real_nccl
+from manyrank import _core, torch_compat
 from manyrank.activation import JOB_VARIABLE
+from manyrank.build import extension
 from manyrank.cluster.hosts import Host
 from manyrank.cluster.labels import HOST_VARIABLE, HOSTS_VARIABLE
 from manyrank.cluster.variables import Launch, Launcher, forget_launchers
+from manyrank.gpu import card, real_nccl
 from manyrank.launch.job import Job
 from manyrank.launch.relay import Relay, Writer, writer_to
-from manyrank.settings import NODE_VARIABLE, Settings, UsageError, published_job
+from manyrank.launch.settings import NODE_VARIABLE, Settings, UsageError, published_job
 
 # What most training scripts import, at once or with their first optimizer step.
 PRELOADED = (
@@ -60,12 +62,12 @@ class RanksJob(Job):
         return not self.settings.controls.on_gpu
 
     def load_torch(self) -> None:
-        if not device.is_installed():
+        if not torch_compat.is_installed():
             extension.ensure_built()
         job = published_job()
-        device.ranks_connect = True
+        torch_compat.ranks_connect = True
         preload(*PRELOADED_ON_GPU if job.is_on_real_card else PRELOADED)
-        device.move_to(job)
+        torch_compat.move_to(job)
         if self.settings.recipe and job.is_on_real_card:
             major, minor, patch, *_ = sys.modules["torch"].cuda.nccl.version()
             try:
@@ -128,8 +130,8 @@ class RanksJob(Job):
     def _fork(
         self, ranks: list[int], variables: list[dict[str, str]], listener: socket.socket
     ) -> None:
-        from manyrank.device import rank_children
         from manyrank.launch import rank_process
+        from manyrank.torch_compat import rank_children
 
         seats, relays = [], []
         for rank in ranks:
@@ -181,7 +183,7 @@ def _supply_master(own_port: int, launcher: Launcher) -> None:
     def as_a_batch_script_would(*args: Any, **kwargs: Any) -> Any:
         if not {"MASTER_ADDR", "MASTER_PORT"} & os.environ.keys():
             os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(own_port))
-            device.native().notice(
+            torch_compat.native().notice(
                 f"{launcher} sets no MASTER_ADDR or MASTER_PORT: export them on a cluster"
             )
         return from_variables(*args, **kwargs)

@@ -11,7 +11,7 @@ from importlib.machinery import SourceFileLoader
 from types import ModuleType
 
 from manyrank.launch.ranks import RanksJob
-from manyrank.settings import Settings
+from manyrank.launch.settings import Settings
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,11 @@ from pathlib import Path
 from types import FrameType
 from typing import NoReturn
 
-from manyrank import _core, extension, internal_error
-from manyrank.launch import signals
+from manyrank import _core
+from manyrank.build import extension
+from manyrank.launch import internal_error, signals
 from manyrank.launch.cleanup import clear_up
-from manyrank.settings import Settings, UsageError
+from manyrank.launch.settings import Settings, UsageError
 
 Work = Callable[[], _core.Report]
 

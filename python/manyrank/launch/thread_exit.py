@@ -11,8 +11,8 @@ from collections.abc import Callable
 from concurrent import futures
 from typing import Any, NoReturn
 
-from manyrank.device import failures
 from manyrank.launch import rank_exit, rank_state
+from manyrank.torch_compat import failures
 
 
 class _Own(threading.local):

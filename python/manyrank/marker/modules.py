@@ -6,7 +6,7 @@ from importlib.machinery import ModuleSpec
 from importlib.util import spec_from_file_location
 from types import ModuleType
 
-from manyrank.forkserver.packing import is_test_module
+from manyrank.launch.forkserver.packing import is_test_module
 
 # These may be source checkouts, which have no "site-packages" in their paths.
 _NEVER_THE_USERS = sys.stdlib_module_names | {"__main__", "manyrank", "torch"}

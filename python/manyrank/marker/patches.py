@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from manyrank.forkserver.packing import is_test_module
+from manyrank.launch.forkserver.packing import is_test_module
 from manyrank.marker.contents import Contents, Missing, is_mutable
 from manyrank.marker.modules import has_no_loader, is_stub, is_users, own_modules
 

@@ -11,7 +11,7 @@ from unittest import mock
 
 import pytest
 
-from manyrank.forkserver.packing import FunctionPickler
+from manyrank.launch.forkserver.packing import FunctionPickler
 from manyrank.marker.modules import is_stub
 from manyrank.marker.patches import Place
 

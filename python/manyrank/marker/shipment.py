@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from manyrank.forkserver.packing import tests_by_value
+from manyrank.launch.forkserver.packing import tests_by_value
 from manyrank.marker import events, patches, plugins
 from manyrank.marker.body import Body, Cargo, RankResult
 from manyrank.marker.contents import Missing, reachable

@@ -5,7 +5,8 @@ import os
 import random
 from pathlib import Path
 
-from manyrank import _core, card, real_nccl
+from manyrank import _core
+from manyrank.gpu import card, real_nccl
 from manyrank.launch.relay import Writer
 from manyrank.parity.job import RecordedJob, Request, say, seed_all
 

@@ -12,8 +12,8 @@ from manyrank import _core
 from manyrank.launch.job import GRACE_SECONDS
 from manyrank.launch.relay import Writer
 from manyrank.launch.script import Program, ScriptJob
+from manyrank.launch.settings import Settings
 from manyrank.launch.signals import Stopped
-from manyrank.settings import Settings
 
 INTERNAL_ERROR = b"internal-error: "
 # What the reference's reruns are for, by the first of each kind.
@@ -56,8 +56,8 @@ class RecordedJob(ScriptJob):
         return (lambda data: None) if self._is_reference else super().writer_for(rank, fd)
 
     def run_rank(self, rank: int) -> int:
-        from manyrank.device import distributed, native
         from manyrank.parity.observer import Observer
+        from manyrank.torch_compat import distributed, native
 
         # Whatever the script leaves unseeded must not pass for rounding noise in the reruns.
         if self._is_reference or self._request.against_gloo:

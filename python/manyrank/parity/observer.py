@@ -13,12 +13,12 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from manyrank import parity
-from manyrank.device import native
-from manyrank.parity import layouts, optimizers
-from manyrank.parity.entries import Entry, Feed, Phase, Role
-from manyrank.parity.feeds import Feeds
-from manyrank.parity.names import Member, Models
-from manyrank.real_nccl import COMM_VARIABLE
+from manyrank.gpu.real_nccl import COMM_VARIABLE
+from manyrank.torch_compat import native
+from manyrank.training import layouts, optimizers
+from manyrank.training.entries import Entry, Feed, Phase, Role
+from manyrank.training.feeds import Feeds
+from manyrank.training.names import Member, Models
 
 SECONDS_BETWEEN_NEWS = 10.0
 

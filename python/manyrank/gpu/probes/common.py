@@ -14,7 +14,7 @@ Op = Callable[[], object]
 
 
 def is_virtual() -> bool:
-    device = sys.modules.get("manyrank.device")
+    device = sys.modules.get("manyrank.torch_compat")
     return device is not None and bool(device.is_installed())
 
 

@@ -1,0 +1,94 @@
+"""The options of `manyrank run` and `parity` that say where the ranks are, and who starts them."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+
+from manyrank import _core
+from manyrank.cluster import hosts
+from manyrank.cluster.variables import Launcher
+from manyrank.launch.settings import MAX_RANKS
+
+Command = Callable[..., None]
+
+# How torchrun's nodes find each other, which they need not here.
+IGNORED = (
+    "master-addr master-port node-rank local-addr rdzv-backend rdzv-endpoint rdzv-id rdzv-conf"
+)
+
+
+def _spellings(name: str) -> list[str]:
+    return [f"--{name}", f"--{name.replace('-', '_')}"]
+
+
+OPTIONS: list[Callable[[Command], Command]] = [
+    click.option(
+        "-n",
+        "-np",
+        "--ranks",
+        type=int,
+        help=f"Ranks in all, each with a device: at most {MAX_RANKS},"
+        f" and {_core.MAX_DEVICES_PER_NODE} on a node.",
+    ),
+    click.option(
+        "--nodes", "--nnodes", type=int, help="Nodes to spread the ranks over.  [default: 1]"
+    ),
+    click.option(*_spellings("nproc-per-node"), metavar="N", help="Ranks on each node."),
+    click.option(
+        "-H",
+        "--hosts",
+        "--host",
+        "host_lists",
+        metavar="LIST",
+        multiple=True,
+        help="Nodes by name, like server1:4,server2:4 or gpu[01-04]:8. None is contacted.",
+    ),
+    click.option(
+        "--hostfile", type=click.Path(path_type=Path), metavar="FILE", help="The same from a file."
+    ),
+    click.option(
+        "--as",
+        "launcher",
+        type=click.Choice(get_args(Launcher)),
+        default="torchrun",
+        help="Whose variables the ranks get.  [default: torchrun]",
+    ),
+    click.option(*_spellings("max-restarts"), type=int, default=0, hidden=True),
+    click.option("--standalone", is_flag=True, hidden=True, expose_value=False),
+    *(click.option(*_spellings(name), hidden=True, expose_value=False) for name in IGNORED.split()),
+]
+
+
+def resolve(options: dict[str, Any]) -> None:
+    """Leaves `ranks`, `nodes` and `hosts` in their place. Raises ValueError."""
+    ranks, nodes, text = options["ranks"], options["nodes"], options.pop("nproc_per_node")
+    lists, file = options.pop("host_lists"), options.pop("hostfile")
+    if options.pop("max_restarts"):
+        raise ValueError(
+            "only torchrun restarts ranks: `manyrank exec --devices N -- torchrun ...`"
+        )
+    if text in ("gpu", "auto") and (lists or file):
+        text = None
+    if text is not None and not (text.isdecimal() and int(text) > 0):
+        raise ValueError(f"--nproc-per-node takes a number from 1 on, not {text!r}")
+    per_node = text and int(text)
+    if lists and file:
+        raise ValueError("give either -H or --hostfile")
+    if lists or file:
+        mentions = hosts.read_file(file) if file else hosts.read_list(",".join(lists))
+        names = list(dict.fromkeys(name for name, _ in mentions))
+        if nodes is not None and not 1 <= nodes <= len(names):
+            raise ValueError(f"there are {len(names)} host(s), so there cannot be {nodes} nodes")
+        chosen = set(names[:nodes])
+        placed = hosts.place([one for one in mentions if one[0] in chosen], ranks, per_node)
+        options.update(ranks=sum(host.ranks for host in placed), nodes=len(placed), hosts=placed)
+        return
+    if ranks is None and not per_node:
+        raise ValueError("Missing option: say how many ranks, with -n, -H or --nproc-per-node")
+    if nodes is None:
+        nodes = max(ranks // per_node, 1) if ranks and per_node else 1
+    if per_node and ranks not in (None, nodes * per_node):
+        raise ValueError(f"{nodes} node(s) of {per_node} ranks do not make {ranks}")
+    options.update(ranks=nodes * per_node if per_node else ranks, nodes=nodes)

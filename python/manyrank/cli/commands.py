@@ -1,0 +1,168 @@
+"""The `manyrank` command."""
+
+import os
+import shlex
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+
+from manyrank import _core
+from manyrank.cli import doctor
+from manyrank.cli.conform import conform
+from manyrank.cli.options import (
+    check_outputs,
+    checked_program,
+    checked_settings,
+    job_options,
+    refuse_options,
+    script_options,
+    script_settings,
+)
+from manyrank.cluster import commands
+from manyrank.cluster.variables import Launcher
+from manyrank.gpu.real_nccl import Recipe
+from manyrank.launch import command, explore, native_programs, script, supervisor
+from manyrank.launch.settings import UsageError, without_seats
+from manyrank.parity import against_nccl
+from manyrank.parity import job as parity_job
+
+# Everything after the script or the command is its own.
+PASS_THROUGH = {"allow_interspersed_args": False}
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="manyrank", prog_name="manyrank")
+def main() -> None:
+    """Run distributed PyTorch on virtual GPUs, and get mistakes named instead of hangs.
+
+    Exit status: 0 clean, 1 the program failed, 2 wrong usage, 3 a finding.
+    """
+
+
+@main.command(context_settings=PASS_THROUGH)
+@click.option(
+    "--explore",
+    "seeds",
+    type=click.IntRange(min=1),
+    metavar="K",
+    help="Try --serial with K seeds, and say how to replay the first failure.",
+)
+@click.option("--threads", is_flag=True, help="Make the ranks threads of one process.")
+@script_options
+def run(
+    module: bool,
+    target: str,
+    arguments: tuple[str, ...],
+    seeds: int | None,
+    **options: Any,
+) -> None:
+    """Run a Python script on N ranks, in place of torchrun."""
+    check_outputs(options, [target, *arguments, options["hostfile"]])
+    options["serial"] |= seeds is not None
+    settings = script_settings(options)
+    program = checked_program(target, module, arguments)
+
+    def run_once() -> _core.Report:
+        return script.ScriptJob(settings, program).run()
+
+    if seeds is None:
+        supervisor.supervise(run_once, settings)
+    own_words, words = sys.argv[2 : -1 - len(arguments)], [target, *arguments]
+    supervisor.supervise(
+        lambda: explore.explore(settings, seeds, run_once, own_words, words), settings
+    )
+
+
+@main.command(context_settings=PASS_THROUGH)
+@click.option(
+    "--reference",
+    metavar="'ARGS'",
+    help="More arguments for the reference. They follow the script's own, and so override them.",
+)
+@click.option(
+    "--against",
+    type=click.Choice(["device", "gloo", "nccl"]),
+    default="device",
+    help="The reference: one device, the same ranks over real Gloo, or over real NCCL on one GPU,"
+    " bit for bit.  [default: device]",
+)
+@click.option(
+    "--steps", type=click.IntRange(min=1), metavar="K", help="Stop after K optimizer steps."
+)
+@script_options
+def parity(
+    module: bool,
+    target: str,
+    arguments: tuple[str, ...],
+    reference: str | None,
+    against: str,
+    steps: int | None,
+    **options: Any,
+) -> None:
+    """Check that a script computes on N ranks what it computes on one."""
+    check_outputs(options, [target, *arguments, options["hostfile"], reference])
+    recipe: Recipe | None = None
+    if against == "nccl":
+        refuse_options(
+            options, "algo proto channels", "--against nccl, which is pinned to one ring"
+        )
+        if options["comm"] == "nccl" or options["on"] == "cpu":
+            raise click.UsageError("--against nccl compares the fake with NCCL, both on the GPU")
+        options["on"], recipe = "gpu", options.pop("recipe") or "hosts"
+    settings = script_settings(options)
+    if against == "gloo" and settings.controls.on_gpu:
+        raise click.UsageError("--against gloo is for devices on the CPU")
+    program = checked_program(target, module, arguments)
+    try:
+        theirs = (*arguments, *shlex.split(reference or ""))
+    except ValueError as error:
+        raise click.UsageError(f"cannot read --reference {reference!r}: {error}") from None
+    request = parity_job.Request(settings, program, theirs, against == "gloo", steps)
+    folder = Path(tempfile.mkdtemp(prefix="manyrank-parity-"))
+    if recipe:
+        supervisor.supervise(lambda: against_nccl.host(request, recipe, folder), settings, folder)
+    supervisor.supervise(lambda: parity_job.host(request, folder), settings, folder)
+
+
+@main.command("exec", context_settings=PASS_THROUGH)
+@click.option("--devices", type=int, required=True, help=f"At most {_core.MAX_DEVICES_PER_NODE}.")
+@job_options
+@click.argument("words", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- COMMAND...")
+def execute(devices: int, words: tuple[str, ...], **options: Any) -> None:
+    """Run any launcher or program on a machine that seems to have N GPUs."""
+    check_outputs(options, words)
+    settings = checked_settings(devices, uses_torch=False, **options)
+    try:
+        words = tuple(commands.prepare(words))
+        if shutil.which(words[0]) is None:
+            cure = f". `manyrank run --as {words[0]}` needs none" * (words[0] in get_args(Launcher))
+            raise UsageError(f"there is no command {words[0]!r}, or it is not executable{cure}")
+        without_seats(settings)
+        os.environ.update(native_programs.variables_for(words, settings.controls.on_gpu))
+    except (UsageError, ValueError) as error:
+        raise click.UsageError(str(error)) from None
+    folder = Path(tempfile.mkdtemp(prefix="manyrank-exec-"))
+    commands.settle_open_mpi(folder)
+    supervisor.supervise(command.CommandJob(settings, words).run, settings, folder)
+
+
+main.add_command(conform)
+
+
+@main.command("doctor")
+def examine() -> None:
+    """Print what manyrank finds on this machine, and what to do about anything missing."""
+    lines, is_well = doctor.examine()
+    click.echo("\n".join(lines))
+    sys.exit(0 if is_well else 1)
+
+
+@main.command()
+@click.option("--headers", is_flag=True, help="Print the folder of nccl.h and cuda_runtime.h.")
+def libdir(headers: bool) -> None:
+    """Print the folder of libnccl.so.2 and libcudart.so.13, for LD_LIBRARY_PATH."""
+    click.echo(native_programs.HEADERS if headers else native_programs.LIBRARIES)

@@ -1,0 +1,115 @@
+"""The caller's side. A server is started at first need, and lives as long as the caller."""
+
+import atexit
+import contextlib
+import multiprocessing
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from multiprocessing.reduction import send_handle
+
+from manyrank.activation import DEVICES_VARIABLE, JOB_VARIABLE
+from manyrank.build import extension
+from manyrank.gpu.card import CARD_VARIABLE
+from manyrank.launch.forkserver.messages import Answer, Output, Request
+from manyrank.launch.settings import ON_VARIABLE, REPORT_VARIABLE
+
+_START = (
+    "import sys; sys.path[:] = sys.argv[3:]; from manyrank.launch.forkserver.server import main;"
+    " main(int(sys.argv[1]), int(sys.argv[2]))"
+)
+
+
+class Server:
+    def __init__(self) -> None:
+        self._connection, theirs = multiprocessing.Pipe()
+        self._owner = os.getpid()
+        words = [str(theirs.fileno()), str(self._owner), *map(str, sys.path)]
+        with theirs:
+            self._process = _start([sys.executable, "-c", _START, *words], theirs.fileno())
+        atexit.register(self.stop)
+
+    def is_usable(self) -> bool:
+        return self._owner == os.getpid() and self._process.poll() is None
+
+    def ask(
+        self, request: Request, terminal: tuple[int, int], show: Callable[[Output], None]
+    ) -> Answer:
+        try:
+            self._connection.send(request)
+            for fd in terminal:
+                send_handle(self._connection, fd, self._process.pid)
+            while isinstance(message := self._connection.recv(), Output):
+                show(message)
+        except (EOFError, ConnectionError):
+            self.stop()
+            status = self._process.returncode
+            raise RuntimeError(
+                f"the process that forks the ranks ended with status {status}"
+            ) from None
+        except BaseException:
+            self.stop()
+            raise
+        assert isinstance(message, Answer)
+        if message.trouble:
+            self.stop()
+            raise RuntimeError(message.trouble)
+        return message
+
+    def stop(self) -> None:
+        """It ends its ranks first."""
+        atexit.unregister(self.stop)
+        if self._owner == os.getpid():
+            self._connection.close()
+            self._process.terminate()
+            self._process.wait()
+
+
+_servers: dict[tuple[bool, str, str], Server] = {}  # by what they have made of torch
+_turn = threading.Lock()
+
+
+def ask(request: Request, terminal: tuple[int, int], show: Callable[[Output], None]) -> Answer:
+    is_virtual = request.backend == "virtual"
+    on = request.options.get("on") or request.environment.get(ON_VARIABLE) or "cpu"
+    key = is_virtual, on, request.environment.get(CARD_VARIABLE, "")
+    with _turn:
+        if key not in _servers or not _servers[key].is_usable():
+            if is_virtual:
+                extension.ensure_built()
+            _servers[key] = Server()
+        return _servers[key].ask(request, terminal, show)
+
+
+def environment() -> dict[str, str]:
+    """The caller's, without a job that it may be in itself."""
+    own = (JOB_VARIABLE, DEVICES_VARIABLE, REPORT_VARIABLE)
+    return {"OMP_NUM_THREADS": "1"} | {k: v for k, v in os.environ.items() if k not in own}
+
+
+def _start(command: list[str], fd: int) -> "subprocess.Popen[bytes]":
+    """The server ends with the thread that starts it, so that must be one that stays."""
+    started: Future[subprocess.Popen[bytes]] = Future()
+
+    def start(stays: bool) -> None:
+        try:
+            null = subprocess.DEVNULL
+            process = subprocess.Popen(
+                command, stdin=null, stdout=null, pass_fds=[fd], env=environment()
+            )
+        except OSError as error:
+            started.set_exception(error)
+            return
+        started.set_result(process)
+        if stays:
+            with contextlib.suppress(ChildProcessError):
+                os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+
+    if threading.current_thread() is threading.main_thread():
+        start(stays=False)
+    else:
+        threading.Thread(target=start, args=(True,), daemon=True).start()
+    return started.result()

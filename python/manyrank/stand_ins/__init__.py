@@ -1,0 +1,1 @@
+"""Stand-ins for libraries that cannot run on virtual devices. `path/` is on a job's PYTHONPATH."""

@@ -1,0 +1,123 @@
+"""Ops that PyTorch reaches only when a tensor says cuda, written in terms of common ones."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from manyrank.torch_compat.kernel_table import THROUGH_AUTOGRAD, KernelTable
+
+KERNELS = KernelTable()
+aten = torch.ops.aten
+
+
+@KERNELS.add("native_dropout")
+def native_dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    """The CPU kernel takes no generator, so it would draw from the CPU's."""
+    if train is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    keep = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p)
+    return x * keep * (0.0 if p == 1 else 1 / (1 - p)), keep
+
+
+def _add_softmax(forward: str, backward: str, gradient_name: str) -> None:
+    """CPU kernels refuse to widen half to float. The out= forms are routed to them as usual."""
+
+    @KERNELS.add(forward)
+    def softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+        x = x.float() if half_to_float else x
+        return getattr(aten, forward).out(x, dim, False, out=x.new_empty(0))
+
+    @KERNELS.add(backward)
+    def softmax_backward(grad: Tensor, y: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
+        out = {gradient_name: grad.new_empty(0)}
+        return getattr(aten, backward).out(grad, y, dim, grad.dtype, **out).to(input_dtype)
+
+
+_add_softmax("_softmax", "_softmax_backward_data", "grad_input")
+_add_softmax("_log_softmax", "_log_softmax_backward_data", "out")
+
+
+def _add_widening_product(name: str, operands: int) -> None:
+    @KERNELS.add(f"{name}.dtype")
+    def product(*args: Any, **scales: Any) -> Tensor:
+        wide = [tensor.float() for tensor in args[:operands]]
+        return getattr(aten, name)(*wide, **scales).to(args[operands])
+
+
+for _name, _operands in (("mm", 2), ("bmm", 2), ("addmm", 3), ("baddbmm", 3)):
+    _add_widening_product(_name, _operands)
+
+
+def _normalized(x: Tensor, shape: Sequence[int]) -> tuple[Tensor, list[int]]:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return wide, list(range(x.dim() - len(shape), x.dim()))
+
+
+@KERNELS.add("_fused_rms_norm")
+def rms_norm(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None
+) -> tuple[Tensor, Tensor]:
+    wide, dims = _normalized(x, shape)
+    eps = torch.finfo(wide.dtype).eps if eps is None else eps
+    rstd = (wide.pow(2).mean(dims, keepdim=True) + eps).rsqrt()
+    y = wide * rstd
+    return (y if weight is None else y * weight).to(x.dtype).contiguous(), rstd
+
+
+@KERNELS.add("_fused_rms_norm_backward")
+def rms_norm_backward(
+    grad: Tensor,
+    x: Tensor,
+    shape: Sequence[int],
+    rstd: Tensor,
+    weight: Tensor | None,
+    wanted: Sequence[bool],
+) -> tuple[Tensor | None, Tensor | None]:
+    wide, dims = _normalized(x, shape)
+    unit, grad = wide * rstd, grad.to(wide.dtype)
+    grad_x = grad_weight = None
+    if wanted[0]:
+        scaled = grad if weight is None else grad * weight
+        grad_x = ((scaled - unit * (scaled * unit).mean(dims, keepdim=True)) * rstd).to(x.dtype)
+    if wanted[1] and weight is not None:
+        grad_weight = (grad * unit).sum_to_size(weight.shape).to(weight.dtype)
+    return grad_x, grad_weight
+
+
+def _plus(gates: Tensor, bias: Tensor | None) -> Tensor:
+    return gates if bias is None else gates + bias
+
+
+@KERNELS.add("_thnn_fused_lstm_cell", THROUGH_AUTOGRAD)
+def lstm_cell(
+    x: Tensor, h: Tensor, cell: Tensor, x_bias: Tensor | None = None, h_bias: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    let_in, forget, candidate, let_out = (_plus(x, x_bias) + _plus(h, h_bias)).chunk(4, 1)
+    cell = forget.sigmoid() * cell + let_in.sigmoid() * candidate.tanh()
+    return let_out.sigmoid() * cell.tanh(), cell, x.new_empty(0)
+
+
+@KERNELS.add("_thnn_fused_gru_cell", THROUGH_AUTOGRAD)
+def gru_cell(
+    x: Tensor, h: Tensor, state: Tensor, x_bias: Tensor | None = None, h_bias: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    x_reset, x_update, x_new = _plus(x, x_bias).chunk(3, 1)
+    h_reset, h_update, h_new = _plus(h, h_bias).chunk(3, 1)
+    new = (x_new + (x_reset + h_reset).sigmoid() * h_new).tanh()
+    return (state - new) * (x_update + h_update).sigmoid() + new, x.new_empty(0)
+
+
+@KERNELS.add("_efficientzerotensor")
+def zero_tensor(size: Sequence[int], **options: Any) -> Tensor:
+    """The CPU's result has no bytes to adopt."""
+    return torch.zeros(size, dtype=options.get("dtype"), device=options.get("device"))
+
+
+@KERNELS.add("_use_cudnn_ctc_loss")
+@KERNELS.add("_use_cudnn_ctc_loss.Tensor")
+@KERNELS.add("_use_miopen_ctc_loss")
+@KERNELS.add("_use_miopen_ctc_loss.Tensor")
+def use_vendor_ctc_loss(*args: Any) -> bool:
+    return False

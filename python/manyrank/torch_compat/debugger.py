@@ -1,0 +1,71 @@
+"""breakpoint() on any rank. One rank at a time has the terminal, and the watchdog waits."""
+
+import contextlib
+import io
+import os
+import pdb
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from manyrank import torch_compat
+from manyrank.activation import JOB_VARIABLE
+from manyrank.cluster.variables import own_rank
+
+
+class RankDebugger(pdb.Pdb):
+    def __init__(self, terminal: tuple[int, int]) -> None:
+        # Unbuffered, so that no rank reads what is meant for the next.
+        keys = _Lines(terminal[0], closefd=False)
+        screen = io.TextIOWrapper(io.FileIO(terminal[1], "w", closefd=False), write_through=True)
+        super().__init__(stdin=keys, stdout=screen, nosigint=True)  # type: ignore[arg-type]
+        self.prompt = f"(Pdb rank {own_rank()}) " if own_rank() else "(Pdb) "
+
+    def interaction(self, *args: Any) -> None:
+        with _paused(), _only_debugger():
+            super().interaction(*args)
+
+
+class _Lines(io.FileIO):
+    def readline(self, size: int | None = -1) -> str:  # type: ignore[override]
+        return super().readline().decode(errors="replace")
+
+
+def install(terminal: tuple[int, int]) -> None:
+    """Leaves alone a debugger that the user has chosen."""
+
+    def stop_here(*args: Any, **options: Any) -> None:
+        if os.environ.get("PYTHONBREAKPOINT"):
+            sys.__breakpointhook__(*args, **options)
+        else:
+            RankDebugger(terminal).set_trace(sys._getframe(1))
+
+    if getattr(sys.breakpointhook, "__module__", "") in ("sys", __name__):
+        sys.breakpointhook = stop_here
+
+
+@contextlib.contextmanager
+def _paused() -> Iterator[None]:
+    if not torch_compat.is_installed() or not torch_compat.native().has_joined():
+        yield
+        return
+    torch_compat.native().pause(1)
+    try:
+        yield
+    finally:
+        torch_compat.native().pause(-1)
+
+
+@contextlib.contextmanager
+def _only_debugger() -> Iterator[None]:
+    """The lock is the name of a socket, which needs no file and ends with its holder."""
+    with socket.socket(socket.AF_UNIX) as lock:
+        while True:
+            try:
+                lock.bind(f"\0manyrank debugger {os.environ.get(JOB_VARIABLE, os.getppid())}")
+                break
+            except OSError:
+                time.sleep(0.05)
+        yield

@@ -1,0 +1,203 @@
+"""Tells the engine how a process ends, and at which of the user's lines."""
+
+import contextlib
+import faulthandler
+import functools
+import io
+import os
+import site
+import sys
+import sysconfig
+import threading
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import TracebackType
+from typing import Any, NoReturn
+
+import torch
+
+import manyrank
+from manyrank import _core, torch_compat
+from manyrank.cluster.variables import own_rank
+from manyrank.launch import internal_error
+from manyrank.torch_compat import native
+
+# Holds the launcher's rank once a process has taken it as its own; its children inherit both.
+CLAIM_VARIABLE = "MANYRANK_CLAIMED_RANK"
+
+_grade: Callable[[bytes], int]
+_claimant = 0
+
+
+def file_prefixes() -> list[tuple[bytes, Any]]:
+    """See PythonEmbedding in pytorch/."""
+    grades = native().FileGrade
+    frameworks = [Path(torch.__file__).parent, Path(manyrank.__file__).parent]
+    libraries = [*site.getsitepackages(), site.getusersitepackages()]
+    return [
+        *((os.fsencode(f"{folder}/"), grades.framework) for folder in frameworks),
+        (os.fsencode(sysconfig.get_path("scripts") + "/manyrank"), grades.framework),
+        *((os.fsencode(f"{folder}/"), grades.library) for folder in libraries),
+        (os.fsencode(sysconfig.get_path("stdlib") + "/"), grades.framework),
+        (b"<string>", grades.library),
+        *((name, grades.user) for name in (b"<stdin", b"<python-input", b"<ipython-input")),
+        (b"<", grades.framework),
+    ]
+
+
+def install(grade: Callable[[bytes], int]) -> None:
+    global _grade
+    _grade = grade
+    if (rank := own_rank()) is not None and rank != os.environ.get(CLAIM_VARIABLE):
+        claim_rank()
+        if rank.isdecimal() and not torch_compat.hosts_job and not torch_compat.ranks_connect:
+            native().report_early_exit_as(int(rank))
+    # An unbuffered print() writes its line in pieces, between which other ranks write theirs.
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.write_through:
+        sys.stdout.reconfigure(write_through=False, line_buffering=True)
+    _hook_exceptions()
+    _hook_orderly_exit()
+    _hook_abrupt_exit()
+
+
+def claim_rank() -> None:
+    global _claimant
+    _claimant = os.getpid()
+    os.environ[CLAIM_VARIABLE] = own_rank() or ""
+
+
+def is_users_file(file: str) -> bool:
+    return _grade(os.fsencode(file)) == int(native().FileGrade.user)
+
+
+def offer_stack() -> None:
+    """Lets the host ask for this process's stacks, which it shows for a stall."""
+    # The main thread's id is its process's. Before 3.13, `native_id` is the parent's after a fork.
+    faulthandler.register(native().STACK_SIGNAL, native().offer_stack(os.getpid()))
+
+
+def offer_stack_if_main() -> None:
+    if threading.current_thread() is threading.main_thread():
+        offer_stack()
+
+
+def report(error: BaseException, with_traceback: bool = False) -> None:
+    """Does nothing in a process that is no rank, or whose job is gone."""
+    is_ours = isinstance(error, _core.InternalError) or internal_error.is_own_bug(error)
+    if is_ours and internal_error.tell_job(error):
+        return
+    file, line = _site_of(error)
+    summary = type(error).__name__
+    with contextlib.suppress(Exception):  # of the error's own __str__
+        summary = f"{summary}: {error}".strip().splitlines()[0]
+    details = "".join(traceback.format_exception(error)) if with_traceback else ""
+    with contextlib.suppress(RuntimeError, ValueError):
+        if not native().has_joined():
+            if _claimant != os.getpid():
+                return
+            native().identify("", int(own_rank() or ""), 0)
+        begin_exit()
+        native().report_failure(
+            "out-of-memory" if isinstance(error, torch.OutOfMemoryError) else "rank-failed",
+            summary.encode(errors="replace"),
+            file,
+            line,
+            details.encode(errors="replace"),
+        )
+
+
+def begin_exit() -> None:
+    """The rank's program is over. A finding no longer ends the rank before its exit handlers."""
+    _quiet_findings_at_exit()
+    native().begin_exit()
+
+
+def is_echo_of_finding(error: BaseException | None) -> bool:
+    """After a finding, each NCCL call that waits raises it again. The report has it once."""
+    return isinstance(error, RuntimeError) and str(error).partition(": ")[0] in _core.KINDS
+
+
+@functools.cache
+def _quiet_findings_at_exit() -> None:
+    show, shut_down = sys.unraisablehook, torch.distributed.ProcessGroup.shutdown
+
+    def show_unless_finding(unraisable: Any) -> None:
+        if not is_echo_of_finding(unraisable.exc_value):
+            show(unraisable)
+
+    # A handler may call destroy_process_group() and then save something, which works on a cluster.
+    @functools.wraps(shut_down)
+    def shut_down_despite_finding(group: Any) -> None:
+        try:
+            shut_down(group)
+        except RuntimeError as error:
+            if not is_echo_of_finding(error):
+                raise
+
+    sys.unraisablehook = show_unless_finding
+    torch.distributed.ProcessGroup.shutdown = shut_down_despite_finding
+
+
+def _site_of(error: BaseException) -> tuple[bytes, int]:
+    places = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        places.append((error.filename, error.lineno))
+    graded = [(_grade(os.fsencode(file)), os.fsencode(file), line) for file, line in places]
+    grade, file, line = max(reversed(graded), key=lambda place: place[0], default=(0, b"", 0))
+    return (file, line) if grade else (b"", 0)
+
+
+def _hook_exceptions() -> None:
+    show = sys.excepthook
+
+    def excepthook(
+        kind: type[BaseException], error: BaseException, frames: TracebackType | None
+    ) -> None:
+        show(kind, error, frames)
+        interactive = hasattr(sys, "ps1") or sys.flags.inspect
+        if not interactive and not isinstance(error, KeyboardInterrupt):
+            report(error)
+
+    sys.excepthook = excepthook
+
+    # mp.spawn catches its children's exceptions.
+    spawn = sys.modules["torch.multiprocessing.spawn"]
+    wrap = spawn._wrap
+
+    @functools.wraps(wrap)
+    def wrap_and_report(*args: Any) -> None:
+        try:
+            wrap(*args)
+        except SystemExit as request:
+            if isinstance(request.__context__, Exception) and request.code:
+                report(request.__context__)
+            raise
+
+    spawn._wrap = wrap_and_report  # type: ignore[attr-defined]
+
+
+def _hook_orderly_exit() -> None:
+    """Python calls this function to wait for its threads, and runs the exit handlers next."""
+    join_threads = threading._shutdown  # type: ignore[attr-defined]
+
+    @functools.wraps(join_threads)
+    def join_and_begin_exit() -> None:
+        join_threads()
+        if native().has_joined():
+            begin_exit()
+
+    threading._shutdown = join_and_begin_exit  # type: ignore[attr-defined]
+
+
+def _hook_abrupt_exit() -> None:
+    """Forked multiprocessing children end with os._exit, which must not look like a crash."""
+    leave = os._exit
+
+    @functools.wraps(leave)
+    def report_and_leave(status: int) -> NoReturn:
+        native().report_exit(status)
+        _core.finish_hosting(status)
+        leave(status)
+
+    os._exit = report_and_leave

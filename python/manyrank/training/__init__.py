@@ -1,0 +1,1 @@
+"""Observers of modules, optimizers and data, in a rank that trains."""
