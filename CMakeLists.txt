@@ -22,6 +22,7 @@ endif()
 if(NOT DEFINED CMAKE_UNITY_BUILD)
   set(CMAKE_UNITY_BUILD ON)
   set(CMAKE_UNITY_BUILD_BATCH_SIZE 20)
+  set(CMAKE_UNITY_BUILD_RELOCATABLE ON) # so that checkouts share a compiler cache
 endif()
 
 find_program(CCACHE ccache)
