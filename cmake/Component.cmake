@@ -1,7 +1,8 @@
-# One folder of the project, with its headers under include/. It sees only the folders that it
-# links, and all of them together make libmanyrank.
+# One folder of the project, with its headers under include/ and its sources under src/. It sees
+# only the folders that it links, and all of them together make libmanyrank.
 function(manyrank_component name)
-  add_library(manyrank_${name} OBJECT ${ARGN})
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+  add_library(manyrank_${name} OBJECT ${sources})
   target_include_directories(manyrank_${name} PUBLIC include PRIVATE src)
   # Lets calls within the library be inlined.
   target_compile_options(manyrank_${name} PRIVATE -fno-semantic-interposition)

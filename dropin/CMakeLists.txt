@@ -1,4 +1,4 @@
-manyrank_component(dropin src/caller.cpp src/invalid_calls.cpp src/options.cpp src/session.cpp)
+manyrank_component(dropin)
 target_link_libraries(manyrank_dropin PUBLIC manyrank_fakecomm PRIVATE fmt::fmt-header-only)
 
 # A stand-in has a real library's file name, so it stays in a folder of its own, lib/manyrank.

@@ -100,9 +100,12 @@ install_project() {
 }
 
 update_build() {
+  local packages
+  packages=$(python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
   quietly cmake --build "$build"
-  quietly cmake --install "$build" --prefix \
-    "$(python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')"
+  # The copy of a renamed source would still be compiled into the torch module.
+  rm -rf "$packages"/manyrank/native/{src,include}
+  quietly cmake --install "$build" --prefix "$packages"
 }
 
 set_up() {

@@ -1,26 +1,8 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
-add_executable(manyrank_tests EXCLUDE_FROM_ALL
-  ${PROJECT_SOURCE_DIR}/corpus/nccl_bugs.cpp
-  card_test.cpp
-  collectives_test.cpp
-  cuda_test.cpp
-  engine_test.cpp
-  faults_test.cpp
-  findings_test.cpp
-  framework_test.cpp
-  host_failures_test.cpp
-  hosts.cpp
-  invalid_calls_test.cpp
-  kernels_test.cpp
-  memory_test.cpp
-  nccl_test.cpp
-  orders_test.cpp
-  races_test.cpp
-  random_programs_test.cpp
-  ring_test.cpp
-  text_test.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_executable(manyrank_tests EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/corpus/nccl_bugs.cpp ${sources})
 target_link_libraries(manyrank_tests PRIVATE manyrank::testing hwy::hwy GTest::gtest_main)
 target_compile_options(manyrank_tests PRIVATE -O1 -g1 -ffp-contract=off)
 target_compile_definitions(manyrank_tests PRIVATE CORPUS_SOURCE="${PROJECT_SOURCE_DIR}/corpus/nccl_bugs.cpp")

@@ -23,6 +23,7 @@ from manyrank.build import torch_paths
 MODULE = "manyrank_torch"
 OLDEST_TORCH = (2, 11)
 NATIVE = Path(_core.__file__).parent / "native"
+SOURCES = NATIVE / "src"
 
 # The folders of each translation unit. Units are few, because parsing LibTorch's headers takes most
 # of the time. Only the devices are on the path of every tensor op. The slowest unit comes first.
@@ -167,8 +168,8 @@ def _build(binary: Path, version: str) -> None:
     scratch.mkdir(exist_ok=True)
 
     def compile_unit(unit: str) -> None:
-        sources = sorted(s for name in unit.split("+") for s in NATIVE.glob(f"src/{name}/*.cpp"))
-        text = "".join(f'#include "{s.parent.name}/{s.name}"\n' for s in sources)
+        sources = sorted(s for name in unit.split("+") for s in NATIVE.glob(f"src/{name}/**/*.cpp"))
+        text = "".join(f'#include "{s.relative_to(SOURCES)}"\n' for s in sources)
         (scratch / f"{unit}.cpp").write_text(text)
         _run([*launcher, *compiler, *flags, UNITS[unit], "-c", f"{unit}.cpp"], scratch)
 
