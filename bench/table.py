@@ -14,9 +14,11 @@ EXAMPLE = HERE.parent / "examples/parallel3d.py"
 TORCHRUN = "torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 8".split()
 MPIRUN = "mpirun --allow-run-as-root --oversubscribe --bind-to none -np 8".split()
 SHARED_MEMORY = "--mca btl self,vader --mca pml ob1".split()
+# JAX allocates each result. Without these, page faults take most of a large all-reduce's time.
+MALLOC_KEEPS_MEMORY = "MALLOC_ARENA_MAX=1 MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=-1".split()
 RUN = "manyrank run -n".split()
 UNITS = {"s": 1, "ms": 1e3, "us": 1e6, "MiB": 1}
-PARTS = ("example", "python", "cpp", "layer", "mesh", "wide", "test", "growth")
+PARTS = ("example", "python", "jax", "cpp", "layer", "mesh", "wide", "test", "growth")
 
 
 class Row(NamedTuple):
@@ -63,6 +65,20 @@ class Table:
         ours, theirs = self._turns(script, partial(script, "--device", "cpu"))
         yield Row("  on 2 ranks, 1 KiB", ours[0], "Gloo", theirs[0], "ms")
         yield Row("  on 2 ranks, 32 MiB", ours[1], "Gloo", theirs[1], "ms")
+
+    def jax(self) -> Iterator[Row]:
+        """JAX's 8 host devices are threads that all run one compiled program."""
+        sizes, script = (1 << 10, 32 << 20), (sys.executable, HERE / "jax_all_reduce.py")
+        ours, theirs, batched, kept = self._turns(
+            partial(printed, *RUN, 8, HERE / "all_reduce.py", *sizes),
+            partial(printed, *script, *sizes),
+            partial(printed, *script, "--batched", sizes[0]),
+            partial(printed, "env", *MALLOC_KEEPS_MEMORY, *script, sizes[1]),
+        )
+        yield Row("Python all-reduce, 1 KiB", ours[0], "JAX", theirs[0], "ms")
+        yield Row("  JAX with 100 calls in one program", ours[0], "JAX", batched[0], "ms")
+        yield Row("Python all-reduce, 32 MiB", ours[1], "JAX", theirs[1], "ms")
+        yield Row("  JAX with a malloc that keeps memory", ours[1], "JAX", kept[0], "ms")
 
     def cpp(self) -> Iterator[Row]:
         kinds = "float32_sum bfloat16_sum bfloat16_avg float16_sum float16_avg".split()
