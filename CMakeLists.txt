@@ -1,9 +1,14 @@
 cmake_minimum_required(VERSION 3.25)
 project(manyrank VERSION 0.1.0 LANGUAGES CXX)
 
+set(has_gpu OFF)
+if(EXISTS /dev/nvidiactl OR EXISTS /dev/dxg) # the second is WSL's
+  set(has_gpu ON)
+endif()
+
 option(MANYRANK_TESTING "Build manyrank::testing" ON)
 option(MANYRANK_FIBERS "Give it fiber ranks, which need Boost.Fiber" ON)
-option(MANYRANK_CUDA "Build the CUDA back end, if nvcc is found" ON)
+option(MANYRANK_CUDA "Build the CUDA back end, if nvcc is found" ${has_gpu})
 option(MANYRANK_TORCH "Build manyrank::parallel and manyrank::torch, which need LibTorch" OFF)
 option(MANYRANK_TESTS "Build manyrank's own C++ tests" OFF)
 option(MANYRANK_PYTHON "Build the Python package's native parts" OFF)
@@ -33,7 +38,7 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 
 include(cmake/Dependencies.cmake)
 include(cmake/Component.cmake)
-if(MANYRANK_CUDA)
+if(MANYRANK_CUDA OR MANYRANK_TESTS)
   include(cmake/Cuda.cmake)
 endif()
 

@@ -33,4 +33,8 @@ add_custom_command(OUTPUT ${MANYRANK_CUDA_LIBRARY} VERBATIM
   COMMAND ${nvcc} -I${PROJECT_SOURCE_DIR}/kernels/include -I${PROJECT_SOURCE_DIR}/sim/include
           -shared -cudart static -Xlinker --no-undefined,--exclude-libs=ALL ${sources} -o ${MANYRANK_CUDA_LIBRARY}
   DEPENDS ${sources} ${headers} sim/include/manyrank/sim/card.h)
-add_custom_target(manyrank_cuda ALL DEPENDS ${MANYRANK_CUDA_LIBRARY})
+if(MANYRANK_CUDA)
+  add_custom_target(manyrank_cuda ALL DEPENDS ${MANYRANK_CUDA_LIBRARY})
+else() # the test that needs it asks for it
+  add_custom_target(manyrank_cuda DEPENDS ${MANYRANK_CUDA_LIBRARY})
+endif()

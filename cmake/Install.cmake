@@ -5,7 +5,9 @@ set_target_properties(manyrank PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 install(TARGETS manyrank EXPORT manyrank LIBRARY DESTINATION lib)
 install(TARGETS manyrank_nccl manyrank_cudart manyrank_one_card EXPORT manyrank
         LIBRARY DESTINATION lib/manyrank)
-install(PROGRAMS ${MANYRANK_CUDA_LIBRARY} DESTINATION lib)
+if(MANYRANK_CUDA)
+  install(PROGRAMS ${MANYRANK_CUDA_LIBRARY} DESTINATION lib)
+endif()
 install(DIRECTORY kernels/include/ sim/include/ fakecomm/include/ dropin/include/ parity/include/
         DESTINATION include)
 install(DIRECTORY dropin/headers DESTINATION include/manyrank)

@@ -7,7 +7,9 @@ set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/native")
 
 install(TARGETS _core DESTINATION manyrank)
 install(TARGETS manyrank DESTINATION manyrank/native)
-install(PROGRAMS ${MANYRANK_CUDA_LIBRARY} DESTINATION manyrank/native)
+if(MANYRANK_CUDA)
+  install(PROGRAMS ${MANYRANK_CUDA_LIBRARY} DESTINATION manyrank/native)
+endif()
 install(TARGETS manyrank_nccl manyrank_cudart manyrank_one_card
         LIBRARY DESTINATION manyrank/native/lib NAMELINK_SKIP)
 # `manyrank exec` puts this folder first on the search path, so it holds nothing else.

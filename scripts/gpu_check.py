@@ -155,7 +155,7 @@ class Check:
         for name, folder in {"PYTHONPATH": site, "CMAKE_PREFIX_PATH": KIT}.items():
             environment[name] = os.pathsep.join(filter(None, [str(folder), os.getenv(name)]))
         settings = [f"build-dir={self._build}", "cmake.define.MANYRANK_TESTING=ON"]
-        settings += ["cmake.define.MANYRANK_FIBERS=OFF"]
+        settings += ["cmake.define.MANYRANK_FIBERS=OFF", "cmake.define.MANYRANK_CUDA=ON"]
         pip = "-m pip install --verbose --upgrade --no-index --no-deps --no-build-isolation".split()
         pip += [f"--config-settings={setting}" for setting in settings]
         self._call(sys.executable, *pip, "--target", site, ROOT)

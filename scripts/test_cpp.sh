@@ -38,7 +38,8 @@ if [[ $1 == sanitizers ]]; then
 else
   echo "== find_package" >&2
   rm -rf "$build/package/prefix"
-  configure_and_build "$root" "$build/package/build" install -DCMAKE_INSTALL_PREFIX="$build/package/prefix"
+  configure_and_build "$root" "$build/package/build" install -DMANYRANK_CUDA=ON \
+    -DCMAKE_INSTALL_PREFIX="$build/package/prefix"
   use_package "$build/package/found" -DCMAKE_PREFIX_PATH="$build/package/prefix"
   echo "== add_subdirectory" >&2
   use_package "$build/package/added" -DMANYRANK_SOURCE="$root" -DMANYRANK_CUDA=OFF -DCMAKE_BUILD_TYPE=Release
