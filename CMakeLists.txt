@@ -26,7 +26,7 @@ endif()
 # Headers take most of the compiler's time, and a unity build reads them once for several files.
 if(NOT DEFINED CMAKE_UNITY_BUILD)
   set(CMAKE_UNITY_BUILD ON)
-  set(CMAKE_UNITY_BUILD_BATCH_SIZE 20)
+  set(CMAKE_UNITY_BUILD_BATCH_SIZE 32)
   set(CMAKE_UNITY_BUILD_RELOCATABLE ON) # so that checkouts share a compiler cache
 endif()
 

@@ -1,3 +1,8 @@
+# Lowers a release build's -O3 for code whose speed matters less than the time to compile it.
+function(manyrank_optimize target level)
+  target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:${level}>)
+endfunction()
+
 # One folder of the project, with its headers under include/ and its sources under src/. It sees
 # only the folders that it links, and all of them together make libmanyrank.
 function(manyrank_component name)

@@ -8,6 +8,7 @@ manyrank_torch_library(parallel
   src/schedule.cpp
   src/tensor_parallel.cpp
   src/zero.cpp)
+manyrank_optimize(manyrank_parallel -O1) # its time is spent in LibTorch
 
 # LibTorch ships ProcessGroupGloo.hpp without the headers of Gloo that it includes.
 foreach(header algorithm common/error context rendezvous/store transport/device)

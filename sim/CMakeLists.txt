@@ -3,6 +3,12 @@ target_link_libraries(manyrank_sim
   PUBLIC Threads::Threads ${CMAKE_DL_LIBS}
   PRIVATE fmt::fmt-header-only nlohmann_json::nlohmann_json)
 
+# Each unit compiles fmt and much of the standard library again, so there are only two.
+get_target_property(sources manyrank_sim SOURCES)
+list(LENGTH sources count)
+math(EXPR half "(${count} + 1) / 2")
+set_target_properties(manyrank_sim PROPERTIES UNITY_BUILD_BATCH_SIZE ${half})
+
 # The page's three files become one string in the library.
 foreach(part html css js)
   file(READ page/page.${part} page_${part})
