@@ -89,23 +89,30 @@ make_environment() {
   fi
 }
 
+site_packages() { python -c 'import sysconfig; print(sysconfig.get_path("platlib"))'; }
+
 install_project() {
   echo "dev: building manyrank"
   quietly python -m pip install --no-build-isolation --no-deps --editable "$root" \
     --config-settings "build-dir=$build" --config-settings cmake.define.MANYRANK_TESTS=ON \
     --config-settings cmake.define.MANYRANK_TORCH=ON
   # pytest takes the editable install's finder for a part of the plugin, and would warn of it.
-  find "$(python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')" -maxdepth 1 \
+  find "$(site_packages)" -maxdepth 1 \
     -name '_*manyrank*.py' -exec sed -i '$a __doc__ = "PYTEST_DONT_REWRITE"' {} +
 }
 
 update_build() {
-  local packages
-  packages=$(python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
   quietly cmake --build "$build"
-  # The copy of a renamed source would still be compiled into the torch module.
-  rm -rf "$packages"/manyrank/native/{src,include}
-  quietly cmake --install "$build" --prefix "$packages"
+  # What was installed from older sources: a renamed file would still be compiled into the module.
+  rm -rf "$(site_packages)"/manyrank/native/{src,include,prebuilt}
+  quietly cmake --install "$build" --prefix "$(site_packages)"
+}
+
+# Builds CMake targets, and with them the torch module, from the objects of manyrank::torch.
+# Without this call, the module is compiled on first use, as it is for a user.
+build_with_torch_module() {
+  quietly flock "$build/lock" cmake --build "$build" --target manyrank_torch_module "$@"
+  quietly cmake --install "$build" --component torch_module --prefix "$(site_packages)"
 }
 
 set_up() {

@@ -7,7 +7,27 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 export PIP_ROOT_USER_ACTION=ignore PIP_DISABLE_PIP_VERSION_CHECK=1
 
-python -m pip wheel --quiet --no-deps --wheel-dir "$scratch" "$root"
+# build_wheel FOLDER OPTION...: beside the main build, where the compiler cache has most results.
+build_wheel() {
+  local folder=${MANYRANK_BUILD:-$root/build}-wheel
+  rm -rf "$folder"
+  python -m pip wheel --quiet --no-deps --config-settings "build-dir=$folder" --wheel-dir "$@" "$root"
+  rm -rf "$folder"
+}
+
+echo "== A wheel that is built beside torch needs no compiler" >&2
+build_wheel "$scratch/beside" --no-build-isolation
+python -m venv "$scratch/ready"
+"$scratch/ready/bin/pip" install --quiet --no-deps "$scratch"/beside/manyrank-*.whl
+# This lends it torch. A folder that is named so comes last, and its own .pth files are not read.
+site_packages='import sysconfig; print(sysconfig.get_path("platlib"))'
+python -c "$site_packages" >"$("$scratch/ready/bin/python" -c "$site_packages")/lent.pth"
+CXX=false MANYRANK_CACHE=$scratch/unused "$scratch/ready/bin/manyrank" run -n 2 "$root/examples/ddp.py"
+[[ ! -e $scratch/unused ]]
+
+echo "== A wheel that is built in isolation compiles for the torch that it meets" >&2
+build_wheel "$scratch"
+[[ $(python -m zipfile --list "$scratch"/manyrank-*.whl) != *prebuilt* ]]
 python -m venv "$scratch/venv"
 "$scratch/venv/bin/pip" install --quiet "$scratch"/manyrank-*.whl "${1:-torch}" \
   numpy pytest pytest-xdist expecttest hypothesis 'cuda-toolkit[crt,cccl]' # the rest of the real headers

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from manyrank.build import extension
+from manyrank.build import extension, torch_paths
 
 BUILD = "from manyrank import extension; print(extension.ensure_built())"
+COMPILE = {"MANYRANK_PREBUILT": "0"}
 COMPILER = """#!/bin/sh
 echo "$@" >> "$MANYRANK_CACHE.log"
 sleep 0.3
@@ -23,7 +24,7 @@ def variables(shell):
     compiler.write_text(COMPILER)
     compiler.chmod(0o755)
     cache = shell.folder / "cache"
-    return {"CXX": str(compiler), "MANYRANK_CACHE": str(cache), "CCACHE_DISABLE": "1"}
+    return COMPILE | {"CXX": str(compiler), "MANYRANK_CACHE": str(cache), "CCACHE_DISABLE": "1"}
 
 
 def test_concurrent_starts_build_once(shell, variables):
@@ -54,6 +55,19 @@ def test_each_compiler_has_its_own_build_and_none_is_needed_to_use_one(shell, va
     first = build(variables["CXX"])
     assert build("no-such-compiler") == first
     assert build(variables["CXX"] + " -march=native") not in (first, "")
+
+
+def test_a_prebuilt_module_is_used_only_for_its_own_torch(monkeypatch, tmp_path):
+    monkeypatch.setattr(extension, "PREBUILT", tmp_path)
+    monkeypatch.delenv("MANYRANK_PREBUILT", raising=False)
+    prebuilt = tmp_path / "torch-2.11.0-0123456789abcdef/manyrank_torch.so"
+    prebuilt.parent.mkdir()
+    prebuilt.touch()
+    assert not extension.cached_binary().is_relative_to(tmp_path)
+    monkeypatch.setattr(torch_paths, "build_id", lambda: prebuilt.parent.name)
+    assert extension.ensure_built() == prebuilt
+    monkeypatch.setenv("MANYRANK_PREBUILT", "0")
+    assert not extension.cached_binary().is_relative_to(tmp_path)
 
 
 def test_another_users_build_is_not_loaded(monkeypatch, tmp_path):
@@ -87,7 +101,8 @@ def test_the_doctor_says_what_is_missing_and_what_to_do(shell):
     assert well.status == 0
     assert re.search(r"^torch +ok +2\.\d+", well.out, re.MULTILINE)
     assert re.search(r"^GPU +absent .*\n +Only --on gpu", well.out, re.MULTILINE)
-    ill = shell.call("manyrank", "doctor", CXX="no-such-compiler", MANYRANK_CACHE="/dev/null/cache")
+    lacks = COMPILE | {"CXX": "no-such-compiler", "MANYRANK_CACHE": "/dev/null/cache"}
+    ill = shell.call("manyrank", "doctor", **lacks)
     assert ill.status == 1
     assert re.search(r"^compiler +MISSING +CXX is 'no-such-compiler'", ill.out, re.MULTILINE)
     assert "Set MANYRANK_CACHE" in ill.out

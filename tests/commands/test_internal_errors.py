@@ -54,5 +54,6 @@ def test_a_recording_that_cannot_be_written(shell):
 
 def test_a_build_that_fails_under_a_launcher(shell):
     words = ["manyrank", "exec", "--devices", 2, "sh", "-c", "python -c 'import torch' | cat"]
-    outcome = shell.call(*words, CXX="false", MANYRANK_CACHE=str(shell.folder / "cache"))
+    cache = str(shell.folder / "cache")
+    outcome = shell.call(*words, CXX="false", MANYRANK_CACHE=cache, MANYRANK_PREBUILT="0")
     assert "compiling for this torch failed" in outcome.finding("internal-error", [])["message"]

@@ -1,11 +1,13 @@
-"""Compiles the part of manyrank that links LibTorch, once for each torch, and loads it."""
+"""Compiles the part of manyrank that links LibTorch, once for each torch, and loads it.
+
+A wheel that was built beside a torch has that part ready for it; see pytorch/CMakeLists.txt.
+"""
 
 import errno
 import fcntl
 import hashlib
 import importlib.util
 import os
-import re
 import shlex
 import shutil
 import subprocess
@@ -21,9 +23,9 @@ from manyrank import _core
 from manyrank.build import torch_paths
 
 MODULE = "manyrank_torch"
-OLDEST_TORCH = (2, 11)
 NATIVE = Path(_core.__file__).parent / "native"
 SOURCES = NATIVE / "src"
+PREBUILT = NATIVE / "prebuilt"
 
 # The folders of each translation unit. Units are few, because parsing LibTorch's headers takes most
 # of the time. Only the devices are on the path of every tensor op. The slowest unit comes first.
@@ -47,7 +49,11 @@ def load() -> ModuleType:
 
 def cached_binary() -> Path:
     """Where it is, or will be. On a machine with no compiler, any compiler's build will do."""
-    stem, name = f"torch-{torch_version()}-{_fingerprint()}", f"{MODULE}.so"
+    version, name = torch_version(), f"{MODULE}.so"
+    prebuilt = PREBUILT / torch_paths.build_id() / name
+    if prebuilt.exists() and os.environ.get("MANYRANK_PREBUILT") != "0":
+        return prebuilt
+    stem = f"torch-{version}-{_fingerprint()}"
     try:
         return _cache_root() / f"{stem}-{_compiler_fingerprint()}" / name
     except BuildError:
@@ -56,6 +62,8 @@ def cached_binary() -> Path:
 
 def is_whole(binary: Path) -> bool:
     """Whether it is there, as it was built. Raises BuildError if another user has put it there."""
+    if binary.is_relative_to(PREBUILT):
+        return True  # installed with the package, and trusted as the rest of it is
     try:
         for path in (binary.parent, binary):
             if path.stat().st_uid not in (0, os.geteuid()):
@@ -113,23 +121,15 @@ def _cache_root() -> Path:
 
 def torch_version() -> str:
     try:
-        text = (torch_paths.torch_root() / "version.py").read_text()
-    except ModuleNotFoundError as error:
+        return torch_paths.version()
+    except (ModuleNotFoundError, torch_paths.UnfitTorchError) as error:
         raise BuildError(str(error)) from error
-    found = re.search(r"__version__\s*=\s*['\"]((\d+)\.(\d+)[^'\"]*)", text)
-    if not found or (int(found[2]), int(found[3])) < OLDEST_TORCH:
-        raise BuildError(f"manyrank needs torch 2.11 or newer, not {found[1] if found else text}")
-    return found[1]
 
 
 def _fingerprint() -> str:
     """Covers the binary's sources and flags, but no path: environments that match share it."""
-    recipe = sysconfig.get_config_var("SOABI"), UNITS, COMPILE_FLAGS, LINK_FLAGS
+    recipe = torch_paths.build_id(), UNITS, COMPILE_FLAGS, LINK_FLAGS
     digest = hashlib.sha256(repr(recipe).encode())
-    digest.update((torch_paths.torch_root() / "version.py").read_bytes())
-    digest.update(
-        str((torch_paths.torch_root() / "lib/libtorch_python.so").stat().st_size).encode()
-    )
     for path in sorted((*NATIVE.rglob("*.h"), *NATIVE.rglob("*.cpp"))):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]

@@ -1,12 +1,21 @@
-"""Where the installed torch keeps its headers and libraries.
+"""Which torch is installed, and where it keeps its headers and libraries. This imports no torch.
 
-Run as a script, this prints the include folders as a CMake list. It does not import torch.
+CMake runs this file as a script, before the package exists, so it imports nothing of manyrank.
 """
 
+import contextlib
+import hashlib
 import importlib.util
+import re
 import sys
 import sysconfig
 from pathlib import Path
+
+OLDEST_TORCH = (2, 11)
+
+
+class UnfitTorchError(Exception):
+    """The installed torch is too old."""
 
 
 def torch_root() -> Path:
@@ -14,6 +23,28 @@ def torch_root() -> Path:
     if spec is None or spec.origin is None:
         raise ModuleNotFoundError("PyTorch is not installed: pip install torch", name="torch")
     return Path(spec.origin).parent
+
+
+def version() -> str:
+    text = (torch_root() / "version.py").read_text()
+    found = re.search(r"__version__\s*=\s*['\"]((\d+)\.(\d+)[^'\"]*)", text)
+    if not found or (int(found[2]), int(found[3])) < OLDEST_TORCH:
+        raise UnfitTorchError(
+            f"manyrank needs torch 2.11 or newer, not {found[1] if found else text}"
+        )
+    return found[1]
+
+
+def python_library() -> Path:
+    return torch_root() / "lib/libtorch_python.so"
+
+
+def build_id() -> str:
+    """Equal wherever one compiled module fits. It covers torch and Python, but no path."""
+    name = f"torch-{version()}"
+    digest = hashlib.sha256((torch_root() / "version.py").read_bytes())
+    digest.update(f"{sysconfig.get_config_var('SOABI')} {python_library().stat().st_size}".encode())
+    return f"{name}-{digest.hexdigest()[:16]}"
 
 
 def include_folders() -> list[Path]:
@@ -32,4 +63,5 @@ def library_folders() -> list[Path]:
 
 
 if __name__ == "__main__":
-    print(";".join(map(str, include_folders())))
+    with contextlib.suppress(ModuleNotFoundError, UnfitTorchError):
+        print(build_id(), python_library(), *include_folders(), sep=";")
