@@ -17,6 +17,8 @@ parser.add_argument("--tp", type=int, default=2, help="tensor-parallel shards")
 args = parser.parse_args()
 
 _, world_size = join_job()
+if world_size % (args.pp * args.tp):
+    parser.error(f"{world_size} ranks do not divide into {args.pp} stages of {args.tp} shards")
 pp, dp, tp = args.pp, world_size // (args.pp * args.tp), args.tp
 mesh = init_device_mesh("cuda", (pp, dp, tp), mesh_dim_names=("pp", "dp", "tp"))
 pp_rank, dp_rank, tp_rank = mesh.get_coordinate()
