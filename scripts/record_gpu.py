@@ -1,4 +1,4 @@
-"""Records a real GPU, from a bare checkout: python3 scripts/record_gpu.py OUT. See docs/gpu.md."""
+"""Records a real GPU, from a bare checkout, as docs/recordings.md describes."""
 
 import sys
 from pathlib import Path

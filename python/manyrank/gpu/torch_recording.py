@@ -1,4 +1,4 @@
-"""What PyTorch did on a GPU, and how the virtual device differs. docs/gpu.md has the format."""
+"""What PyTorch did on a GPU, and how the virtual device differs. See docs/recordings.md."""
 
 import dataclasses
 import math

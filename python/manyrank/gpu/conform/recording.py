@@ -1,4 +1,4 @@
-"""The file that `manyrank conform` writes. docs/gpu.md describes its format."""
+"""The file that `manyrank conform` writes. docs/recordings.md describes its format."""
 
 import dataclasses
 from dataclasses import dataclass, field
