@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from manyrank.build import extension
+
 ROOT = Path(__file__).parents[2]
 SCRIPTS = ROOT / "examples/tutorial"
 PAGE = (ROOT / "docs/tutorial.md").read_text()
@@ -66,6 +68,7 @@ def case(command):
 
 @pytest.mark.parametrize("command", [case(command) for command in commands()])
 def test_a_command_prints_what_the_page_shows(shell, command):
+    extension.ensure_built()  # or the first command would print that it compiles
     shutil.copytree(SCRIPTS, shell.folder, dirs_exist_ok=True)
     outcome = shell.call("sh", "-c", f"{command.line} 2>&1")
     assert outcome.status == command.status, outcome.out
