@@ -15,18 +15,18 @@ def on_torch_import() -> None:
 
 
 def _activate() -> None:
-    from manyrank import torch_compat
     from manyrank.build import extension
     from manyrank.launch import internal_error, settings
+    from manyrank.torch_compat import state
 
-    if torch_compat.is_installed():
+    if state.is_installed():
         return
     try:
         _install_devices()
     except Exception as error:
         is_usage = isinstance(error, settings.UsageError)
         # A host that forks its ranks is not serving yet, and reports the error itself.
-        if not is_usage and not torch_compat.ranks_connect:
+        if not is_usage and not state.ranks_connect:
             internal_error.tell_job(error)
         if not is_usage and not isinstance(error, extension.BuildError):
             raise
@@ -36,9 +36,10 @@ def _activate() -> None:
 
 
 def _install_devices() -> None:
-    from manyrank import _core, torch_compat
+    from manyrank import _core
     from manyrank.build import extension
     from manyrank.launch import settings
+    from manyrank.torch_compat import installation, state
 
     asked = None
     if not os.environ.get(JOB_VARIABLE):
@@ -51,5 +52,5 @@ def _install_devices() -> None:
         report = os.fsencode(asked.report or "")
         address = _core.host_until_exit(asked.topology, asked.timeout, asked.controls, report)
         settings.publish_job(address, asked)
-        torch_compat.hosts_job = True
-    torch_compat.install(native, settings.published_job())
+        state.hosts_job = True
+    installation.install(native, settings.published_job())

@@ -1,4 +1,4 @@
-"""Keeps the names of hosts mere labels: in a rank, each means this machine."""
+"""Makes the host name of every simulated node resolve to this machine, within a rank."""
 
 import functools
 import os
@@ -7,12 +7,14 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
+# The name of this rank's node, and the names of all nodes with commas between them.
 HOST_VARIABLE = "MANYRANK_HOST"
 HOSTS_VARIABLE = "MANYRANK_HOSTS"
 LOOPBACK = "127.0.0.1"
 
 
 def resolved(name: Any) -> Any:
+    """The loopback address for a node's full or short name. Anything else comes back as it is."""
     labels = os.environ.get(HOSTS_VARIABLE, "").lower().split(",")
     short = [label.partition(".")[0] for label in labels if not label[:1].isdecimal()]
     return LOOPBACK if isinstance(name, str) and name and name.lower() in labels + short else name

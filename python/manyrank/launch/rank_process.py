@@ -20,7 +20,7 @@ from manyrank.cluster import labels
 from manyrank.gpu import real_nccl
 from manyrank.launch import internal_error, rank_exit
 from manyrank.launch.settings import NODE_VARIABLE, published_job
-from manyrank.torch_compat import debugger, failures
+from manyrank.torch_compat import cuda_variables, debugger, failures, installation
 
 if TYPE_CHECKING:
     from manyrank.launch.ranks import RanksJob
@@ -85,7 +85,7 @@ def _live_alone(job: "RanksJob", seat: Seat) -> int:
     if job.settings.recipe:
         real_nccl.enter(job.settings.recipe, seat.rank)
     if torch_compat.is_installed():
-        torch_compat.connect(published_job())
+        installation.connect(published_job())
         torch_compat.native().take_seat(seat.rank, seat.node, seat.devices)
         failures.claim_rank()
         failures.offer_stack()
@@ -129,7 +129,7 @@ def _sit_down(job: "RanksJob", seat: Seat, descriptors: dict[int, int]) -> None:
 
         mpi.install()
     if job.settings.controls.on_gpu:
-        torch.cuda._cached_device_count = seat.devices
+        cuda_variables.DEVICE_COUNT.set(seat.devices)
     # Unbuffered, as under torchrun, so that a rank that is ended has lost no output.
     for name, fd in (("stdout", 1), ("stderr", 2)):
         old = getattr(sys, name)

@@ -13,14 +13,10 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensorMode
-from torch.distributed import distributed_c10d as c10d
-from torch.distributed.tensor import DTensor
-from torch.distributed.tensor import _random as dtensor_random
-from torch.nn.modules import module as nn_module
-from torch.nn.parallel import DistributedDataParallel
 
-from manyrank.torch_compat import distributed, failures
+from manyrank.torch_compat import cuda_variables, failures
+from manyrank.torch_compat.registry import Patches
+from manyrank.torch_compat.world import World
 
 MAIN = {"__main__", "__mp_main__"}
 GROUP_GLOBALS = (
@@ -28,9 +24,30 @@ GROUP_GLOBALS = (
     " _backend _default_pg_init_method"
 )
 
+PATCHES = Patches("each rank that is a thread needs its own value")
+TORCH_GLOBALS = [
+    cuda_variables.DEFAULT_GENERATORS,
+    cuda_variables.DEVICE_COUNT,
+    *(
+        PATCHES.variable(f"torch.distributed.distributed_c10d.{name}")
+        for name in GROUP_GLOBALS.split()
+    ),
+    # Its entries name the device of whichever rank has asked for "cuda".
+    PATCHES.variable("torch._subclasses.FakeTensorMode.cache"),
+    PATCHES.variable("torch.distributed.tensor._random._rng_tracker"),
+    PATCHES.variable("torch.distributed.tensor.DTensor._op_dispatcher._custom_op_handlers"),
+    PATCHES.variable("torch.nn.parallel.DistributedDataParallel._active_ddp_module"),
+]
+# Every attribute of this object is swapped.
+C10D_WORLD = PATCHES.variable("torch.distributed.distributed_c10d._world")
+# Every variable beside this one whose name begins with _global_ is swapped.
+MODULE_HOOKS = PATCHES.variable("torch.nn.modules.module._global_forward_hooks")
+
 
 @dataclass(frozen=True)
 class Slot:
+    """One piece of global state: how to read it, and how to write it."""
+
     get: Callable[[], Any]
     put: Callable[[Any], object]
     fresh: Callable[[Any], Any] = lambda value: value  # a new rank's, from the process's own
@@ -38,7 +55,6 @@ class Slot:
 
 def all_slots() -> list[Slot]:
     flags = torch._C
-    hooks = [name for name in vars(nn_module) if name.startswith("_global_")]
     slots = [
         Slot(torch.default_generator.get_state, torch.default_generator.set_state),
         Slot(random.getstate, random.setstate),
@@ -63,20 +79,23 @@ def all_slots() -> list[Slot]:
         *_attributes(warnings, "filters showwarning _showwarnmsg_impl"),
         # A rank may be held while it imports a module that the others import too.
         *_attributes(importlib._bootstrap, "_module_locks"),
-        *_attributes(torch.cuda, "default_generators _cached_device_count"),
-        *_attributes(c10d, GROUP_GLOBALS),
-        *_attributes(c10d._world, " ".join(vars(c10d._world))),
-        *_attributes(distributed.World, "name parts"),
-        # Its entries name the device of whichever rank has asked for "cuda".
-        *_attributes(FakeTensorMode, "cache"),
-        *_attributes(dtensor_random, "_rng_tracker"),
-        *_attributes(DTensor._op_dispatcher, "_custom_op_handlers"),
-        *_attributes(DistributedDataParallel, "_active_ddp_module"),
-        *_attributes(nn_module, " ".join(hooks)),
+        *_attributes(World, "name stand_in_state"),
+        *_torch_attributes(),
     ]
     if numpy_random := sys.modules.get("numpy.random"):
         slots.append(Slot(numpy_random.get_state, numpy_random.set_state))
     return slots
+
+
+def _torch_attributes() -> list[Slot]:
+    PATCHES.apply()
+    places = [variable.locate() for variable in TORCH_GLOBALS if variable.has_target()]
+    if C10D_WORLD.has_target():
+        places += [(C10D_WORLD.get(), name) for name in vars(C10D_WORLD.get())]
+    if MODULE_HOOKS.has_target():
+        module, _ = MODULE_HOOKS.locate()
+        places += [(module, name) for name in vars(module) if name.startswith("_global_")]
+    return [slot for owner, name in places for slot in _attributes(owner, name)]
 
 
 class UserModules:

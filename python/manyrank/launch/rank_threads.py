@@ -13,29 +13,31 @@ from types import FrameType
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
-from torch.distributed.device_mesh import DeviceMesh
 
 from manyrank.launch import internal_error, rank_state, thread_exit
-from manyrank.torch_compat import native
-from manyrank.torch_compat.unsupported import refusal
+from manyrank.torch_compat.refusals import refusal
+from manyrank.torch_compat.registry import Patches
+from manyrank.torch_compat.state import native
 
 THREADS = "when ranks are threads"
 USE_PROCESSES = "run the ranks as processes"
 COMPILE_NOTICE = "torch.compile did not compile: threads would share one rank's code"
 
+WAITS = Patches("a rank that is a thread must let the others run while it waits")
+SHARED = Patches("ranks that are threads would share it")
 
-class _Own(threading.local):
+
+class _ThisThread(threading.local):
     rank: int | None = None
     has_device = False
 
 
-_own = _Own()
+_this_thread = _ThisThread()
 
 
-class Baton:
-    """Whoever holds it runs. Globals are swapped only when it changes hands."""
+class RunLock:
+    """Only the rank that holds this lock runs. When another rank gets it, globals are swapped."""
 
     def __init__(self, ranks: int) -> None:
         self._lock = threading.Lock()
@@ -47,62 +49,62 @@ class Baton:
         ]
         self._last: int | None = None
 
-    def take(self) -> None:
+    def acquire(self) -> None:
         self._lock.acquire()
-        if _own.rank is None or _own.rank == self._last:
+        if _this_thread.rank is None or _this_thread.rank == self._last:
             return
         if self._last is not None:
             self._states[self._last] = [slot.get() for slot in self._slots]
-        for slot, value in zip(self._slots, self._states[_own.rank], strict=True):
+        for slot, value in zip(self._slots, self._states[_this_thread.rank], strict=True):
             slot.put(value)
-        self._last = _own.rank
+        self._last = _this_thread.rank
 
-    def give(self) -> None:
+    def release(self) -> None:
         self._lock.release()
 
-    def given_during(self, wait: Callable[..., Any]) -> Callable[..., Any]:
+    def released_during(self, wait: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(wait)
-        def wait_aside(*args: Any, **kwargs: Any) -> Any:
-            if _own.rank is None:
+        def wait_unlocked(*args: Any, **kwargs: Any) -> Any:
+            if _this_thread.rank is None:
                 return wait(*args, **kwargs)
-            self.give()
+            self.release()
             try:
                 return wait(*args, **kwargs)
             finally:
-                self.take()
+                self.acquire()
 
-        return wait_aside
+        return wait_unlocked
 
 
-def run(nodes: list[tuple[int, int]], life: Callable[[int], int]) -> None:
-    """`nodes` has each rank's node and its devices. `life` runs a rank, and returns its status."""
-    baton = Baton(len(nodes))
-    _keep_apart(baton)
+def run(nodes: list[tuple[int, int]], run_rank: Callable[[int], int]) -> None:
+    """`nodes` has each rank's node and its number of devices. `run_rank` returns a status."""
+    lock = RunLock(len(nodes))
+    _keep_apart(lock)
     thread_exit.install()
     stack_files: dict[int, int] = {}
     main = threading.get_native_id()
     ended = threading.Semaphore(0)
 
     def leave(status: int) -> None:
-        baton.give()
+        lock.release()
         native().report_exit(status)
         ended.release()
 
-    def live(rank: int) -> None:
+    def thread_main(rank: int) -> None:
         # The process does not wait for this thread, but does for those that the rank starts.
         threading.current_thread()._daemonic = False  # type: ignore[attr-defined]
-        _own.rank = rank
+        _this_thread.rank = rank
         native().become_thread_rank(rank, *nodes[rank])
         stack_files[threading.get_ident()] = native().offer_stack(main)
         thread_exit.enter(leave)
-        baton.take()
+        lock.acquire()
         status = 1
         try:
             # Each rank has its own generators, which only this call makes known to torch.cuda.
             torch.cuda.init()
             torch._C._cuda_init()
-            status = life(rank)
-            baton.given_during(thread_exit.await_background_work)()
+            status = run_rank(rank)
+            lock.released_during(thread_exit.await_background_work)()
             thread_exit.shut_down()
         except Exception as error:
             internal_error.tell_job(error)
@@ -120,69 +122,76 @@ def run(nodes: list[tuple[int, int]], life: Callable[[int], int]) -> None:
 
     signal.signal(native().STACK_SIGNAL, write_stacks)
     for rank in range(len(nodes)):
-        threading.Thread(target=live, args=(rank,), name=f"rank {rank}", daemon=True).start()
+        threading.Thread(target=thread_main, args=(rank,), name=f"rank {rank}", daemon=True).start()
     for _ in nodes:
         ended.acquire()
 
 
-def _keep_apart(baton: Baton) -> None:
-    native().take_turns_with(baton.give, baton.take)
-    time.sleep = baton.given_during(time.sleep)
-    for name in ("get", "wait", "multi_get"):
-        setattr(dist.Store, name, baton.given_during(getattr(dist.Store, name)))
-    dist.TCPStore.__init__ = baton.given_during(dist.TCPStore.__init__)
-    torch._C._distributed_c10d._set_thread_isolation_mode(True)
-    _give_meshes_their_thread()
-    _refuse_what_is_shared()
+def _keep_apart(lock: RunLock) -> None:
+    native().take_turns_with(lock.release, lock.acquire)
+    time.sleep = lock.released_during(time.sleep)
+    WAITS.apply(lock)
+    SHARED.apply()
 
 
-def _give_meshes_their_thread() -> None:
+for _method in ("Store.get", "Store.wait", "Store.multi_get", "TCPStore.__init__"):
+    WAITS.derive(f"torch.distributed.{_method}", RunLock.released_during)
+
+SHARED.call("torch._C._distributed_c10d._set_thread_isolation_mode", True)
+SHARED.call("torch.compiler.set_stance", "force_eager")
+SHARED.replace(
+    "torch.autograd.profiler.profile.__init__", refusal(f"the profiler {THREADS}", USE_PROCESSES)
+)
+
+
+@SHARED.wrap("torch._C._cuda_setDevice")
+def _set_device(select: Callable[[int], None], index: int) -> None:
+    """A DeviceMesh must know whether its own rank has selected a device."""
+    _this_thread.has_device = True
+    select(index)
+
+
+@SHARED.wrap("torch.distributed.device_mesh.DeviceMesh.__init__")
+def _create_mesh(create: Callable[..., None], mesh: Any, /, *args: Any, **options: Any) -> None:
     """DTensor's caches are keyed by mesh, and a mesh is equal to another rank's."""
-    create, select = DeviceMesh.__init__, torch._C._cuda_setDevice
-
-    def select_device(index: int) -> None:
-        _own.has_device = True
-        select(index)
-
-    @functools.wraps(create)
-    def create_own(mesh: Any, *args: Any, **options: Any) -> None:
-        # A mesh does this while CUDA is not initialized, which here it always is.
-        if not _own.has_device:
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        create(mesh, *args, **options)
-        mesh._thread_id, mesh._hash = threading.get_ident(), None
-
-    DeviceMesh.__init__, torch._C._cuda_setDevice = create_own, select_device
+    # A mesh selects the device only while CUDA is not initialized, which here it always is.
+    if not _this_thread.has_device:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    create(mesh, *args, **options)
+    mesh._thread_id, mesh._hash = threading.get_ident(), None
 
 
-def _refuse_what_is_shared() -> None:
-    default_group, make_group, compile_model = (
-        c10d._World.default_pg,
-        c10d._new_process_group_helper,
-        torch.compile,
-    )
-
+def _for_ranks_only(default_group: Any) -> Any:
     def own_group(world: Any) -> Any:
-        if _own.rank is None:
+        if _this_thread.rank is None:
             refusal(f"torch.distributed on a thread that a rank starts {THREADS}", USE_PROCESSES)()
         return default_group.fget(world)
 
-    @functools.wraps(make_group)
-    def make_nccl_group(
-        size: int, rank: int, ranks: Any, backend: Any, *args: Any, **options: Any
-    ) -> Any:
-        if "gloo" in str(c10d.BackendConfig(backend)):
-            refusal(f"a Gloo group {THREADS}", f"ask for the 'nccl' backend, or {USE_PROCESSES}")()
-        return make_group(size, rank, ranks, backend, *args, **options)
+    return default_group.getter(own_group)
 
-    @functools.wraps(compile_model)
-    def compile_with_notice(*args: Any, **options: Any) -> Any:
-        with contextlib.suppress(RuntimeError):
-            native().notice(COMPILE_NOTICE)
-        return compile_model(*args, **options)
 
-    c10d._World.default_pg = default_group.getter(own_group)
-    c10d._new_process_group_helper = make_nccl_group
-    torch.compiler.set_stance("force_eager")
-    torch.compile = compile_with_notice
-    torch.autograd.profiler.profile.__init__ = refusal(f"the profiler {THREADS}", USE_PROCESSES)
+SHARED.derive("torch.distributed.distributed_c10d._World.default_pg", _for_ranks_only)
+
+
+@SHARED.wrap("torch.distributed.distributed_c10d._new_process_group_helper")
+def _refuse_gloo(
+    create: Callable[..., Any],
+    /,
+    size: int,
+    rank: int,
+    ranks: Any,
+    backend: Any,
+    *args: Any,
+    **options: Any,
+) -> Any:
+    """A rank that waits in Gloo would keep the others from running."""
+    if "gloo" in str(c10d.BackendConfig(backend)):
+        refusal(f"a Gloo group {THREADS}", f"ask for the 'nccl' backend, or {USE_PROCESSES}")()
+    return create(size, rank, ranks, backend, *args, **options)
+
+
+@SHARED.wrap("torch.compile")
+def _compile_with_notice(compile_model: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    with contextlib.suppress(RuntimeError):
+        native().notice(COMPILE_NOTICE)
+    return compile_model(*args, **options)

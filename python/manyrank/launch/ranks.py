@@ -8,14 +8,13 @@ import sys
 import warnings
 import weakref
 from abc import abstractmethod
-from typing import Any
 
 from manyrank import _core, torch_compat
 from manyrank.activation import JOB_VARIABLE
 from manyrank.build import extension
 from manyrank.cluster.hosts import Host
 from manyrank.cluster.labels import HOST_VARIABLE, HOSTS_VARIABLE
-from manyrank.cluster.variables import Launch, Launcher, forget_launchers
+from manyrank.cluster.variables import Launch, forget_launchers
 from manyrank.gpu import card, real_nccl
 from manyrank.launch.job import Job
 from manyrank.launch.relay import Relay, Writer, writer_to
@@ -65,9 +64,11 @@ class RanksJob(Job):
         if not torch_compat.is_installed():
             extension.ensure_built()
         job = published_job()
-        torch_compat.ranks_connect = True
+        torch_compat.state.ranks_connect = True
         preload(*PRELOADED_ON_GPU if job.is_on_real_card else PRELOADED)
-        torch_compat.move_to(job)
+        from manyrank.torch_compat import installation
+
+        installation.move_to(job)
         if self.settings.recipe and job.is_on_real_card:
             major, minor, patch, *_ = sys.modules["torch"].cuda.nccl.version()
             try:
@@ -151,7 +152,7 @@ class RanksJob(Job):
             port, node = listener.getsockname()[1], variables[ranks[0]][NODE_VARIABLE]
             on_node = sum(other[NODE_VARIABLE] == node for other in variables)
             rank_children.become_parent(port, on_node)
-            _supply_master(port, self.settings.launcher)
+            rank_children.supply_master(port, self.settings.launcher)
             listener.close()
             for relay in (*self._stdouts, *self._stderrs):
                 os.close(relay.source)
@@ -173,23 +174,6 @@ def preload(*names: str) -> None:
         for finalizer in weakref.finalize._registry:  # type: ignore[attr-defined]
             finalizer.atexit = False
         gc.freeze()
-
-
-def _supply_master(own_port: int, launcher: Launcher) -> None:
-    """Only torchrun sets the variables of `env://`. Under the others, a batch script would."""
-    handlers = sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers
-    from_variables = handlers["env"]
-
-    def as_a_batch_script_would(*args: Any, **kwargs: Any) -> Any:
-        if not {"MASTER_ADDR", "MASTER_PORT"} & os.environ.keys():
-            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(own_port))
-            torch_compat.native().notice(
-                f"{launcher} sets no MASTER_ADDR or MASTER_PORT: export them on a cluster"
-            )
-        return from_variables(*args, **kwargs)
-
-    if launcher != "torchrun":
-        handlers["env"] = as_a_batch_script_would
 
 
 def _rank_variables(settings: Settings, server: str, port: int) -> list[dict[str, str]]:

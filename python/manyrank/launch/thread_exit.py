@@ -15,8 +15,8 @@ from manyrank.launch import rank_exit, rank_state
 from manyrank.torch_compat import failures
 
 
-class _Own(threading.local):
-    """`leave` is None on a thread that is no rank."""
+class _ThisThread(threading.local):
+    """What a rank has started or registered. `leave` is None on a thread that is no rank."""
 
     def __init__(self) -> None:
         self.leave: Callable[[int], None] | None = None
@@ -26,7 +26,7 @@ class _Own(threading.local):
         self.tasks: weakref.WeakSet[futures.Future[Any]] = weakref.WeakSet()
 
 
-_own = _Own()
+_this_thread = _ThisThread()
 # Threads whose rank has ended. A process would have taken them along.
 _outliving: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
@@ -41,27 +41,27 @@ def install() -> None:
 
 def enter(leave: Callable[[int], None]) -> None:
     """Call on a rank's thread. `leave` reports its exit status, and lets the other ranks run."""
-    _own.leave = leave
+    _this_thread.leave = leave
 
 
 def await_background_work() -> None:
     """A library's own threads, such as a pool's workers, may serve all ranks and never end."""
-    for thread in list(_own.awaited):
+    for thread in list(_this_thread.awaited):
         thread.join()
-    futures.wait(list(_own.tasks))
+    futures.wait(list(_this_thread.tasks))
 
 
 def shut_down() -> None:
     """Runs the rank's exit handlers, and finalizes its own modules."""
     failures.begin_exit()
-    while _own.handlers:
+    while _this_thread.handlers:
         try:
-            _own.handlers.pop()()
+            _this_thread.handlers.pop()()
         except (Exception, SystemExit) as error:
-            if not failures.is_echo_of_finding(error):
+            if not failures.is_repeated_finding(error):
                 traceback.print_exc()
     rank_exit.flush_files()
-    _outliving.update(_own.threads)
+    _outliving.update(_this_thread.threads)
     rank_exit.finalize(rank_state.user_modules().names())
 
 
@@ -70,13 +70,15 @@ def _keep_handlers_by_rank() -> None:
     register, unregister = atexit.register, atexit.unregister
 
     def register_own(function: Callable[..., object], /, *args: Any, **options: Any) -> Any:
-        if _own.leave is None or not _is_called_by_user():
+        if _this_thread.leave is None or not _is_called_by_user():
             return register(function, *args, **options)
-        _own.handlers.append(functools.partial(function, *args, **options))
+        _this_thread.handlers.append(functools.partial(function, *args, **options))
         return function
 
     def unregister_own(function: Callable[..., object], /) -> None:
-        _own.handlers = [handler for handler in _own.handlers if handler.func != function]
+        _this_thread.handlers = [
+            handler for handler in _this_thread.handlers if handler.func != function
+        ]
         unregister(function)
 
     atexit.register, atexit.unregister = register_own, unregister_own
@@ -88,9 +90,9 @@ def _note_started_threads() -> None:
     @functools.wraps(start)
     def start_own(thread: threading.Thread) -> None:
         start(thread)
-        _own.threads.add(thread)
+        _this_thread.threads.add(thread)
         if not thread.daemon and _is_called_by_user():
-            _own.awaited.add(thread)
+            _this_thread.awaited.add(thread)
 
     def show_unless_outliving(arguments: Any) -> None:
         if arguments.thread not in _outliving:
@@ -106,14 +108,14 @@ def _note_tasks(pool: Any) -> None:
     @functools.wraps(submit)
     def submit_own(*args: Any, **options: Any) -> Any:
         task = submit(*args, **options)
-        _own.tasks.add(task)
+        _this_thread.tasks.add(task)
         return task
 
     pool.submit = submit_own
 
 
 def _is_called_by_user() -> bool:
-    """Asks about the function that calls this one."""
+    """Whether the user's own code has called the function that calls this one."""
     return failures.is_users_file(sys._getframe(2).f_code.co_filename)
 
 
@@ -122,11 +124,11 @@ def _end_only_the_caller() -> None:
 
     @functools.wraps(end_process)
     def end_rank(status: int) -> NoReturn:
-        if _own.leave is None or os.getpid() != process:
+        if _this_thread.leave is None or os.getpid() != process:
             end_process(status)
         # The process must not wait for the threads that this exit would have ended.
         threading._shutdown = lambda: None  # type: ignore[attr-defined]
-        _own.leave(status & 0xFF)
+        _this_thread.leave(status & 0xFF)
         while True:  # an exception would run the rank's `finally` blocks
             threading.Event().wait()
 

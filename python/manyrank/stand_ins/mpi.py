@@ -13,7 +13,8 @@ from typing import Any, NoReturn
 
 from manyrank.cluster.variables import Place, launch_mark
 from manyrank.launch.settings import published_job
-from manyrank.torch_compat import distributed, native
+from manyrank.torch_compat.state import native
+from manyrank.torch_compat.world import World
 
 SUM, PROD, MAX, MIN = operator.add, operator.mul, max, min
 COMM_TYPE_SHARED = 0
@@ -68,10 +69,10 @@ class Comm:
         return functools.reduce(op, self._exchange("allreduce()", sendobj))
 
     def Split(self, color: int = 0, key: int = 0) -> "Comm":
-        counts = distributed.World.parts.setdefault("mpi splits", {})
+        counts = World.stand_in_state.setdefault("mpi splits", {})
         counts[self._path] = counts.get(self._path, 0) + 1
-        wishes = enumerate(self._exchange("Split()", (color, key)))
-        order = sorted((key, index) for index, (other, key) in wishes if other == color)
+        requests = enumerate(self._exchange("Split()", (color, key)))
+        order = sorted((key, index) for index, (other, key) in requests if other == color)
         members = [self._all()[index] for _, index in order]
         return Comm(f"{self._path}/{counts[self._path]}:{color}", members)
 
@@ -82,7 +83,7 @@ class Comm:
         return self._members or list(range(_place().ranks))
 
     def _exchange(self, call: str, value: Any) -> list[Any]:
-        channels, purpose = distributed.World.parts.setdefault("mpi", {}), f"MPI {call}"
+        channels, purpose = World.stand_in_state.setdefault("mpi", {}), f"MPI {call}"
         world = f"mpi {launch_mark()}"
         if not channels:
             native().identify(world, _place().rank, _place().ranks)
@@ -92,14 +93,15 @@ class Comm:
                 world + self._path, "", members, self.rank, purpose
             )
         own = pickle.dumps((purpose, native().caller_site(), value))
-        told = list(map(pickle.loads, channels[self._path].exchange(own, purpose)))
-        if any(theirs != purpose for theirs, _, _ in told):
+        received = list(map(pickle.loads, channels[self._path].exchange(own, purpose)))
+        if any(theirs != purpose for theirs, _, _ in received):
             rows = [
-                (rank, *site, what) for rank, (what, site, _) in zip(self._all(), told, strict=True)
+                (rank, *site, what)
+                for rank, (what, site, _) in zip(self._all(), received, strict=True)
             ]
             advice = "Make all ranks call the same collectives in the same order."
             native().flag("collective-mismatch", "the ranks disagree on an MPI call", rows, advice)
-        return [value for _, _, value in told]
+        return [value for _, _, value in received]
 
 
 COMM_WORLD = Comm()

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from manyrank.torch_compat.kernel_table import THROUGH_AUTOGRAD, KernelTable
+from manyrank.torch_compat.registry import THROUGH_AUTOGRAD, Patches
 
-KERNELS = KernelTable()
+KERNELS = Patches("PyTorch's attention kernels for CUDA need a GPU")
 aten = torch.ops.aten
 
 # CUDA pads each row of the log-sum-exp to a multiple of this.
@@ -34,7 +34,7 @@ def _can_fuse(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: f
     )
 
 
-@KERNELS.add("scaled_dot_product_attention", THROUGH_AUTOGRAD)
+@KERNELS.kernel("scaled_dot_product_attention", THROUGH_AUTOGRAD)
 def attention(
     q: Tensor,
     k: Tensor,
@@ -72,7 +72,7 @@ def _heads_inside(x: Tensor) -> Tensor:
     return x.transpose(1, 2).contiguous().transpose(1, 2)
 
 
-@KERNELS.add("_scaled_dot_product_efficient_attention")
+@KERNELS.kernel("_scaled_dot_product_efficient_attention")
 def efficient_attention(
     q: Tensor,
     k: Tensor,
@@ -93,7 +93,7 @@ def efficient_attention(
     return _heads_inside(out), log_sum_exp[..., : None if compute_log_sumexp else 0], seed, offset
 
 
-@KERNELS.add("_scaled_dot_product_efficient_attention_backward")
+@KERNELS.kernel("_scaled_dot_product_efficient_attention_backward")
 def efficient_attention_backward(
     grad: Tensor,
     q: Tensor,

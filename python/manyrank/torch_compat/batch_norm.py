@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from manyrank.torch_compat.kernel_table import KernelTable
+from manyrank.torch_compat.registry import Patches
 
-KERNELS = KernelTable()
+KERNELS = Patches("SyncBatchNorm's ops have no CPU kernels")
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -20,13 +20,13 @@ def _across(per_channel: Tensor, x: Tensor) -> Tensor:
     return per_channel.reshape(-1, *[1] * (x.dim() - 2))
 
 
-@KERNELS.add("batch_norm_stats")
+@KERNELS.kernel("batch_norm_stats")
 def stats(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     variance, mean = torch.var_mean(_wide(x), _other_dims(x), correction=0)
     return mean, (variance + eps).rsqrt()
 
 
-@KERNELS.add("batch_norm_gather_stats_with_counts")
+@KERNELS.kernel("batch_norm_gather_stats_with_counts")
 def gather_stats(
     x: Tensor,
     means: Tensor,
@@ -49,7 +49,7 @@ def gather_stats(
     return mean, (squares / total + eps).rsqrt()
 
 
-@KERNELS.add("batch_norm_gather_stats")
+@KERNELS.kernel("batch_norm_gather_stats")
 def gather_stats_of_equal_counts(
     x: Tensor,
     means: Tensor,
@@ -64,7 +64,7 @@ def gather_stats_of_equal_counts(
     return gather_stats(x, means, invstds, running_mean, running_var, momentum, eps, counts)
 
 
-@KERNELS.add("batch_norm_elemt")
+@KERNELS.kernel("batch_norm_elemt")
 def normalize(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, invstd: Tensor, eps: float
 ) -> Tensor:
@@ -72,7 +72,7 @@ def normalize(
     return (y if bias is None else y + _across(bias, x)).to(x.dtype)
 
 
-@KERNELS.add("batch_norm_backward_reduce")
+@KERNELS.kernel("batch_norm_backward_reduce")
 def backward_sums(
     grad: Tensor,
     x: Tensor,
@@ -94,7 +94,7 @@ def backward_sums(
     )
 
 
-@KERNELS.add("batch_norm_backward_elemt")
+@KERNELS.kernel("batch_norm_backward_elemt")
 def backward_input(
     grad: Tensor,
     x: Tensor,

@@ -1,23 +1,32 @@
 """torch.cuda, whose native half is missing from a CPU build and talks to a driver in a CUDA one."""
 
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from manyrank.torch_compat import native
+from manyrank.torch_compat.cuda_variables import DEFAULT_GENERATORS
+from manyrank.torch_compat.refusals import NO_GPU, refusal
+from manyrank.torch_compat.registry import Patches
+from manyrank.torch_compat.state import native
 from manyrank.torch_compat.streams import Event, Stream
 
 C = torch._C
 CUDA_DEVICE_TYPE = 1
 OLD_TENSOR_TYPES = "Bool Byte Char Short Int Long Half BFloat16 Float Double"
 
+DEVICES = Patches("torch.cuda must reach the virtual devices, and not a driver")
+MEMORY = Patches("torch.cuda must reach the virtual devices' allocator")
+LIBRARIES = Patches("NVIDIA's libraries and tools need a GPU")
+TENSOR_TYPES = Patches("a CPU build has torch.cuda.FloatTensor and its kin, but refuses calls")
+
 
 @dataclass(frozen=True)
 class DeviceProperties:
-    """Compute capability 9.0, whose NCCL arithmetic the reductions follow."""
+    """Those of an H100: compute capability 9.0, whose NCCL arithmetic the reductions follow."""
 
     total_memory: int
     uuid: uuid.UUID
@@ -30,6 +39,11 @@ class DeviceProperties:
     max_threads_per_block: int = 1024
     regs_per_multiprocessor: int = 65536
     shared_memory_per_block: int = 49152
+    shared_memory_per_block_optin: int = 227 << 10
+    shared_memory_per_multiprocessor: int = 228 << 10
+    clock_rate: int = 1_980_000  # in kHz
+    memory_clock_rate: int = 2_619_000
+    memory_bus_width: int = 5120
     L2_cache_size: int = 50 << 20
     warp_size: int = 32
     is_integrated: int = 0
@@ -37,127 +51,198 @@ class DeviceProperties:
     pci_device_id: int = 0
     pci_domain_id: int = 0
     gcnArchName: str = ""
+    xcc_count: None = None
 
 
 def install() -> None:
-    cuda = torch.cuda
-    for name, function in (_device_functions() | _memory_functions()).items():
-        setattr(C, f"_cuda_{name}", function)
-    C._has_cuda = True
-    C._has_cudnn = False
-    C._set_cudnn_enabled(False)
-    torch.backends.cudnn.m._init = lambda: False
-    torch.backends.cudnn.m.is_acceptable = lambda tensor: False
-    # Its fast path needs nested tensors.
-    torch.backends.mha.set_fastpath_enabled(False)
-
-    cuda.Stream = cuda.streams.Stream = Stream
-    cuda.Event = cuda.streams.Event = Event
-    cuda._exchange_device = _exchange_device
-    # Dynamo wants these to be two functions.
-    cuda._maybe_exchange_device = lambda index: _exchange_device(index)
-    cuda._is_in_bad_fork = native().is_in_bad_fork
-    cuda._get_device_properties = _properties
-    cuda._device_count_nvml = native().device_count
-    cuda._cudart = _runtime()
-    cuda.graphs._cuda_isCurrentStreamCapturing = C._cuda_isCurrentStreamCapturing
-    # Checks of the driver and of the build's GPU architectures.
-    cuda._queued_calls[:] = [
-        entry for entry in cuda._queued_calls if not entry[0].__name__.startswith("_check_")
-    ]
-    cuda.nvtx._nvtx = SimpleNamespace(
-        **dict.fromkeys(
-            ("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA"), lambda *args: 0
-        )
-    )
-    _patch_storage()
-    if not torch.version.cuda:
-        _replace_tensor_types()
+    for patches in (DEVICES, MEMORY, LIBRARIES, TENSOR_TYPES):
+        patches.apply()
 
 
-def _device_functions() -> dict[str, Any]:
-    def initialize() -> None:
-        # Until this runs, is_initialized() is false and DeviceMesh picks the rank's device.
-        native().initialize()
-        devices = range(native().device_count())
-        torch.cuda.default_generators = tuple(map(native().default_generator, devices))
-
-    def count_and_fix() -> int:
-        # It starts a real driver, which reads CUDA_VISIBLE_DEVICES once.
-        return len(native().fix_visible_devices())
-
-    def current_stream(index: int) -> tuple[int, int, int]:
-        stream = C._accelerator_getStream(index)
-        return stream.stream_id, stream.device_index, stream.device_type
-
-    def set_stream(**ids: int) -> None:
-        C._accelerator_setStream(torch.Stream(**ids))
-
-    return {
-        "init": initialize,
-        "isInBadFork": native().is_in_bad_fork,
-        "getDeviceCount": count_and_fix,
-        "getArchFlags": lambda: "sm_90",
-        "getDevice": C._accelerator_getDeviceIndex,
-        "setDevice": C._accelerator_setDeviceIndex,
-        "exchangeDevice": _exchange_device,
-        "maybeExchangeDevice": _exchange_device,
-        "getCurrentStream": current_stream,
-        "getCurrentRawStream": lambda index: current_stream(index)[0],
-        "getDefaultStream": lambda index: (0, index, CUDA_DEVICE_TYPE),
-        "setStream": set_stream,
-        "synchronize": lambda: C._accelerator_synchronizeDevice(C._accelerator_getDeviceIndex()),
-        "isCurrentStreamCapturing": lambda: False,
-        "hasPrimaryContext": lambda index: torch.cuda.is_initialized(),
-        "canDeviceAccessPeer": lambda one, other: one != other,
-        # A kernel that only takes time has no effect on what is computed or found.
-        "sleep": lambda cycles: None,
-        "ipc_collect": lambda: None,
-        "clearCublasWorkspaces": lambda: None,
-        "get_sync_debug_mode": lambda: 0,
-    }
+def _initialize() -> None:
+    # Until this runs, is_initialized() is false and DeviceMesh picks the rank's device.
+    native().initialize()
+    devices = range(native().device_count())
+    DEFAULT_GENERATORS.set(tuple(map(native().default_generator, devices)))
 
 
-def _memory_functions() -> dict[str, Any]:
-    fractions: dict[int, float] = {}
-
-    def set_fraction(fraction: float, index: int) -> None:
-        native().set_memory_limit(index, int(fraction * _properties(index).total_memory))
-        fractions[index] = fraction
-
-    def stats(index: int) -> Any:
-        torch.cuda.init()
-        return {"max_split_size": -1} | C._accelerator_getDeviceStats(index)
-
-    return {
-        "emptyCache": C._accelerator_emptyCache,
-        "memoryStats": stats,
-        "resetPeakMemoryStats": C._accelerator_resetPeakStats,
-        "resetAccumulatedMemoryStats": C._accelerator_resetAccumulatedStats,
-        "setMemoryFraction": set_fraction,
-        "getMemoryFraction": lambda index: fractions.get(index, 1.0),
-        "getAllocatorBackend": lambda: "native",
-    }
-
-
-def _runtime() -> SimpleNamespace:
-    """What torch.cuda.cudart() returns."""
-    return SimpleNamespace(
-        cudaError=SimpleNamespace(success=0),
-        cudaMemGetInfo=C._accelerator_getMemoryInfo,
-        cudaProfilerStart=lambda: 0,
-        cudaProfilerStop=lambda: 0,
-    )
+def _count_and_fix_devices() -> int:
+    # In a CUDA build this starts the driver, which reads CUDA_VISIBLE_DEVICES once.
+    return len(native().fix_visible_devices())
 
 
 def _exchange_device(index: int) -> int:
     return -1 if index < 0 else int(C._accelerator_exchangeDevice(index))
 
 
+def _current_stream(index: int) -> tuple[int, int, int]:
+    stream = C._accelerator_getStream(index)
+    return stream.stream_id, stream.device_index, stream.device_type
+
+
+def _set_stream(**ids: int) -> None:
+    C._accelerator_setStream(torch.Stream(**ids))
+
+
+def _synchronize() -> None:
+    C._accelerator_synchronizeDevice(C._accelerator_getDeviceIndex())
+
+
+def _is_capturing() -> bool:
+    return False
+
+
 def _properties(index: int) -> DeviceProperties:
     _, total = C._accelerator_getMemoryInfo(index)
     physical = native().fix_visible_devices()[index]
     return DeviceProperties(total, uuid.UUID(int=physical + 1), physical)
+
+
+class _ErrorCode(int):
+    success = 0
+
+
+# What torch.cuda.cudart() returns.
+_RUNTIME = SimpleNamespace(
+    cudaError=_ErrorCode,
+    cudaGetErrorString=lambda code: "CUDA error" if code else "no error",
+    cudaMemGetInfo=C._accelerator_getMemoryInfo,
+    cudaProfilerStart=lambda: 0,
+    cudaProfilerStop=lambda: 0,
+    **{
+        name: refusal(f"torch.cuda.cudart().{name}", NO_GPU)
+        for name in "cudaHostRegister cudaHostUnregister cudaStreamCreate cudaStreamDestroy".split()
+    },
+)
+
+DEVICES.replace("torch._C._has_cuda", True)
+DEVICES.add("torch._C._cuda_init", _initialize)
+DEVICES.add("torch._C._cuda_getDeviceCount", _count_and_fix_devices)
+DEVICES.add("torch._C._cuda_getArchFlags", lambda: "sm_90")
+DEVICES.add("torch._C._cuda_getDevice", C._accelerator_getDeviceIndex)
+DEVICES.add("torch._C._cuda_setDevice", C._accelerator_setDeviceIndex)
+DEVICES.add("torch._C._cuda_exchangeDevice", _exchange_device)
+DEVICES.add("torch._C._cuda_maybeExchangeDevice", _exchange_device)
+DEVICES.add("torch._C._cuda_getCurrentStream", _current_stream)
+DEVICES.add("torch._C._cuda_getCurrentRawStream", lambda index: _current_stream(index)[0])
+DEVICES.add("torch._C._cuda_getDefaultStream", lambda index: (0, index, CUDA_DEVICE_TYPE))
+DEVICES.add("torch._C._cuda_setStream", _set_stream)
+DEVICES.add("torch._C._cuda_synchronize", _synchronize)
+DEVICES.add("torch._C._cuda_isCurrentStreamCapturing", _is_capturing)
+DEVICES.add("torch._C._cuda_canDeviceAccessPeer", lambda one, other: one != other)
+# A kernel that only takes time has no effect on what is computed or found.
+DEVICES.add("torch._C._cuda_sleep", lambda cycles: None)
+DEVICES.add("torch._C._cuda_ipc_collect", lambda: None)
+DEVICES.add("torch._C._cuda_clearCublasWorkspaces", lambda: None)
+DEVICES.add("torch._C._cuda_get_sync_debug_mode", lambda: 0)
+DEVICES.add("torch._C._cuda_isInBadFork", lambda: native().is_in_bad_fork(), "cuda/__init__.py")
+DEVICES.add(
+    "torch._C._cuda_hasPrimaryContext",
+    lambda index: torch.cuda.is_initialized(),
+    "_dynamo/trace_rules.py",
+)
+DEVICES.add("torch.cuda._get_device_properties", _properties, "cuda/__init__.py")
+DEVICES.replace("torch.cuda.Stream", Stream, also="torch.cuda.streams.Stream")
+DEVICES.replace("torch.cuda.Event", Event, also="torch.cuda.streams.Event")
+DEVICES.replace("torch.cuda._cudart", _RUNTIME)
+DEVICES.replace("torch.cuda._exchange_device", _exchange_device)
+# Dynamo requires this and _exchange_device to be two functions.
+DEVICES.replace("torch.cuda._maybe_exchange_device", lambda index: _exchange_device(index))
+DEVICES.replace("torch.cuda.graphs._cuda_isCurrentStreamCapturing", _is_capturing)
+DEVICES.derive("torch.cuda._is_in_bad_fork", lambda _: native().is_in_bad_fork)
+DEVICES.derive("torch.cuda._device_count_nvml", lambda _: native().device_count)
+
+
+@DEVICES.edit("torch.cuda._queued_calls")
+def _skip_driver_checks(calls: list[Any]) -> None:
+    """At first use, torch checks the driver and the build's GPU architectures."""
+    calls[:] = [entry for entry in calls if not entry[0].__name__.startswith("_check_")]
+
+
+@DEVICES.wrap("torch._ops._Ops.load_library")
+def _route_new_ops(load: Callable[..., None], /, self: Any, path: str) -> None:
+    """The ops that a library defines need kernels for the virtual devices too."""
+    native().route_new_ops(lambda: load(self, path))
+
+
+_memory_fractions: dict[int, float] = {}
+# Nothing is cached either way, so this is only what the program has asked for.
+_allocator = SimpleNamespace(is_caching=True)
+
+
+def _set_memory_fraction(fraction: float, index: int) -> None:
+    native().set_memory_limit(index, int(fraction * _properties(index).total_memory))
+    _memory_fractions[index] = fraction
+
+
+def _memory_stats(index: int) -> Any:
+    torch.cuda.init()
+    return {"max_split_size": -1} | C._accelerator_getDeviceStats(index)
+
+
+def _set_caching(is_on: bool) -> None:
+    _allocator.is_caching = is_on
+
+
+def _new_storage(cls: type, *args: Any, **options: Any) -> Any:
+    device = options.get("device")
+    if device is None or torch.device(device).type != "cuda":
+        return C.StorageBase.__new__(cls, *args, **options)
+    with C._DisableTorchDispatch(), C.DisableTorchFunction():
+        if args and not isinstance(args[0], int):
+            return torch.tensor(args[0], dtype=torch.uint8, device=device).untyped_storage()
+        return torch.empty(args or 0, dtype=torch.uint8, device=device).untyped_storage()
+
+
+MEMORY.add("torch._C._cuda_emptyCache", C._accelerator_emptyCache)
+MEMORY.add("torch._C._cuda_memoryStats", _memory_stats)
+MEMORY.add("torch._C._cuda_resetPeakMemoryStats", C._accelerator_resetPeakStats)
+MEMORY.add("torch._C._cuda_resetAccumulatedMemoryStats", C._accelerator_resetAccumulatedStats)
+MEMORY.add("torch._C._cuda_setMemoryFraction", _set_memory_fraction)
+MEMORY.add("torch._C._cuda_getMemoryFraction", lambda index: _memory_fractions.get(index, 1.0))
+MEMORY.add("torch._C._cuda_getAllocatorBackend", lambda: "native")
+MEMORY.add("torch._C._cuda_cudaCachingAllocator_enable", _set_caching)
+MEMORY.add(
+    "torch._C._cuda_cudaCachingAllocator_is_enabled", lambda: _allocator.is_caching, since=(2, 12)
+)
+# Pinned memory has no statistics to reset.
+MEMORY.add("torch._C._cuda_resetPeakHostMemoryStats", lambda: None)
+MEMORY.add("torch._C._cuda_resetAccumulatedHostMemoryStats", lambda: None)
+MEMORY.replace(
+    "torch.cuda.list_gpu_processes",
+    lambda device=None: "manyrank's virtual devices keep no list of processes",
+    also="torch.cuda.memory.list_gpu_processes",
+    reason="it would ask NVML about this machine's real GPUs",
+)
+MEMORY.replace(
+    "torch.UntypedStorage.__new__",
+    staticmethod(_new_storage),
+    reason="it is bound to CUDA's allocator when PyTorch is compiled",
+)
+
+
+@MEMORY.wrap("torch.UntypedStorage.resize_")
+def _resize_storage(resize: Callable[..., Any], /, self: Any, size: int) -> Any:
+    """It is bound to CUDA's allocator when PyTorch is compiled."""
+    if self.device.type != "cuda":
+        return resize(self, size)
+    native().resize_storage(self, size)
+    return self
+
+
+_NVTX_FUNCTIONS = "rangePushA rangePop rangeStartA rangeEnd markA deviceRangeStart deviceRangeEnd"
+
+LIBRARIES.replace("torch._C._has_cudnn", False)
+LIBRARIES.call("torch._C._set_cudnn_enabled", False)
+LIBRARIES.replace("torch.backends.cudnn.m._init", lambda: False)
+LIBRARIES.replace("torch.backends.cudnn.m.is_acceptable", lambda tensor: False)
+LIBRARIES.call(
+    "torch.backends.mha.set_fastpath_enabled", False, reason="the fast path needs nested tensors"
+)
+LIBRARIES.replace(
+    "torch.cuda.nvtx._nvtx",
+    SimpleNamespace(**dict.fromkeys(_NVTX_FUNCTIONS.split(), lambda *args: 0)),
+)
 
 
 class _TensorType(type):
@@ -171,34 +256,13 @@ class _TensorType(type):
         return isinstance(value, torch.Tensor) and value.is_cuda and value.dtype == cls.dtype
 
 
-def _replace_tensor_types() -> None:
-    """A CPU build has torch.cuda.FloatTensor and its kin, but refuses to call them."""
-    for kind in OLD_TENSOR_TYPES.split():
-        name = f"{kind}Tensor"
-        on_cpu = getattr(torch, name)
-        members = {"on_cpu": on_cpu, "dtype": on_cpu.dtype, "is_cuda": True}
-        # Tensor.type() reads the class's name.
-        setattr(torch.cuda, name, _TensorType(f"torch.cuda.{name}", (), members))
+def _declare_tensor_type(name: str) -> None:
+    on_cpu = getattr(torch, name)
+    members = {"on_cpu": on_cpu, "dtype": on_cpu.dtype, "is_cuda": True}
+    # Tensor.type() reads the class's name.
+    TENSOR_TYPES.replace(f"torch.cuda.{name}", _TensorType(f"torch.cuda.{name}", (), members))
 
 
-def _patch_storage() -> None:
-    """Two methods of storages are bound to CUDA's allocator when PyTorch is compiled."""
-    base = C.StorageBase
-
-    def new(cls: type, *args: Any, **options: Any) -> Any:
-        device = options.get("device")
-        if device is None or torch.device(device).type != "cuda":
-            return base.__new__(cls, *args, **options)
-        with C._DisableTorchDispatch(), C.DisableTorchFunction():
-            if args and not isinstance(args[0], int):
-                return torch.tensor(args[0], dtype=torch.uint8, device=device).untyped_storage()
-            return torch.empty(args or 0, dtype=torch.uint8, device=device).untyped_storage()
-
-    def resize_(self: Any, size: int) -> Any:
-        if self.device.type != "cuda":
-            return base.resize_(self, size)
-        native().resize_storage(self, size)
-        return self
-
-    torch.UntypedStorage.__new__ = staticmethod(new)
-    torch.UntypedStorage.resize_ = resize_
+if not torch.version.cuda:
+    for _kind in OLD_TENSOR_TYPES.split():
+        _declare_tensor_type(f"{_kind}Tensor")

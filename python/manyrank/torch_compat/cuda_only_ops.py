@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from manyrank.torch_compat.kernel_table import THROUGH_AUTOGRAD, KernelTable
+from manyrank.torch_compat.registry import THROUGH_AUTOGRAD, Patches
 
-KERNELS = KernelTable()
+KERNELS = Patches("the op has no CPU kernel that can do the work of its CUDA kernel")
 aten = torch.ops.aten
 
 
-@KERNELS.add("native_dropout")
+@KERNELS.kernel("native_dropout")
 def native_dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     """The CPU kernel takes no generator, so it would draw from the CPU's."""
     if train is False:
@@ -24,12 +24,12 @@ def native_dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Ten
 def _add_softmax(forward: str, backward: str, gradient_name: str) -> None:
     """CPU kernels refuse to widen half to float. The out= forms are routed to them as usual."""
 
-    @KERNELS.add(forward)
+    @KERNELS.kernel(forward)
     def softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
         x = x.float() if half_to_float else x
         return getattr(aten, forward).out(x, dim, False, out=x.new_empty(0))
 
-    @KERNELS.add(backward)
+    @KERNELS.kernel(backward)
     def softmax_backward(grad: Tensor, y: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
         out = {gradient_name: grad.new_empty(0)}
         return getattr(aten, backward).out(grad, y, dim, grad.dtype, **out).to(input_dtype)
@@ -40,7 +40,7 @@ _add_softmax("_log_softmax", "_log_softmax_backward_data", "out")
 
 
 def _add_widening_product(name: str, operands: int) -> None:
-    @KERNELS.add(f"{name}.dtype")
+    @KERNELS.kernel(f"{name}.dtype")
     def product(*args: Any, **scales: Any) -> Tensor:
         wide = [tensor.float() for tensor in args[:operands]]
         return getattr(aten, name)(*wide, **scales).to(args[operands])
@@ -55,7 +55,7 @@ def _normalized(x: Tensor, shape: Sequence[int]) -> tuple[Tensor, list[int]]:
     return wide, list(range(x.dim() - len(shape), x.dim()))
 
 
-@KERNELS.add("_fused_rms_norm")
+@KERNELS.kernel("_fused_rms_norm")
 def rms_norm(
     x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None
 ) -> tuple[Tensor, Tensor]:
@@ -66,7 +66,7 @@ def rms_norm(
     return (y if weight is None else y * weight).to(x.dtype).contiguous(), rstd
 
 
-@KERNELS.add("_fused_rms_norm_backward")
+@KERNELS.kernel("_fused_rms_norm_backward")
 def rms_norm_backward(
     grad: Tensor,
     x: Tensor,
@@ -90,7 +90,7 @@ def _plus(gates: Tensor, bias: Tensor | None) -> Tensor:
     return gates if bias is None else gates + bias
 
 
-@KERNELS.add("_thnn_fused_lstm_cell", THROUGH_AUTOGRAD)
+@KERNELS.kernel("_thnn_fused_lstm_cell", THROUGH_AUTOGRAD)
 def lstm_cell(
     x: Tensor, h: Tensor, cell: Tensor, x_bias: Tensor | None = None, h_bias: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -99,7 +99,7 @@ def lstm_cell(
     return let_out.sigmoid() * cell.tanh(), cell, x.new_empty(0)
 
 
-@KERNELS.add("_thnn_fused_gru_cell", THROUGH_AUTOGRAD)
+@KERNELS.kernel("_thnn_fused_gru_cell", THROUGH_AUTOGRAD)
 def gru_cell(
     x: Tensor, h: Tensor, state: Tensor, x_bias: Tensor | None = None, h_bias: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -109,15 +109,15 @@ def gru_cell(
     return (state - new) * (x_update + h_update).sigmoid() + new, x.new_empty(0)
 
 
-@KERNELS.add("_efficientzerotensor")
+@KERNELS.kernel("_efficientzerotensor")
 def zero_tensor(size: Sequence[int], **options: Any) -> Tensor:
-    """The CPU's result has no bytes to adopt."""
+    """The CPU kernel's result has no storage, which a device tensor needs."""
     return torch.zeros(size, dtype=options.get("dtype"), device=options.get("device"))
 
 
-@KERNELS.add("_use_cudnn_ctc_loss")
-@KERNELS.add("_use_cudnn_ctc_loss.Tensor")
-@KERNELS.add("_use_miopen_ctc_loss")
-@KERNELS.add("_use_miopen_ctc_loss.Tensor")
+@KERNELS.kernel("_use_cudnn_ctc_loss")
+@KERNELS.kernel("_use_cudnn_ctc_loss.Tensor")
+@KERNELS.kernel("_use_miopen_ctc_loss")
+@KERNELS.kernel("_use_miopen_ctc_loss.Tensor")
 def use_vendor_ctc_loss(*args: Any) -> bool:
     return False

@@ -10,21 +10,21 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from manyrank import torch_compat
 from manyrank.activation import JOB_VARIABLE
 from manyrank.cluster.variables import own_rank
+from manyrank.torch_compat.state import is_installed, native
 
 
 class RankDebugger(pdb.Pdb):
     def __init__(self, terminal: tuple[int, int]) -> None:
         # Unbuffered, so that no rank reads what is meant for the next.
-        keys = _Lines(terminal[0], closefd=False)
+        keyboard = _Lines(terminal[0], closefd=False)
         screen = io.TextIOWrapper(io.FileIO(terminal[1], "w", closefd=False), write_through=True)
-        super().__init__(stdin=keys, stdout=screen, nosigint=True)  # type: ignore[arg-type]
+        super().__init__(stdin=keyboard, stdout=screen, nosigint=True)  # type: ignore[arg-type]
         self.prompt = f"(Pdb rank {own_rank()}) " if own_rank() else "(Pdb) "
 
     def interaction(self, *args: Any) -> None:
-        with _paused(), _only_debugger():
+        with _watchdog_paused(), _terminal_lock():
             super().interaction(*args)
 
 
@@ -34,7 +34,7 @@ class _Lines(io.FileIO):
 
 
 def install(terminal: tuple[int, int]) -> None:
-    """Leaves alone a debugger that the user has chosen."""
+    """`terminal` has the descriptors of input and output. The user's own debugger is kept."""
 
     def stop_here(*args: Any, **options: Any) -> None:
         if os.environ.get("PYTHONBREAKPOINT"):
@@ -47,19 +47,19 @@ def install(terminal: tuple[int, int]) -> None:
 
 
 @contextlib.contextmanager
-def _paused() -> Iterator[None]:
-    if not torch_compat.is_installed() or not torch_compat.native().has_joined():
+def _watchdog_paused() -> Iterator[None]:
+    if not is_installed() or not native().has_joined():
         yield
         return
-    torch_compat.native().pause(1)
+    native().pause(1)
     try:
         yield
     finally:
-        torch_compat.native().pause(-1)
+        native().pause(-1)
 
 
 @contextlib.contextmanager
-def _only_debugger() -> Iterator[None]:
+def _terminal_lock() -> Iterator[None]:
     """The lock is the name of a socket, which needs no file and ends with its holder."""
     with socket.socket(socket.AF_UNIX) as lock:
         while True:

@@ -18,20 +18,29 @@ from typing import Any, NoReturn
 import torch
 
 import manyrank
-from manyrank import _core, torch_compat
+from manyrank import _core
 from manyrank.cluster.variables import own_rank
 from manyrank.launch import internal_error
-from manyrank.torch_compat import native
+from manyrank.torch_compat import registry, state
+from manyrank.torch_compat.state import native
 
 # Holds the launcher's rank once a process has taken it as its own; its children inherit both.
 CLAIM_VARIABLE = "MANYRANK_CLAIMED_RANK"
 
+PATCHES = registry.Patches("the job must learn of each rank's failure")
+AT_EXIT = registry.Patches("a rank's exit handlers must run after a finding")
+
+# Gives the FileGrade of a file's name, as a number.
 _grade: Callable[[bytes], int]
-_claimant = 0
+# The id of the process that has claimed the launcher's rank, if it is this one or an ancestor.
+_claiming_process = 0
 
 
 def file_prefixes() -> list[tuple[bytes, Any]]:
-    """See PythonEmbedding in pytorch/."""
+    """Sorts source files into the user's, libraries' and the framework's, by how their paths begin.
+
+    A finding names the innermost line of the highest grade, so a user's line if there is one.
+    """
     grades = native().FileGrade
     frameworks = [Path(torch.__file__).parent, Path(manyrank.__file__).parent]
     libraries = [*site.getsitepackages(), site.getusersitepackages()]
@@ -51,19 +60,21 @@ def install(grade: Callable[[bytes], int]) -> None:
     _grade = grade
     if (rank := own_rank()) is not None and rank != os.environ.get(CLAIM_VARIABLE):
         claim_rank()
-        if rank.isdecimal() and not torch_compat.hosts_job and not torch_compat.ranks_connect:
+        if rank.isdecimal() and not state.hosts_job and not state.ranks_connect:
             native().report_early_exit_as(int(rank))
     # An unbuffered print() writes its line in pieces, between which other ranks write theirs.
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.write_through:
         sys.stdout.reconfigure(write_through=False, line_buffering=True)
+    PATCHES.apply()
     _hook_exceptions()
     _hook_orderly_exit()
     _hook_abrupt_exit()
 
 
 def claim_rank() -> None:
-    global _claimant
-    _claimant = os.getpid()
+    """Makes this process the launcher's rank. Its children inherit RANK, but are not that rank."""
+    global _claiming_process
+    _claiming_process = os.getpid()
     os.environ[CLAIM_VARIABLE] = own_rank() or ""
 
 
@@ -94,9 +105,10 @@ def report(error: BaseException, with_traceback: bool = False) -> None:
     details = "".join(traceback.format_exception(error)) if with_traceback else ""
     with contextlib.suppress(RuntimeError, ValueError):
         if not native().has_joined():
-            if _claimant != os.getpid():
+            if _claiming_process != os.getpid():
                 return
             native().identify("", int(own_rank() or ""), 0)
+        registry.post_notices()
         begin_exit()
         native().report_failure(
             "out-of-memory" if isinstance(error, torch.OutOfMemoryError) else "rank-failed",
@@ -113,30 +125,31 @@ def begin_exit() -> None:
     native().begin_exit()
 
 
-def is_echo_of_finding(error: BaseException | None) -> bool:
+def is_repeated_finding(error: BaseException | None) -> bool:
     """After a finding, each NCCL call that waits raises it again. The report has it once."""
     return isinstance(error, RuntimeError) and str(error).partition(": ")[0] in _core.KINDS
 
 
 @functools.cache
 def _quiet_findings_at_exit() -> None:
-    show, shut_down = sys.unraisablehook, torch.distributed.ProcessGroup.shutdown
+    show = sys.unraisablehook
 
     def show_unless_finding(unraisable: Any) -> None:
-        if not is_echo_of_finding(unraisable.exc_value):
+        if not is_repeated_finding(unraisable.exc_value):
             show(unraisable)
 
-    # A handler may call destroy_process_group() and then save something, which works on a cluster.
-    @functools.wraps(shut_down)
-    def shut_down_despite_finding(group: Any) -> None:
-        try:
-            shut_down(group)
-        except RuntimeError as error:
-            if not is_echo_of_finding(error):
-                raise
-
     sys.unraisablehook = show_unless_finding
-    torch.distributed.ProcessGroup.shutdown = shut_down_despite_finding
+    AT_EXIT.apply()
+
+
+@AT_EXIT.wrap("torch.distributed.ProcessGroup.shutdown")
+def _shut_down_despite_finding(shut_down: Callable[..., None], group: Any) -> None:
+    """An exit handler may destroy the group and then save something, which works on a cluster."""
+    try:
+        shut_down(group)
+    except RuntimeError as error:
+        if not is_repeated_finding(error):
+            raise
 
 
 def _site_of(error: BaseException) -> tuple[bytes, int]:
@@ -161,20 +174,16 @@ def _hook_exceptions() -> None:
 
     sys.excepthook = excepthook
 
-    # mp.spawn catches its children's exceptions.
-    spawn = sys.modules["torch.multiprocessing.spawn"]
-    wrap = spawn._wrap
 
-    @functools.wraps(wrap)
-    def wrap_and_report(*args: Any) -> None:
-        try:
-            wrap(*args)
-        except SystemExit as request:
-            if isinstance(request.__context__, Exception) and request.code:
-                report(request.__context__)
-            raise
-
-    spawn._wrap = wrap_and_report  # type: ignore[attr-defined]
+@PATCHES.wrap("torch.multiprocessing.spawn._wrap")
+def _report_spawned_failure(run_child: Callable[..., None], *args: Any) -> None:
+    """mp.spawn catches its children's exceptions, so sys.excepthook does not see them."""
+    try:
+        run_child(*args)
+    except SystemExit as request:
+        if isinstance(request.__context__, Exception) and request.code:
+            report(request.__context__)
+        raise
 
 
 def _hook_orderly_exit() -> None:

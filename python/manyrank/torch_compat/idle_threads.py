@@ -29,7 +29,11 @@ WAITS_FOR_PROCESS = {
 
 
 def count(counted: dict[int, bool], held: set[int]) -> int:
-    """`counted` says of each thread whether it makes NCCL calls. The engine holds the `held`."""
+    """How many of the `counted` threads are idle.
+
+    `counted` has the threads that have used a device, each with whether it has made NCCL calls.
+    `held` has the threads that wait for the engine.
+    """
     frames = sys._current_frames()
     activities = {
         thread.ident: _activity_of(frames[thread.ident])

@@ -1,22 +1,33 @@
 """The processes that a rank starts, such as a checkpoint writer or those of mp.spawn."""
 
-import functools
 import os
-import sys
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch.distributed import distributed_c10d as c10d
-
-from manyrank import torch_compat
 from manyrank.cluster.variables import AGENT_STORE_VARIABLE
 from manyrank.launch.settings import FORKED_RANK_VARIABLE, WORLD_MEMBER_VARIABLE
 from manyrank.torch_compat.failures import CLAIM_VARIABLE
+from manyrank.torch_compat.registry import Patches
+from manyrank.torch_compat.state import is_installed, native
 
 SPAWN_CURE = (
     "a script that starts its own ranks needs no `manyrank run`:"
     " use `MANYRANK_DEVICES=N python SCRIPT`, or `manyrank exec --devices N -- python SCRIPT`"
 )
+
+STORE = Patches("under `manyrank run`, the job's host serves the ranks' store")
+SPAWN = Patches("the children of a rank that is in no world are likely meant to be the ranks")
+MASTER = Patches("only torchrun sets MASTER_ADDR and MASTER_PORT")
+
+
+@dataclass(frozen=True)
+class ForkedRank:
+    """The rank that this process is, or descends from."""
+
+    process: int
+    store_port: int
+    ranks_on_node: int
 
 
 def become_parent(store_port: int, ranks_on_node: int) -> None:
@@ -39,47 +50,74 @@ def install() -> None:
     """For a forked rank and its descendants. Elsewhere it does nothing."""
     if FORKED_RANK_VARIABLE not in os.environ:
         return
-    rank_process, store_port, ranks_on_node = map(int, os.environ[FORKED_RANK_VARIABLE].split())
-    _lend_store(store_port)
-    if torch_compat.is_installed():
-        _watch_spawn(rank_process, ranks_on_node)
+    forked = ForkedRank(*map(int, os.environ[FORKED_RANK_VARIABLE].split()))
+    STORE.apply(forked)
+    if is_installed():
+        SPAWN.apply(forked)
 
 
-def _lend_store(own_port: int) -> None:
-    """A script that names its own port would wait there forever for the launcher's store."""
-    rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
-    create = rendezvous._create_c10d_store
-
-    def create_store(hostname: str, port: int, *args: Any, **kwargs: Any) -> Any:
-        os.environ[AGENT_STORE_VARIABLE] = str(port == own_port)
-        return create(hostname, port, *args, **kwargs)
-
-    rendezvous._create_c10d_store = create_store
+def supply_master(store_port: int, launcher: str) -> None:
+    """Call in a rank that the host has forked, in the manner of `launcher`."""
+    if launcher != "torchrun":
+        MASTER.apply(store_port, launcher)
 
 
-def _watch_spawn(rank_process: int, ranks_on_node: int) -> None:
-    """Children of a rank that is in no world are likely meant to be the ranks."""
-    context = torch.multiprocessing.ProcessContext
-    create, meet = context.__init__, c10d.rendezvous
+@MASTER.edit("torch.distributed.rendezvous._rendezvous_handlers")
+def _default_master(store_port: int, launcher: str, handlers: dict[str, Any]) -> None:
+    from_variables = handlers["env"]
 
-    @functools.wraps(create)
-    def create_with_notice(*args: Any, **options: Any) -> None:
-        if WORLD_MEMBER_VARIABLE not in os.environ:
-            torch_compat.native().notice(f"a rank has called mp.spawn; {SPAWN_CURE}")
-        create(*args, **options)
-
-    @functools.wraps(meet)
-    def meet_once_on_a_node(url: str, rank: int = -1, *args: Any, **options: Any) -> Any:
-        # A child may do its parent's work, under its parent's rank.
-        asked = os.environ.get("RANK") if rank == -1 else str(rank)
-        is_new = os.getpid() != rank_process and asked not in (None, os.environ.get(CLAIM_VARIABLE))
-        if is_new and ranks_on_node > 1 and WORLD_MEMBER_VARIABLE not in os.environ:
-            torch_compat.native().identify(
-                "", int(asked or 0), 0
-            )  # so that this error is the finding
-            raise RuntimeError(
-                f"each of {ranks_on_node} ranks would start a world of its own; {SPAWN_CURE}"
+    def as_a_batch_script_would(*args: Any, **kwargs: Any) -> Any:
+        if not {"MASTER_ADDR", "MASTER_PORT"} & os.environ.keys():
+            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(store_port))
+            native().notice(
+                f"{launcher} sets no MASTER_ADDR or MASTER_PORT: export them on a cluster"
             )
-        return meet(url, rank, *args, **options)
+        return from_variables(*args, **kwargs)
 
-    context.__init__, c10d.rendezvous = create_with_notice, meet_once_on_a_node
+    handlers["env"] = as_a_batch_script_would
+
+
+@STORE.wrap("torch.distributed.rendezvous._create_c10d_store")
+def _create_store(
+    forked: ForkedRank,
+    create: Callable[..., Any],
+    /,
+    hostname: str,
+    port: int,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """A script that names its own port would wait there forever for the launcher's store."""
+    os.environ[AGENT_STORE_VARIABLE] = str(port == forked.store_port)
+    return create(hostname, port, *args, **kwargs)
+
+
+@SPAWN.wrap("torch.multiprocessing.ProcessContext.__init__")
+def _notice_spawn(
+    forked: ForkedRank, create: Callable[..., None], /, *args: Any, **options: Any
+) -> None:
+    if WORLD_MEMBER_VARIABLE not in os.environ:
+        native().notice(f"a rank has called mp.spawn; {SPAWN_CURE}")
+    create(*args, **options)
+
+
+@SPAWN.wrap("torch.distributed.distributed_c10d.rendezvous")
+def _refuse_a_world_for_each_rank(
+    forked: ForkedRank,
+    rendezvous: Callable[..., Any],
+    /,
+    url: str,
+    rank: int = -1,
+    *args: Any,
+    **options: Any,
+) -> Any:
+    # A child may do its parent's work, under its parent's rank.
+    asked = os.environ.get("RANK") if rank == -1 else str(rank)
+    is_new = os.getpid() != forked.process and asked not in (None, os.environ.get(CLAIM_VARIABLE))
+    if is_new and forked.ranks_on_node > 1 and WORLD_MEMBER_VARIABLE not in os.environ:
+        # The job reports the failure only of a process that has told it a rank.
+        native().identify("", int(asked or 0), 0)
+        raise RuntimeError(
+            f"each of {forked.ranks_on_node} ranks would start a world of its own; {SPAWN_CURE}"
+        )
+    return rendezvous(url, rank, *args, **options)

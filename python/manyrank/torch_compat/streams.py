@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from manyrank.torch_compat import native
+from manyrank.torch_compat.refusals import NO_IPC, refusal
+from manyrank.torch_compat.state import native
 
 
 class Stream(torch.Stream):  # type: ignore[misc]
@@ -44,6 +45,9 @@ class Stream(torch.Stream):  # type: ignore[misc]
 
 
 class Event(torch.Event):  # type: ignore[misc]
+    ipc_handle = refusal("torch.cuda.Event.ipc_handle", NO_IPC)
+    from_ipc_handle = staticmethod(refusal("torch.cuda.Event.from_ipc_handle", NO_IPC))
+
     def __new__(
         cls,
         enable_timing: bool = False,
@@ -53,6 +57,10 @@ class Event(torch.Event):  # type: ignore[misc]
     ) -> "Event":
         event: Event = super().__new__(cls, "cuda", enable_timing=enable_timing)
         return event
+
+    @property
+    def cuda_event(self) -> int:
+        return int(self.event_id)
 
     def elapsed_time(self, end_event: Any) -> float:
         """The base class's method refuses instances of subclasses."""

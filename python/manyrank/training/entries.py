@@ -1,4 +1,4 @@
-"""What goes to the recorder. See parity/entry.h, which these mirror."""
+"""What a rank gives the parity recorder. C++ reads these by name, into those of parity/entry.h."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -6,6 +6,8 @@ from enum import IntEnum
 
 
 class Phase(IntEnum):
+    """When in a step a tensor is seen. RECORDED is a call of manyrank.record."""
+
     BEFORE = 0
     RECORDED = 1
     GRADIENT = 2
@@ -14,12 +16,14 @@ class Phase(IntEnum):
 
 class Role(IntEnum):
     NAMED = 0
-    ANONYMOUS = 1
-    BYSTANDER = 2
+    ANONYMOUS = 1  # an optimizer holds it, but no module does
+    BYSTANDER = 2  # a model's parameter that no optimizer holds
 
 
 @dataclass(frozen=True)
 class Part:
+    """The rank holds piece `place` of `parts` along `dim`. The whole is cut off at `length`."""
+
     dim: int = -1
     place: int = 0
     parts: int = 1
@@ -28,6 +32,8 @@ class Part:
 
 @dataclass(frozen=True)
 class Term:
+    """The whole is the sum or mean of `terms` tensors, and the rank holds number `place`."""
+
     place: int = 0
     terms: int = 1
     mean: bool = False
@@ -35,6 +41,8 @@ class Term:
 
 @dataclass(frozen=True)
 class Layout:
+    """Where a rank's elements lie in the whole tensor. `obstacle` says why that is unknown."""
+
     shape: Sequence[int]
     spans: Sequence[Sequence[range]] = ()
     first: int = 0
@@ -45,6 +53,8 @@ class Layout:
 
 @dataclass
 class Feed:
+    """What a model was given in one step. The two strings name the module class concerned."""
+
     samples: int = 0
     elements: int = 0
     digests: list[int] = field(default_factory=list)

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from manyrank import torch_compat
 from manyrank.stand_ins.horovod.session import Session, current
-from manyrank.torch_compat import distributed
+from manyrank.torch_compat.state import is_installed
+from manyrank.torch_compat.world import World
 
 
 class Missing(NotImplementedError, AttributeError):
@@ -18,21 +18,21 @@ class Missing(NotImplementedError, AttributeError):
 def init(comm: Any = None, process_sets: Any = None) -> None:
     if comm or process_sets:
         raise Missing("process sets or MPI communicators")
-    if not torch_compat.is_installed():
+    if not is_installed():
         raise RuntimeError("manyrank's stand-in for Horovod works only with its virtual devices")
-    parts = distributed.World.parts
+    state = World.stand_in_state
     if not is_initialized():
-        parts["horovod inits"] = parts.get("horovod inits", 0) + 1
-        parts["horovod"] = Session(parts["horovod inits"])
+        state["horovod inits"] = state.get("horovod inits", 0) + 1
+        state["horovod"] = Session(state["horovod inits"])
 
 
 def shutdown() -> None:
     if is_initialized():
-        distributed.World.parts.pop("horovod").close()
+        World.stand_in_state.pop("horovod").close()
 
 
 def is_initialized() -> bool:
-    return "horovod" in distributed.World.parts
+    return "horovod" in World.stand_in_state
 
 
 def rank() -> int:

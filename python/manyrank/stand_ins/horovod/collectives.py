@@ -9,7 +9,7 @@ from torch import Tensor
 from manyrank.stand_ins.horovod.basics import Compression, Missing, global_process_set, rank, size
 from manyrank.stand_ins.horovod.requests import Adasum, Average, Kind, Request, Sum
 from manyrank.stand_ins.horovod.session import Call, current
-from manyrank.torch_compat import native
+from manyrank.torch_compat.state import native
 
 REDUCIBLE = ("int32", "int64", "float16", "float32", "float64")
 MOVABLE = (*REDUCIBLE, "uint8", "int8", "int16")

@@ -1,4 +1,4 @@
-"""Horovod's matching by name. Every rank keeps this table, from the same news."""
+"""Horovod's matching by name. Every rank keeps this table, from the same announcements."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -52,17 +52,17 @@ class Request:
 
 
 @dataclass(frozen=True)
-class News:
+class Announcement:
     """What a rank says when it waits."""
 
     requests: list[Request]
     site: Site
     awaited: Request | None  # None if it has joined
-    may_go_on: bool  # it only polls
+    is_polling: bool  # it may go on without the call
 
 
 @dataclass(frozen=True)
-class Mistake:
+class Finding:
     kind: str
     headline: str
     rows: list[tuple[int, bytes, int, str]]
@@ -75,24 +75,24 @@ class Table:
     waiting: dict[tuple[str, str], dict[int, Request]] = field(default_factory=dict)
     joined: list[int] = field(default_factory=list)  # in the order of joining
 
-    def take_ready(self, news: Sequence[News]) -> list[dict[int, Request]]:
-        """Each is by rank, and lacks the ranks that have joined."""
-        for rank, told in enumerate(news):
-            for request in told.requests:
+    def take_ready(self, announcements: Sequence[Announcement]) -> list[dict[int, Request]]:
+        """The calls that every rank has submitted or joined, each as the requests by rank."""
+        for rank, said in enumerate(announcements):
+            for request in said.requests:
                 self.waiting.setdefault(request.key, {})[rank] = request
-            if told.awaited is None and rank not in self.joined:
+            if said.awaited is None and rank not in self.joined:
                 self.joined.append(rank)
         ready = [
             key for key, asked in self.waiting.items() if len({*asked, *self.joined}) == self.size
         ]
         return [self.waiting.pop(key) for key in ready]
 
-    def mismatch_in(self, asked: dict[int, Request]) -> Mistake | None:
+    def mismatch_in(self, asked: dict[int, Request]) -> Finding | None:
         first = next(iter(asked.values()))
         if len(asked) < self.size and first.kind not in ("allreduce", "barrier"):
             rows = [(rank, *one.site, one.title) for rank, one in asked.items()]
             headline = f"{first.title} comes after other ranks have joined"
-            return Mistake(
+            return Finding(
                 "collective-mismatch", headline, rows, "Only allreduce goes with hvd.join()."
             )
         for term, value in first.terms().items():
@@ -102,18 +102,18 @@ class Table:
                 advice = (
                     "Calls of one name must be alike. Those without a name are matched by number."
                 )
-                return Mistake("collective-mismatch", headline, rows, advice)
+                return Finding("collective-mismatch", headline, rows, advice)
         return None
 
-    def deadlock_in(self, news: Sequence[News]) -> Mistake | None:
+    def deadlock_in(self, announcements: Sequence[Announcement]) -> Finding | None:
         """Call if nothing was ready."""
-        if len(self.joined) == self.size or any(told.may_go_on for told in news):
+        if len(self.joined) == self.size or any(said.is_polling for said in announcements):
             return None
         rows = [
-            (rank, *told.site, f"waits for {told.awaited.title}" if told.awaited else "has joined")
-            for rank, told in enumerate(news)
+            (rank, *said.site, f"waits for {said.awaited.title}" if said.awaited else "has joined")
+            for rank, said in enumerate(announcements)
         ]
         advice = "Make every rank submit every name. Calls without a name are matched by number."
-        return Mistake(
+        return Finding(
             "deadlock", "the ranks wait for Horovod calls that not all have made", rows, advice
         )

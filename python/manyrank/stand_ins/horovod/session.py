@@ -14,15 +14,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from manyrank import torch_compat
 from manyrank.cluster.variables import Place, launch_mark
 from manyrank.gpu.real_nccl import COMM_VARIABLE
 from manyrank.launch.settings import published_job
 from manyrank.stand_ins.horovod import transport
-from manyrank.stand_ins.horovod.requests import Mistake, News, Request, Table
-from manyrank.torch_compat import distributed, failures, native
+from manyrank.stand_ins.horovod.requests import Announcement, Finding, Request, Table
+from manyrank.torch_compat import failures, state
+from manyrank.torch_compat.process_group_nccl import NCCL_TIMEOUT
+from manyrank.torch_compat.state import native
+from manyrank.torch_compat.world import World
 
-# After that, a rank that only polls is taken to wait. Horovod warns of a stall then too.
+# A rank that has polled a call for this long counts as waiting. Horovod then warns of a stall.
 SECONDS_OF_POLLING = 60
 
 
@@ -47,7 +49,7 @@ class Session:
         place = Place.from_launcher() or Place(0, 1, 0)
         if os.environ.get(COMM_VARIABLE) == "nccl":
             raise NotImplementedError("manyrank's stand-in for Horovod cannot use --comm nccl")
-        if torch_compat.hosts_job and place.ranks > 1:
+        if state.hosts_job and place.ranks > 1:
             raise HorovodInternalError(
                 "these ranks belong to different manyrank jobs. Start their launcher with"
                 " `manyrank exec --devices N -- LAUNCHER...`, so that they share one."
@@ -57,15 +59,14 @@ class Session:
         native().identify(world, self.rank, self.size)
         failures.offer_stack_if_main()
         self._channel = native().HostChannel(world, "", members, self.rank, "hvd.init()")
-        timeout = distributed.NCCL_TIMEOUT
         self._backend = native().NcclBackend(
-            world, "", world, members, self.rank, self.size, timeout
+            world, "", world, members, self.rank, self.size, NCCL_TIMEOUT
         )
         self.nodes = list(map(int, self._channel.exchange(str(published_job().node), "hvd.init()")))
         self._table = Table(self.size)
         self._calls: dict[int, Call] = {}
         self._unfinished: dict[tuple[str, str], Call] = {}
-        self._untold: list[Request] = []
+        self._unannounced: list[Request] = []
         self._join_device = -1
         self.handles = itertools.count(1)
 
@@ -83,7 +84,7 @@ class Session:
         ):
             call.version = tensor._version
         self._calls[handle] = self._unfinished[request.key] = call
-        self._untold.append(request)
+        self._unannounced.append(request)
         return handle
 
     def poll(self, handle: int) -> bool:
@@ -92,7 +93,7 @@ class Session:
         call = self._calls[handle]
         self._check_untouched(call)
         if not call.is_done:
-            self._confer(call.request, time.monotonic() - call.submitted < SECONDS_OF_POLLING)
+            self._negotiate(call.request, time.monotonic() - call.submitted < SECONDS_OF_POLLING)
         if call.is_done:
             call.version = None
         return call.is_done
@@ -102,26 +103,28 @@ class Session:
             return None
         self._check_untouched(call)
         while not call.is_done:
-            self._confer(call.request, may_go_on=False)
+            self._negotiate(call.request, is_polling=False)
         return call.result
 
     def join(self, device_index: int) -> int:
         self._join_device = device_index
         while len(self._table.joined) < self.size:
-            self._confer(None, may_go_on=False)
+            self._negotiate(None, is_polling=False)
         last, self._table.joined = self._table.joined[-1], []
         return last
 
     def close(self) -> None:
         self._backend.shutdown()
 
-    def _confer(self, awaited: Request | None, may_go_on: bool) -> None:
-        own = News(self._untold, native().caller_site(), awaited, may_go_on)
-        told = self._channel.exchange(pickle.dumps(own), awaited.title if awaited else "hvd.join()")
-        news, self._untold = list(map(pickle.loads, told)), []
-        ready = self._table.take_ready(news)
+    def _negotiate(self, awaited: Request | None, is_polling: bool) -> None:
+        own = Announcement(self._unannounced, native().caller_site(), awaited, is_polling)
+        received = self._channel.exchange(
+            pickle.dumps(own), awaited.title if awaited else "hvd.join()"
+        )
+        announcements, self._unannounced = list(map(pickle.loads, received)), []
+        ready = self._table.take_ready(announcements)
         if not ready:
-            _report(self._table.deadlock_in(news))
+            _report(self._table.deadlock_in(announcements))
         for asked in ready:
             _report(self._table.mismatch_in(asked))
             self._carry_out(asked)
@@ -145,14 +148,14 @@ class Session:
         stream = torch.cuda.current_stream(call.tensor.device) if request.is_cuda else None
         if stream and call.stream_point:
             stream.wait_event(call.stream_point)
-        way = (
+        carrier = (
             transport.OnDevice(self._backend)
             if stream
-            else transport.OnHost(self._channel, request.title)
+            else transport.OnCpu(self._channel, request.title)
         )
         with torch.inference_mode(call.tensor.is_inference()), torch.no_grad():
             work = call.tensor.data if call.in_place else call.tensor.data.clone()
-            result, rows = transport.carry_out(way, asked, work, self.rank, self.size)
+            result, rows = transport.carry_out(carrier, asked, work, self.rank, self.size)
         if stream:
             stream.synchronize()
         call.result = call.tensor if call.in_place else result
@@ -172,14 +175,14 @@ class Session:
         )
 
 
-def _report(mistake: Mistake | None) -> None:
-    if mistake:
-        native().flag(mistake.kind, mistake.headline, mistake.rows, mistake.advice)
-        raise HorovodInternalError(mistake.headline)
+def _report(finding: Finding | None) -> None:
+    if finding:
+        native().flag(finding.kind, finding.headline, finding.rows, finding.advice)
+        raise HorovodInternalError(finding.headline)
 
 
 def current() -> Session:
-    session: Session | None = distributed.World.parts.get("horovod")
+    session: Session | None = World.stand_in_state.get("horovod")
     if session is None:
         raise ValueError("Horovod has not been initialized; use hvd.init().")
     return session

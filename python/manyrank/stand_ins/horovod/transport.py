@@ -1,4 +1,4 @@
-"""Carries out one matched Horovod call: over the fake NCCL, or through the host for CPU tensors."""
+"""Carries out one matched Horovod call: over the fake NCCL, or in Python for CPU tensors."""
 
 import ctypes
 import functools
@@ -43,7 +43,7 @@ class OnDevice:
         return options
 
 
-class OnHost:
+class OnCpu:
     """Adds in rank order, where MPI and Gloo have orders of their own."""
 
     def __init__(self, channel: Any, title: str) -> None:
@@ -80,27 +80,29 @@ class OnHost:
 
 
 def carry_out(
-    way: OnDevice | OnHost, asked: dict[int, Request], tensor: Tensor, rank: int, size: int
+    carrier: OnDevice | OnCpu, asked: dict[int, Request], tensor: Tensor, rank: int, size: int
 ) -> tuple[Tensor, list[int]]:
     """May overwrite `tensor`. Returns the result, and the rows that came from each rank."""
     request = next(iter(asked.values()))
     if request.kind == "broadcast":
-        way.broadcast(tensor, request.root)
+        carrier.broadcast(tensor, request.root)
         return tensor, []
     if request.kind in ("allgather", "alltoall"):
         gathers = request.kind == "allgather"
         rows = [asked[r].shape[0] if gathers else asked[r].splits[rank] for r in range(size)]
         whole = tensor.new_empty((sum(rows), *request.shape[1:]))
         if gathers:
-            way.gather(list(whole.split(rows)), tensor)
+            carrier.gather(list(whole.split(rows)), tensor)
         else:
-            way.all_to_all(list(whole.split(rows)), list(tensor.split(asked[rank].splits)), rank)
+            carrier.all_to_all(
+                list(whole.split(rows)), list(tensor.split(asked[rank].splits)), rank
+            )
         return whole, rows
     _scale(tensor, request.prescale)
     if request.kind == "allreduce":
-        way.reduce(tensor, request.op)
+        carrier.reduce(tensor, request.op)
     else:
-        tensor = way.reduce_scatter(list(tensor.tensor_split(size)), rank, request.op)
+        tensor = carrier.reduce_scatter(list(tensor.tensor_split(size)), rank, request.op)
     _scale(tensor, request.postscale / (size if request.op == Average else 1))
     return tensor, []
 
