@@ -175,12 +175,18 @@ def members_of_process_group_nccl():
 @pytest.mark.parametrize("name", members_of_process_group_nccl())
 def test_a_member_of_process_group_nccl(name):
     backend = dist.ProcessGroupNCCL(dist.HashStore(), 0, 1)
-    # A property of the base class may raise torch's own error, so only the classes are asked.
+    # A property may refuse when it is read, so the class says which members there are.
     on_class = works_or_names(name, lambda: getattr(dist.ProcessGroupNCCL, name))
     assert on_class == hasattr(type(backend), name)
     if not on_class:
         assert not works_or_names(name, lambda: getattr(backend, name))
         assert not hasattr(backend, name)
+
+
+@pytest.mark.parametrize("name", ["allocate_tensor", "mem_allocator", "shrink", "suspend"])
+def test_what_the_base_class_lacks_is_not_blamed_on_nccl(name):
+    backend = dist.ProcessGroupNCCL(dist.HashStore(), 0, 1)
+    assert not works_or_names(name, lambda: getattr(backend, name)())
 
 
 def test_process_group_nccl_agrees_with_torch_cuda_on_the_version():

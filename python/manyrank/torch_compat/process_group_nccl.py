@@ -23,6 +23,12 @@ WHY_MISSING = {
     "_end_time_estimate": "its transfers take no time",
     "_comm_ptr": "there is no real NCCL communicator to point to",
 }
+# The base class has these in some releases. Its error says that NCCL lacks them, which is untrue.
+INHERITED_REFUSALS = (
+    "allocate_tensor mem_allocator memory_stats suspend resume shrink merge new_window reconfigure"
+    " get_reconfigure_handle register_abort_hook _enable_collectives_timing _start_time_estimate"
+    " _end_time_estimate"
+)
 
 
 class NCCLConfig(SimpleNamespace):
@@ -70,9 +76,12 @@ def create_backend(
     return native().NcclBackend(backend_id, title, World.name, members, rank, size, timeout)
 
 
+def _what_and_why(name: str) -> tuple[str, str]:
+    return f"ProcessGroupNCCL.{name}", WHY_MISSING.get(name, "its NCCL backend has no such member")
+
+
 def _refuse_member(owner: object, name: str) -> NoReturn:
-    why = WHY_MISSING.get(name, "its NCCL backend has no such member")
-    raise MissingMember(f"ProcessGroupNCCL.{name}", why)
+    raise MissingMember(*_what_and_why(name))
 
 
 class _StandsForBackend(type):
@@ -114,4 +123,8 @@ def complete_backend() -> None:
     backend.perform_nocolor_split = lambda self, device: None
     # Deadlocks are proved, so there is no timeout to extend.
     backend._add_ephemeral_timeout = lambda self, timeout: None
+    for name in INHERITED_REFUSALS.split():
+        if inherited := getattr(backend, name, None):
+            refuse = refusal(*_what_and_why(name))
+            setattr(backend, name, property(refuse) if isinstance(inherited, property) else refuse)
     backend.__getattr__ = _refuse_member
