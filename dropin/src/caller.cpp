@@ -1,19 +1,14 @@
 // The ambient state: each thread's Caller, and the session of a process that is in a job.
 
-#include <fmt/format.h>
 #include <pthread.h>
-
-#include <charconv>
-#include <cstdlib>
-#include <filesystem>
 
 #include "manyrank/dropin/invalid_calls.h"
 #include "manyrank/dropin/session.h"
 #include "manyrank/fakecomm/network.h"
 #include "manyrank/sim/code_site.h"
 #include "manyrank/sim/hosting.h"
+#include "manyrank/sim/job_setup.h"
 #include "manyrank/sim/os.h"
-#include "manyrank/sim/output_files.h"
 #include "manyrank/sim/visible_devices.h"
 
 namespace manyrank::dropin {
@@ -34,46 +29,14 @@ struct Process {
 
 thread_local Caller* current_caller = nullptr;
 
-std::string variable(const char* name) {
-  const char* const value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
-
-template <typename T>
-T number_in(const char* name, T otherwise) {
-  const std::string text = variable(name);
-  if (text.empty()) return otherwise;
-  T number{};
-  const auto parsed = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (parsed.ec != std::errc() || parsed.ptr != text.data() + text.size() || !(number >= 0)) {
-    throw std::invalid_argument(fmt::format("{} must be a number, not '{}'", name, text));
-  }
-  return number;
-}
-
-// The variables are those of python/manyrank/settings.py.
-std::string find_or_host_job() {
-  if (const std::string job = variable("MANYRANK_JOB"); !job.empty()) {
-    return job.substr(0, job.rfind(':'));
-  }
-  if (variable("MANYRANK_DEVICES").empty()) {
+sim::JobAddress find_or_host_job() {
+  if (std::optional<sim::JobAddress> job = sim::JobAddress::from_environment()) return *job;
+  if (!sim::is_own_job_requested()) {
     throw NoDevices(
         "there are no devices: set MANYRANK_DEVICES, or use `manyrank exec` or manyrank::run");
   }
-  sim::ServerOptions options{sim::Topology::for_ranks(number_in("MANYRANK_DEVICES", 1), 1)};
-  if (const std::string size = variable("MANYRANK_MEMORY"); !size.empty()) {
-    options.topology.device_memory = sim::parse_size(size);
-  }
-  options.topology.poison = variable("MANYRANK_POISON") != "0";
-  options.stall_seconds = number_in("MANYRANK_TIMEOUT", options.stall_seconds);
-  options.controls = sim::Controls::from_environment();
-  std::string report = variable("MANYRANK_REPORT");
-  if (!report.empty()) report = std::filesystem::absolute(report);
-  sim::claim({report, options.controls.trace, options.controls.html}, sim::os::command_line());
-
-  const std::string address = sim::host_until_exit(options, fakecomm::make_network(), report);
-  setenv("MANYRANK_JOB", fmt::format("{}:{}", address, options.topology.devices()).c_str(), 1);
-  return address;
+  return sim::host_own_job(sim::Settings::for_own_job(sim::os::command_line()),
+                           fakecomm::make_network());
 }
 
 Session& process_session() {
@@ -85,12 +48,11 @@ Session& process_session() {
   if (process.session != nullptr) return *process.session;
   try {
     fakecomm::Profile profile = fakecomm::Profile::from_environment();
-    process.address = find_or_host_job();
-    sim::Membership membership = sim::join_job(process.address, number_in("MANYRANK_NODE", 0), {});
-    // On the GPU the variable chooses the card. The job's name ends with this node's devices.
-    const std::string job = variable("MANYRANK_JOB");
-    const int on_node = std::stoi(job.substr(job.rfind(':') + 1));
-    const std::vector<int> visible = sim::visible_devices(on_node);
+    const sim::JobAddress job = find_or_host_job();
+    process.address = job.server;
+    sim::Membership membership = sim::join_job(job.server, job.node, {});
+    // On the GPU, CUDA_VISIBLE_DEVICES chooses the real GPU and hides none of the job's devices.
+    const std::vector<int> visible = sim::visible_devices(job.devices);
     const bool on_gpu = membership.controls.on_gpu;
     if (visible.empty() && !on_gpu) throw NoDevices("CUDA_VISIBLE_DEVICES hides all devices");
     if (on_gpu) {
@@ -122,7 +84,8 @@ const bool kReportsExit = (sim::os::at_exit([](int status) {
                            }),
                            true);
 
-// A key and no thread_local object, because the main thread's Caller must outlive exit().
+// This uses a pthread key, not a thread_local object, because the main thread's Caller must outlive
+// exit().
 Caller* new_thread_caller() {
   static const pthread_key_t key = [] {
     pthread_key_t created{};
@@ -156,10 +119,8 @@ Session& Caller::session() { return rank_session != nullptr ? *rank_session : pr
 
 bool Caller::is_on_gpu() const {
   if (rank_session != nullptr) return rank_session->context().card() != nullptr;
-  static const bool is_asked_for =
-      variable("MANYRANK_ON") == "gpu" &&
-      !(variable("MANYRANK_JOB") + variable("MANYRANK_DEVICES")).empty();
-  return is_asked_for;
+  static const bool is_requested = sim::is_gpu_job_requested();
+  return is_requested;
 }
 
 void Caller::count_as_active() {

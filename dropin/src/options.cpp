@@ -1,8 +1,7 @@
 #include "manyrank/options.h"
 
-#include <utility>
-
 #include "manyrank/kernels/launch.h"
+#include "manyrank/sim/job_setup.h"
 #include "manyrank/sim/output_files.h"
 
 namespace manyrank {
@@ -39,15 +38,14 @@ Report run_jobs(const Options& options, const std::function<Report(const Control
   controls.on_gpu = options.on == On::gpu;
   controls.serial |= options.explore != 0;
   sim::claim({.trace = controls.trace, .html = controls.html});
-  Report report = run(controls);
-  for (int tried = 1; tried < options.explore && report.findings.empty(); ++tried) {
-    ++controls.seed;
-    const Report earlier = std::exchange(report, run(controls));
-    report.keep_warnings_of(earlier, controls.seed - 1);
-  }
+  auto [report, last_seed] =
+      sim::explore_seeds(controls.seed, options.explore, [&](std::uint64_t seed) {
+        controls.seed = seed;
+        return run(controls);
+      });
   if (controls.serial && !report.findings.empty()) {
     report.notices.insert("to replay this order, set MANYRANK_SERIAL=1 MANYRANK_SEED=" +
-                          std::to_string(controls.seed));
+                          std::to_string(last_seed));
   }
   if (const std::string errors = report.write("", controls.trace, controls.html); !errors.empty()) {
     throw std::runtime_error(errors + report.to_text());

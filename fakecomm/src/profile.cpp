@@ -5,11 +5,9 @@
 
 #include <algorithm>
 #include <bit>
-#include <cctype>
-#include <charconv>
-#include <cstdlib>
-#include <memory>
 #include <span>
+
+#include "manyrank/sim/settings.h"
 
 namespace manyrank::fakecomm {
 namespace {
@@ -22,107 +20,54 @@ constexpr std::array<std::string_view, 7> kAlgorithms{
 constexpr std::array<std::string_view, 3> kProtocols{"Simple", "LL", "LL128"};
 constexpr std::array<std::string_view, 5> kFunctions{"AllReduce", "Reduce", "ReduceScatter",
                                                      "Broadcast", "AllGather"};
-constexpr std::array<std::string_view, 3> kOrders{"nccl", "exact", "shuffled"};
-
-std::vector<std::string_view> split(std::string_view text, char separator) {
-  std::vector<std::string_view> parts;
-  for (std::size_t begin = 0; begin < text.size();) {
-    const std::size_t end = std::min(text.find(separator, begin), text.size());
-    if (end > begin) parts.push_back(text.substr(begin, end - begin));
-    begin = end + 1;
-  }
-  return parts;
-}
-
-std::size_t index_of(std::string_view word, Names names, std::string_view variable) {
-  const auto same = [](unsigned char a, unsigned char b) { return tolower(a) == tolower(b); };
-  for (std::size_t index = 0; index < names.size(); ++index) {
-    if (std::ranges::equal(word, names[index], same)) return index;
-  }
-  throw std::invalid_argument(
-      fmt::format("{}: '{}' is none of {}", variable, word, fmt::join(names, ", ")));
-}
 
 // NCCL's list syntax, "ring,tree;allreduce:^tree": which names it allows for the op, as bits.
 unsigned allowed(std::string_view list, Names names, std::string_view variable, Op op) {
   const unsigned all = (1U << names.size()) - 1;
   unsigned result = all;
-  for (std::string_view entry : split(list, ';')) {
+  for (std::string_view entry : sim::split_list(list, ';')) {
     bool applies = true;
     if (const std::size_t colon = entry.find(':'); colon != std::string_view::npos) {
-      applies = static_cast<Op>(index_of(entry.substr(0, colon), kFunctions, variable)) == op;
+      applies =
+          static_cast<Op>(sim::index_among(entry.substr(0, colon), kFunctions, variable)) == op;
       entry.remove_prefix(colon + 1);
     }
     const bool excludes = entry.starts_with('^');
     unsigned named = 0;
-    for (const std::string_view word : split(entry.substr(excludes ? 1 : 0), ',')) {
-      named |= 1U << index_of(word, names, variable);
+    for (const std::string_view word : sim::split_list(entry.substr(excludes ? 1 : 0), ',')) {
+      named |= 1U << sim::index_among(word, names, variable);
     }
     if (applies) result = excludes ? all & ~named : named;
   }
   return result;
 }
 
+// Leaves `number` as it is if the variable is not set.
 template <typename T>
-T to_number(std::string_view text, std::string_view variable) {
-  T number{};
-  const char* const end = std::to_address(text.end());
-  const auto parsed = std::from_chars(std::to_address(text.begin()), end, number);
-  if (parsed.ec != std::errc() || parsed.ptr != end) {
-    throw std::invalid_argument(fmt::format("{}: '{}' is not a whole number", variable, text));
-  }
-  return number;
-}
-
-std::string_view variable(const char* name) {
-  const char* const value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
-
-template <typename T>
-void read(const char* name, T& number) {
-  if (!variable(name).empty()) number = to_number<T>(variable(name), name);
-}
-
-int read_version(const char* name) {
-  const std::vector<std::string_view> parts = split(variable(name), '.');
-  if (parts.size() != 2 && parts.size() != 3) {
-    throw std::invalid_argument(
-        fmt::format("{}: write it like 2.28.9, not '{}'", name, variable(name)));
-  }
-  return to_number<std::uint8_t>(parts[0], name) * 10000 +
-         to_number<std::uint8_t>(parts[1], name) * 100 +
-         (parts.size() == 3 ? to_number<std::uint8_t>(parts[2], name) : 0);
+void read_number(const char* name, T& number) {
+  number = sim::Variables().number<T>(name).value_or(number);
 }
 
 }  // namespace
 
 Profile Profile::from_environment() {
   Profile profile;
-  profile.algorithms = variable("NCCL_ALGO");
-  profile.protocols = variable("NCCL_PROTO");
+  profile.algorithms = sim::Variables().text("NCCL_ALGO").value_or("");
+  profile.protocols = sim::Variables().text("NCCL_PROTO").value_or("");
   int fewest = 1;
-  read("NCCL_MAX_NCHANNELS", profile.channels);
-  read("NCCL_MIN_NCHANNELS", fewest);
+  read_number("NCCL_MAX_NCHANNELS", profile.channels);
+  read_number("NCCL_MIN_NCHANNELS", fewest);
   profile.channels = std::clamp(std::max(profile.channels, fewest), 1, kMaxChannels);
-  read("NCCL_BUFFSIZE", profile.buffer_bytes[0]);
-  read("NCCL_LL_BUFFSIZE", profile.buffer_bytes[1]);
-  read("NCCL_LL128_BUFFSIZE", profile.buffer_bytes[2]);
+  read_number("NCCL_BUFFSIZE", profile.buffer_bytes[0]);
+  read_number("NCCL_LL_BUFFSIZE", profile.buffer_bytes[1]);
+  read_number("NCCL_LL128_BUFFSIZE", profile.buffer_bytes[2]);
 
-  if (const std::string_view order = variable("MANYRANK_ORDER"); !order.empty()) {
-    profile.order = static_cast<Order>(index_of(order, kOrders, "MANYRANK_ORDER"));
-  }
-  read("MANYRANK_SEED", profile.seed);
-  read("MANYRANK_ARCH", profile.architecture);
-  if (!variable("MANYRANK_NCCL_VERSION").empty()) {
-    profile.version = read_version("MANYRANK_NCCL_VERSION");
-  }
-  for (const std::string_view ring : split(variable("MANYRANK_RING"), ';')) {
-    profile.rings.emplace_back();
-    for (const std::string_view rank : split(ring, ',')) {
-      profile.rings.back().push_back(to_number<int>(rank, "MANYRANK_RING"));
-    }
-  }
+  sim::ReductionSettings own = sim::ReductionSettings::from_environment();
+  if (own.order) profile.order = static_cast<Order>(*own.order);
+  profile.seed = own.seed;
+  profile.rings = std::move(own.rings);
+  profile.version = own.nccl_version.value_or(profile.version);
+  profile.architecture = own.architecture.value_or(profile.architecture);
   profile.check();
   return profile;
 }
@@ -136,7 +81,7 @@ void Profile::check() const {
   require(channels >= 1 && channels <= kMaxChannels,
           fmt::format("there are from 1 to {} channels, not {}", kMaxChannels, channels));
   require(std::ranges::min(buffer_bytes) >= 16384,
-          "NCCL_BUFFSIZE and its kin must be at least 16384 bytes");
+          "NCCL_BUFFSIZE, NCCL_LL_BUFFSIZE and NCCL_LL128_BUFFSIZE must be at least 16384 bytes");
   require(version >= 22800 && version < 23100,
           "the orders of NCCL 2.28 to 2.30 are known, and no others");
   require(architecture == 80 || architecture == 90 || architecture == 100 || architecture == 120,

@@ -5,13 +5,10 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
-#include <cstdlib>
-#include <filesystem>
-#include <optional>
 #include <sstream>
 
 #include "manyrank/sim/code_site.h"
+#include "manyrank/sim/variables.h"
 
 namespace manyrank::sim {
 namespace {
@@ -30,14 +27,6 @@ std::vector<std::string> split(const std::string& text, char separator) {
     if (!item.empty()) items.push_back(item);
   }
   return items;
-}
-
-template <typename T>
-std::optional<T> number_of(std::string_view text) {
-  T number{};
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  return error == std::errc() && end == text.data() + text.size() ? std::optional(number)
-                                                                  : std::nullopt;
 }
 
 bool can_go_on_after(FindingKind kind) {
@@ -59,7 +48,7 @@ Rule parse_rule(const std::string& text, Severity severity) {
   if (at == std::string::npos) return rule;
   rule.file = text.substr(at + 1);
   if (const std::size_t colon = rule.file.rfind(':'); colon != std::string::npos) {
-    rule.line = number_of<int>(rule.file.substr(colon + 1)).value_or(0);
+    rule.line = parse_number<int>(rule.file.substr(colon + 1)).value_or(0);
     rule.file.resize(rule.line > 0 ? colon : 0);
   }
   if (rule.file.empty()) refuse_control("'{}' is not KIND, KIND@FILE or KIND@FILE:LINE", text);
@@ -71,23 +60,13 @@ Fault parse_fault(const std::string& text) {
   const std::vector<std::string> parts = split(text, ':');
   const bool has_form =
       parts.size() == 3 && parts[1].starts_with("rank=") && parts[2].starts_with("at=");
-  const int rank = has_form ? number_of<int>(parts[1].substr(5)).value_or(-1) : -1;
-  const auto at = has_form ? number_of<std::uint64_t>(parts[2].substr(3)).value_or(0) : 0;
+  const int rank = has_form ? parse_number<int>(parts[1].substr(5)).value_or(-1) : -1;
+  const auto at = has_form ? parse_number<std::uint64_t>(parts[2].substr(3)).value_or(0) : 0;
   if (rank < 0 || at == 0) {
     refuse_control("a fault is KIND:rank=R:at=K with K from 1, like kill:rank=1:at=3, not '{}'",
                    text);
   }
   return {Fault::kind_named(parts[0]), rank, at};
-}
-
-std::string control_variable(const char* name) {
-  const char* const value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
-
-std::string path_in(const char* name) {
-  const std::string path = control_variable(name);
-  return path.empty() ? path : std::filesystem::absolute(path).string();
 }
 
 }  // namespace
@@ -117,26 +96,6 @@ std::string Fault::describe() const {
                        ? "rank {} was killed on demand at its NCCL call {}"
                        : "a communicator of rank {} failed on demand at its NCCL call {}"),
       rank, at);
-}
-
-Controls Controls::from_environment() {
-  const std::string serial = control_variable("MANYRANK_SERIAL");
-  const std::string seed = control_variable("MANYRANK_SEED");
-  const auto number = number_of<std::uint64_t>(seed.empty() ? "0" : seed);
-  if (!number) refuse_control("MANYRANK_SEED must be a number, not '{}'", seed);
-  const std::string on = control_variable("MANYRANK_ON");
-  if (!on.empty() && on != "cpu" && on != "gpu") {
-    refuse_control("MANYRANK_ON is 'cpu' or 'gpu', not '{}'", on);
-  }
-  return {.silence = control_variable("MANYRANK_SILENCE"),
-          .warn = control_variable("MANYRANK_WARN"),
-          .fatal = control_variable("MANYRANK_FATAL"),
-          .faults = control_variable("MANYRANK_FAULTS"),
-          .serial = !serial.empty() && serial != "0",
-          .seed = *number,
-          .trace = path_in("MANYRANK_TRACE"),
-          .html = path_in("MANYRANK_HTML"),
-          .on_gpu = on == "gpu"};
 }
 
 void Controls::check(int ranks) const {
