@@ -26,7 +26,6 @@ MOVED = {
     "parity.names": "training.names",
     "parity.optimizers": "training.optimizers",
     "real_nccl": "gpu.real_nccl",
-    "settings": "launch.settings",
     "torch_paths": "build.torch_paths",
 }
 

@@ -3,7 +3,8 @@
 import os
 import sys
 
-# These two are all that an ordinary `import torch` looks at.
+# These two are all that an ordinary `import torch` looks at. They are spelled out here, so that it
+# loads no other module of manyrank.
 DEVICES_VARIABLE = "MANYRANK_DEVICES"
 JOB_VARIABLE = "MANYRANK_JOB"
 
@@ -25,7 +26,7 @@ def _activate() -> None:
         _install_devices()
     except Exception as error:
         is_usage = isinstance(error, settings.UsageError)
-        # A host that forks its ranks is not serving yet, and reports the error itself.
+        # A host process that forks its ranks is not serving yet, and reports the error itself.
         if not is_usage and not state.ranks_connect:
             internal_error.tell_job(error)
         if not is_usage and not isinstance(error, extension.BuildError):
@@ -38,19 +39,19 @@ def _activate() -> None:
 def _install_devices() -> None:
     from manyrank import _core
     from manyrank.build import extension
+    from manyrank.job_address import published_job
     from manyrank.launch import settings
     from manyrank.torch_compat import installation, state
 
-    asked = None
-    if not os.environ.get(JOB_VARIABLE):
-        settings.claim_outputs(sys.orig_argv)
-        asked = settings.from_environment()
-    elif settings.published_job().is_on_real_card:
+    own_job = None
+    with settings.usage_errors():
+        job = _core.JobAddress.from_environment()
+    if job is None:
+        own_job = settings.from_environment(sys.orig_argv)
+    elif job.is_on_real_card:
         settings.require_cuda_torch()
     native = extension.load()
-    if asked:
-        report = os.fsencode(asked.report or "")
-        address = _core.host_until_exit(asked.topology, asked.timeout, asked.controls, report)
-        settings.publish_job(address, asked)
+    if own_job:
+        settings.publish_job(_core.host_own_job(own_job.core).server, own_job)
         state.hosts_job = True
-    installation.install(native, settings.published_job())
+    installation.install(native, published_job())

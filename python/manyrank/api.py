@@ -1,7 +1,6 @@
 """`manyrank.run` and `manyrank.inject`."""
 
 import contextlib
-import dataclasses
 import linecache
 import os
 import pickle
@@ -14,16 +13,10 @@ from typing import Any, Literal, TypeVar, get_args
 from manyrank import torch_compat
 from manyrank.findings import FindingError, FindingWarning
 from manyrank.launch.forkserver import client
-from manyrank.launch.forkserver.messages import Answer, Backend, Output, Request
+from manyrank.launch.forkserver.messages import Answer, Output, Request
 from manyrank.launch.forkserver.packing import pack_function
-from manyrank.launch.settings import (
-    SEED_VARIABLE,
-    File,
-    Names,
-    UsageError,
-    claim_outputs,
-    make_settings,
-)
+from manyrank.launch.options import OPTIONS, Backend, File, Names
+from manyrank.launch.settings import Settings, UsageError, claim_outputs, make_settings
 
 T = TypeVar("T")
 
@@ -84,7 +77,7 @@ def show_output(output: Output) -> None:
 
 @dataclass
 class Call:
-    """`options` are the keywords of run(). The rest is what pytest does in its own way."""
+    """One call of run(), whose keywords are `options`. The marker also sets the other fields."""
 
     function: Callable[[int], Any]
     ranks: int
@@ -95,35 +88,21 @@ class Call:
 
     def make(self) -> Answer:
         """Runs the job; with `explore`, until a seed fails."""
-        options = dict(self.options)
-        explore, seed = options.pop("explore", 0), options.pop("seed", None)
-        if explore < 0 or (seed or 0) < 0:
-            raise ValueError(f"explore and seed cannot be negative, but are {explore} and {seed}")
-        options["serial"] = options.get("serial", False) or explore > 0
-        request = self._request(options)
-        if seed is None:
-            seed = int(request.environment.get(SEED_VARIABLE) or 0)
-        request = dataclasses.replace(request, first_seed=seed, seeds=max(explore, 1))
+        request = self._request()
         with _open_descriptors(self.terminal) as terminal:
             answer = client.ask(request, terminal, self.show)
-        if has_error(answer) and options["serial"]:
+        if has_error(answer) and (self.options.get("serial") or self.options.get("explore")):
             answer.report["notices"].append(f"To replay this order: {self.replay(answer.seed)}")
         return answer
 
-    def _request(self, options: dict[str, Any]) -> Request:
+    def _request(self) -> Request:
+        options = dict(self.options)
         backend, preload = options.pop("backend", "virtual"), options.pop("preload", ())
         if not callable(self.function):
             raise TypeError(f"manyrank.run takes a function of the rank, not {self.function!r}")
         if backend not in get_args(Backend):
             raise ValueError(f"the backend is 'virtual', 'nccl' or 'gloo', not {backend!r}")
-        try:
-            # MANYRANK_REPORT is the caller's own, and does not reach this job.
-            claim_outputs(
-                [], options.get("report") or "", options.get("trace"), options.get("html")
-            )
-            make_settings(self.ranks, **options)
-        except UsageError as error:
-            raise ValueError(str(error)) from None
+        settings = _checked_settings(self.ranks, options)
         if backend != "virtual":
             _check_real(backend, self.ranks, options)
         try:
@@ -136,6 +115,7 @@ class Call:
             self.ranks,
             options,
             backend,
+            settings.controls.on_gpu,
             packed,
             client.environment(),
             os.getcwd(),
@@ -176,11 +156,20 @@ def gpu_count() -> int:
 
 
 def needs_simulation(options: dict[str, Any]) -> list[str]:
+    """The names of the given options that real NCCL and Gloo cannot honour."""
     names = [
-        name for name in ("faults", "serial", "explore", "threads", "memory") if options.get(name)
+        name for name, one in OPTIONS.items() if one.needs_virtual_devices and options.get(name)
     ]
     shares_gpus = options.get("backend") == "nccl" and options.get("nodes", 1) != 1
     return names + ["nodes"] * shares_gpus + ["on"] * (options.get("on") == "gpu")
+
+
+def _checked_settings(ranks: int, options: dict[str, Any]) -> Settings:
+    try:
+        claim_outputs([], options, client.CALLERS_OWN)
+        return make_settings(ranks, hidden=client.CALLERS_OWN, **options)
+    except UsageError as error:
+        raise ValueError(str(error)) from None
 
 
 def _check_real(backend: Backend, ranks: int, options: dict[str, Any]) -> None:
@@ -199,14 +188,14 @@ def _error_of(answer: Answer) -> FindingError:
         first.setdefault("traceback", raised[0].traceback)
     error = FindingError(answer.report)
     if raised and raised[0].error:
-        with contextlib.suppress(Exception):  # many exceptions cannot be made anew
+        with contextlib.suppress(Exception):  # many exceptions cannot be unpickled
             error.__cause__ = pickle.loads(raised[0].error)
     return error
 
 
 @contextlib.contextmanager
 def _open_descriptors(fds: tuple[int, int]) -> Iterator[tuple[int, int]]:
-    """A daemon may have closed its own."""
+    """Replaces a closed descriptor with /dev/null. A daemon may have closed 0 and 1."""
     with open(os.devnull, "r+b") as null:
 
         def usable(fd: int) -> int:

@@ -32,7 +32,7 @@ class FindingWarning(UserWarning):
     """A finding that does not end the job. The text begins with its kind."""
 
     def __init__(self, finding: dict[str, Any] | str) -> None:
-        # pytest-xdist makes it anew from its text.
+        # pytest-xdist rebuilds a warning from its text alone.
         super().__init__(finding if isinstance(finding, str) else text_of(finding))
         self.kind = str(self).partition(":")[0]
         self.finding = None if isinstance(finding, str) else finding

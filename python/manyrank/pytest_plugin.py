@@ -7,37 +7,25 @@ from typing import Any
 
 import pytest
 
+from manyrank.launch.options import Interface, Kind, options_of
+from manyrank.marker import LAYOUT, WATCHER
 from manyrank.marker.refusal import Refusal
-
-# The hidden fixture through which a marker's sizes become parameters.
-LAYOUT = "_manyrank_layout"
-# The name of the plugin that watches what fixtures do.
-WATCHER = "manyrank-setup-watcher"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("manyrank", "tests on virtual GPUs")
-    group.addoption(
-        "--manyrank-backend",
-        choices=["virtual", "nccl", "gloo"],
-        default="virtual",
-        help="Run marked tests on virtual GPUs, on real ones over NCCL, or on the CPU over Gloo.",
-    )
-    group.addoption(
-        "--manyrank-on", choices=["cpu", "gpu"], help="Where the virtual GPUs of marked tests are."
-    )
-    group.addoption("--manyrank-threads", action="store_true", help="Make the ranks threads.")
-    group.addoption("--manyrank-serial", action="store_true", help="Run one rank at a time.")
-    group.addoption("--manyrank-seed", type=int, metavar="N", help="The seed of that order.")
-    group.addoption("--manyrank-explore", type=int, metavar="K", help="Try K serial orders.")
+    for option in options_of(Interface.PYTEST):
+        flag = f"--manyrank-{option.name}"
+        if option.kind is Kind.LIST:
+            parser.addini(f"manyrank_{option.name}", option.help, type="args")
+        elif option.kind is Kind.FLAG:
+            group.addoption(flag, action="store_true", help=option.help)
+        elif option.choices:
+            default = "virtual" if option.name == "backend" else None
+            group.addoption(flag, choices=option.choices, default=default, help=option.help)
+        else:
+            group.addoption(flag, type=int, metavar=option.metavar, help=option.help)
     group.addoption("--manyrank-html", metavar="FOLDER", help="Write a page for each test there.")
-    for name, text in {
-        "silence": "Findings to leave out, each as KIND[@FILE[:LINE]].",
-        "warn": "Errors to make warnings.",
-        "fatal": "Warnings to make errors; 'warnings' is all of them.",
-        "preload": "Modules to import once, and not in each rank of each test.",
-    }.items():
-        parser.addini(f"manyrank_{name}", text, type="args")
 
 
 def pytest_configure(config: pytest.Config) -> None:

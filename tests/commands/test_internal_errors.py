@@ -3,7 +3,7 @@
 import pytest
 
 PLANTS = {
-    "in the host": "from manyrank.launch import ranks; ranks._rank_variables = None",
+    "in the host": "from manyrank.launch import ranks; ranks._rank_setups = None",
     "as a rank starts": "from manyrank.launch import script; script.ScriptJob.run_rank = None",
 }
 

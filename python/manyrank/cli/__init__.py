@@ -1,5 +1,5 @@
 """The `manyrank` command."""
 
-from manyrank.cli.commands import main
+from manyrank.cli.commands import examine, execute, libdir, main, parity, run
 
-__all__ = ["main"]
+__all__ = ["examine", "execute", "libdir", "main", "parity", "run"]

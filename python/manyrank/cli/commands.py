@@ -14,6 +14,7 @@ from manyrank import _core
 from manyrank.cli import doctor
 from manyrank.cli.conform import conform
 from manyrank.cli.options import (
+    JobCommand,
     check_outputs,
     checked_program,
     checked_settings,
@@ -26,7 +27,8 @@ from manyrank.cluster import commands
 from manyrank.cluster.variables import Launcher
 from manyrank.gpu.real_nccl import Recipe
 from manyrank.launch import command, explore, native_programs, script, supervisor
-from manyrank.launch.settings import UsageError, without_seats
+from manyrank.launch.options import Interface
+from manyrank.launch.settings import UsageError, refuse_serial, usage_errors
 from manyrank.parity import against_nccl
 from manyrank.parity import job as parity_job
 
@@ -43,41 +45,24 @@ def main() -> None:
     """
 
 
-@main.command(context_settings=PASS_THROUGH)
-@click.option(
-    "--explore",
-    "seeds",
-    type=click.IntRange(min=1),
-    metavar="K",
-    help="Try --serial with K seeds, and say how to replay the first failure.",
-)
-@click.option("--threads", is_flag=True, help="Make the ranks threads of one process.")
-@script_options
-def run(
-    module: bool,
-    target: str,
-    arguments: tuple[str, ...],
-    seeds: int | None,
-    **options: Any,
-) -> None:
+@main.command(cls=JobCommand, context_settings=PASS_THROUGH)
+@script_options(Interface.RUN)
+def run(module: bool, target: str, arguments: tuple[str, ...], **options: Any) -> None:
     """Run a Python script on N ranks, in place of torchrun."""
     check_outputs(options, [target, *arguments, options["hostfile"]])
-    options["serial"] |= seeds is not None
     settings = script_settings(options)
     program = checked_program(target, module, arguments)
 
     def run_once() -> _core.Report:
         return script.ScriptJob(settings, program).run()
 
-    if seeds is None:
+    if not settings.explore:
         supervisor.supervise(run_once, settings)
     own_words, words = sys.argv[2 : -1 - len(arguments)], [target, *arguments]
-    supervisor.supervise(
-        lambda: explore.explore(settings, seeds, run_once, own_words, words), settings
-    )
+    supervisor.supervise(lambda: explore.explore(settings, run_once, own_words, words), settings)
 
 
-@main.command(context_settings=PASS_THROUGH)
+@main.command(cls=JobCommand, context_settings=PASS_THROUGH)
 @click.option(
     "--reference",
     metavar="'ARGS'",
@@ -93,7 +78,7 @@ def run(
 @click.option(
     "--steps", type=click.IntRange(min=1), metavar="K", help="Stop after K optimizer steps."
 )
-@script_options
+@script_options(Interface.PARITY)
 def parity(
     module: bool,
     target: str,
@@ -111,40 +96,38 @@ def parity(
             options, "algo proto channels", "--against nccl, which is pinned to one ring"
         )
         if options["comm"] == "nccl" or options["on"] == "cpu":
-            raise click.UsageError("--against nccl compares the fake with NCCL, both on the GPU")
+            raise UsageError("--against nccl compares the fake with NCCL, both on the GPU")
         options["on"], recipe = "gpu", options.pop("recipe") or "hosts"
     settings = script_settings(options)
     if against == "gloo" and settings.controls.on_gpu:
-        raise click.UsageError("--against gloo is for devices on the CPU")
+        raise UsageError("--against gloo is for devices on the CPU")
     program = checked_program(target, module, arguments)
     try:
         theirs = (*arguments, *shlex.split(reference or ""))
     except ValueError as error:
-        raise click.UsageError(f"cannot read --reference {reference!r}: {error}") from None
+        raise UsageError(f"cannot read --reference {reference!r}: {error}") from None
     request = parity_job.Request(settings, program, theirs, against == "gloo", steps)
     folder = Path(tempfile.mkdtemp(prefix="manyrank-parity-"))
     if recipe:
-        supervisor.supervise(lambda: against_nccl.host(request, recipe, folder), settings, folder)
-    supervisor.supervise(lambda: parity_job.host(request, folder), settings, folder)
+        supervisor.supervise(lambda: against_nccl.check(request, recipe, folder), settings, folder)
+    supervisor.supervise(lambda: parity_job.check(request, folder), settings, folder)
 
 
-@main.command("exec", context_settings=PASS_THROUGH)
+@main.command("exec", cls=JobCommand, context_settings=PASS_THROUGH)
 @click.option("--devices", type=int, required=True, help=f"At most {_core.MAX_DEVICES_PER_NODE}.")
-@job_options
+@job_options(Interface.EXEC)
 @click.argument("words", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- COMMAND...")
 def execute(devices: int, words: tuple[str, ...], **options: Any) -> None:
     """Run any launcher or program on a machine that seems to have N GPUs."""
     check_outputs(options, words)
     settings = checked_settings(devices, uses_torch=False, **options)
-    try:
+    with usage_errors():
         words = tuple(commands.prepare(words))
         if shutil.which(words[0]) is None:
             cure = f". `manyrank run --as {words[0]}` needs none" * (words[0] in get_args(Launcher))
             raise UsageError(f"there is no command {words[0]!r}, or it is not executable{cure}")
-        without_seats(settings)
+        refuse_serial(settings)
         os.environ.update(native_programs.variables_for(words, settings.controls.on_gpu))
-    except (UsageError, ValueError) as error:
-        raise click.UsageError(str(error)) from None
     folder = Path(tempfile.mkdtemp(prefix="manyrank-exec-"))
     commands.settle_open_mpi(folder)
     supervisor.supervise(command.CommandJob(settings, words).run, settings, folder)

@@ -11,7 +11,7 @@ from typing import NoReturn
 import click
 
 from manyrank import _core
-from manyrank.cli.options import recipe_option
+from manyrank.cli.options import JobCommand, click_option
 from manyrank.cluster.variables import Place
 from manyrank.gpu import card, processes, stored, torch_recording
 from manyrank.gpu.conform import launched, one_card, replay
@@ -19,13 +19,14 @@ from manyrank.gpu.conform.libraries import LibraryError
 from manyrank.gpu.conform.recording import MOST_RANKS, BadRecording, Recording
 from manyrank.gpu.real_nccl import Recipe
 from manyrank.launch import supervisor
-from manyrank.launch.settings import UsageError, make_settings, writable
+from manyrank.launch.options import OPTIONS
+from manyrank.launch.settings import UsageError, make_settings
 
 WORLDS = (3, 4, 5, 8)
 LARGEST_RECORDING = 1 << 24  # bytes; a larger file, such as a checkpoint, is not even read
 
 
-@click.command()
+@click.command(cls=JobCommand)
 @click.argument("file", type=click.Path(path_type=Path))
 @click.option(
     "-n",
@@ -36,7 +37,7 @@ LARGEST_RECORDING = 1 << 24  # bytes; a larger file, such as a checkpoint, is no
     metavar="N",
     help="A size of world to record on one GPU.  [default: 3, 4, 5 and 8]",
 )
-@recipe_option
+@click_option(OPTIONS["recipe"])
 @click.option(
     "--timeout",
     type=click.FloatRange(0, 1e6),
@@ -72,7 +73,7 @@ def conform(
     Under torchrun, mpirun or srun it records the launcher's ranks, and otherwise ranks on one GPU.
     """
     if (sizes or recipe or library) if replays else (ring or arch or every):
-        raise click.UsageError(
+        raise UsageError(
             "--ring, --arch and --all go with --replay, and -n, --recipe and --nccl do not"
         )
     try:
@@ -83,7 +84,7 @@ def conform(
         if replays:
             _replay(file, ring, arch, every)
         _refuse_to_replace_other_files(file)
-        writable("recording", file)
+        _core.require_writable("recording", os.fsencode(file))
         place = Place.from_launcher()
         if place is None:
             _record_on_one_card(
@@ -94,8 +95,8 @@ def conform(
                 f"under a launcher, start 2 to {MOST_RANKS} ranks, with no -n or --recipe"
             )
         launched.record(file, place, library, timeout)
-    except (UsageError, BadRecording, ValueError) as error:
-        raise click.UsageError(str(error)) from None
+    except (BadRecording, ValueError) as error:
+        raise UsageError(str(error)) from None
     except (LibraryError, torch_recording.ReplayError) as error:
         raise click.ClickException(str(error)) from None
 

@@ -100,7 +100,7 @@ def _options_of(words: Sequence[str]) -> Iterator[tuple[str, str]]:
 def _remote_among(names: Sequence[str]) -> list[str]:
     own = socket.gethostname()
     here = {"", "localhost", "0.0.0.0", "::1", own, own.partition(".")[0]}
-    here |= {one.address for card in psutil.net_if_addrs().values() for one in card}
+    here |= {one.address for found in psutil.net_if_addrs().values() for one in found}
     return [name for name in names if not (name in here or re.fullmatch(r"127(\.\d+){3}", name))]
 
 

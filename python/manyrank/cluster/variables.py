@@ -67,18 +67,19 @@ class Launch:
     def __init__(self, launcher: Launcher, hosts: Sequence[Host], port: int) -> None:
         self._launcher, self._hosts, self._port = launcher, hosts, port
         self._id = uuid.uuid4()
-        self.seats = [
+        # The node and the local rank of each rank.
+        self.placements = [
             (node, local) for node, host in enumerate(hosts) for local in range(host.ranks)
         ]
 
     def variables(self, rank: int) -> dict[str, str]:
-        values = getattr(self, f"_{self._launcher}")(rank, *self.seats[rank])
+        values = getattr(self, f"_{self._launcher}")(rank, *self.placements[rank])
         return {name: str(value) for name, value in values.items()}
 
     def _torchrun(self, rank: int, node: int, local: int) -> dict[str, object]:
         return {
             **dict.fromkeys(("RANK", "ROLE_RANK"), rank),
-            **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), len(self.seats)),
+            **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), len(self.placements)),
             "LOCAL_RANK": local,
             "LOCAL_WORLD_SIZE": self._hosts[node].ranks,
             "GROUP_RANK": node,
@@ -96,7 +97,7 @@ class Launch:
         sizes = ("OMPI_COMM_WORLD_SIZE", "OMPI_WORLD_SIZE", "OMPI_MCA_num_procs")
         return {
             **dict.fromkeys(("OMPI_COMM_WORLD_RANK", "PMIX_RANK"), rank),
-            **dict.fromkeys(sizes, len(self.seats)),
+            **dict.fromkeys(sizes, len(self.placements)),
             **dict.fromkeys(("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_NODE_RANK"), local),
             "OMPI_COMM_WORLD_LOCAL_SIZE": self._hosts[node].ranks,
             "OMPI_WORLD_LOCAL_SIZE": self._hosts[node].ranks,
@@ -121,7 +122,7 @@ class Launch:
             "LOCALID": local,
             "NODEID": node,
             "GTIDS": ",".join(map(str, range(first, first + host.ranks))),
-            "NTASKS NPROCS STEP_NUM_TASKS": len(self.seats),
+            "NTASKS NPROCS STEP_NUM_TASKS": len(self.placements),
             "NNODES JOB_NUM_NODES STEP_NUM_NODES": len(self._hosts),
             "NODELIST JOB_NODELIST STEP_NODELIST": slurm_lists.compress(
                 [h.name for h in self._hosts]
@@ -157,7 +158,7 @@ class Launch:
         return {
             "HOROVOD_HOSTNAME": self._hosts[node].name,
             "HOROVOD_RANK": rank,
-            "HOROVOD_SIZE": len(self.seats),
+            "HOROVOD_SIZE": len(self.placements),
             "HOROVOD_LOCAL_RANK": local,
             "HOROVOD_LOCAL_SIZE": self._hosts[node].ranks,
             "HOROVOD_CROSS_RANK": across.index(node),

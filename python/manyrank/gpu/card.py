@@ -8,6 +8,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
+# This file also runs as a program with no package around it, so it imports nothing of manyrank.
 CARD_VARIABLE = "MANYRANK_CARD"
 VISIBLE_VARIABLE = "CUDA_VISIBLE_DEVICES"
 PROBE_SECONDS = 60
@@ -20,29 +21,33 @@ class Gpu:
     architecture: int  # as in sm_90
 
 
-def is_played() -> bool:
-    """Whether a virtual device takes the card's place, as in manyrank's own tests."""
+def is_emulated() -> bool:
+    """Whether an emulated GPU takes the place of the real one, as in manyrank's own tests."""
     return os.environ.get(CARD_VARIABLE) == "virtual"
+
+
+is_played = is_emulated  # its earlier name
 
 
 def find() -> Gpu:
     """Raises ValueError, with the reason, if there is none."""
-    return Gpu("a virtual device", 90) if is_played() else _probe()
+    return Gpu("a virtual device", 90) if is_emulated() else _probe()
 
 
 def hide_others() -> None:
-    if not is_played():
+    """Leaves only the first visible GPU to this process and its children."""
+    if not is_emulated():
         os.environ[VISIBLE_VARIABLE] = os.environ.get(VISIBLE_VARIABLE, "0").partition(",")[0]
 
 
 def nearest_known(architecture: int) -> int:
-    """Of the architectures whose arithmetic the fake follows."""
+    """The newest architecture, up to this one, whose arithmetic the fake can follow."""
     return max(known for known in (80, 90, 100, 120) if known <= max(architecture, 80))
 
 
 @functools.cache
 def _probe() -> Gpu:
-    """In another process, since one that has used the driver cannot fork ranks."""
+    """Asks in another process, since one that has used the driver cannot fork ranks."""
     command = [sys.executable, "-I", "-S", __file__]
     try:
         result = subprocess.run(command, capture_output=True, text=True, timeout=PROBE_SECONDS)

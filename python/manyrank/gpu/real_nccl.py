@@ -1,9 +1,11 @@
-"""The variables under which real NCCL adds in a known order, and takes N ranks on one card."""
+"""The variables under which real NCCL adds in a known order, and takes N ranks on one GPU."""
 
 import os
 import re
 from pathlib import Path
 from typing import Literal
+
+from manyrank.variable_names import ARCH_VARIABLE, ORDER_VARIABLE, RING_VARIABLE
 
 Recipe = Literal["hosts", "shared"]
 
@@ -18,7 +20,7 @@ PIN = {
     "NCCL_TUNER_PLUGIN": "none",
     "NCCL_WIN_ENABLE": "0",
 }
-# NCCL applies these last.
+# NCCL applies these minimums after NCCL_MAX_NCHANNELS, so they would overrule it.
 MINIMUMS = ("NCCL_MIN_NCHANNELS", "NCCL_MIN_NRINGS", "NCCL_MIN_CTAS")
 
 _ON_ONE_MACHINE = {
@@ -30,7 +32,7 @@ _ON_ONE_MACHINE = {
     "NCCL_NVLS_ENABLE": "0",
     "NCCL_RAS_ENABLE": "0",  # it would listen on a fixed port
 }
-_FAKE_ONLY = ("MANYRANK_RING", "MANYRANK_ARCH", "MANYRANK_ORDER")
+_FAKE_ONLY = (RING_VARIABLE, ARCH_VARIABLE, ORDER_VARIABLE)
 _RING_LINE = re.compile(r"NCCL INFO Channel 00/\d+ :((?: +\d+)+) *$", re.MULTILINE)
 
 
@@ -51,7 +53,7 @@ def enter(recipe: Recipe, rank: int) -> None:
     """Call in a rank's process, before it uses NCCL."""
     pin()
     os.environ.update(sharing_variables(recipe, rank) | {COMM_VARIABLE: "nccl"})
-    for name in _FAKE_ONLY:  # the fake may be playing NCCL
+    for name in _FAKE_ONLY:  # on an emulated GPU, the fake takes NCCL's place
         os.environ.pop(name, None)
 
 

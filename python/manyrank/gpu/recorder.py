@@ -72,11 +72,11 @@ class Recorder:
             text = f"{len(outcome.results)} cases"
         else:
             section = None if name == "machine" else name
-            outcome = torch_recording.batch_for(section, card.is_played()).run(folder, seconds)
+            outcome = torch_recording.batch_for(section, card.is_emulated()).run(folder, seconds)
             self._machine = self._machine or outcome.about.get("machine", {})
             self._save_section(name, outcome)
             text = f"{len(outcome.results)} probes" if section else self._versions()
-        if outcome.about.get("source") == "manyrank" and not card.is_played():
+        if outcome.about.get("source") == "manyrank" and not card.is_emulated():
             return text, "manyrank answered, not the GPU: run this outside any job of manyrank's"
         return text, outcome.problems()
 

@@ -6,37 +6,38 @@ import sys
 from collections.abc import Callable, Sequence
 
 from manyrank import _core
-from manyrank.launch.settings import SEED_VARIABLE, Settings
+from manyrank.launch.settings import Settings
+from manyrank.variable_names import SEED_VARIABLE
 
 
-def try_seeds(
-    first: int, count: int, run: Callable[[int], _core.Report]
-) -> tuple[_core.Report, int]:
-    """The report and seed of the first run that fails, or of the last, with all runs' warnings."""
-    report, seed = run(first), first
-    while report.exit_status == 0 and seed + 1 < first + count:
-        earlier, report = report, run(seed + 1)
-        report.keep_warnings_of(earlier, seed)
-        seed += 1
-    return report, seed
+def try_seeds(settings: Settings, run: Callable[[], _core.Report]) -> tuple[_core.Report, int]:
+    """Calls `run` for each seed that the settings ask for, and at least once.
+
+    The seed is in the settings and in MANYRANK_SEED by then. Returns the report and the seed of the
+    first run that fails, or else of the last. The report has the warnings of all runs.
+    """
+
+    def run_with(seed: int) -> _core.Report:
+        settings.controls.seed, os.environ[SEED_VARIABLE] = seed, str(seed)
+        return run()
+
+    return _core.explore_seeds(settings.controls.seed, min(settings.explore, sys.maxsize), run_with)
 
 
 def explore(
     settings: Settings,
-    seeds: int,
     run: Callable[[], _core.Report],
     options: Sequence[str],
     program: Sequence[str],
 ) -> _core.Report:
-    """`options` and `program` are the words of the command line, after `manyrank run`."""
+    """try_seeds() for `manyrank run`. `options` and `program` are the words that follow `run`."""
 
-    def run_with(seed: int) -> _core.Report:
-        print(f"manyrank: trying seed {seed}", file=sys.stderr, flush=True)
-        settings.controls.seed, os.environ[SEED_VARIABLE] = seed, str(seed)
+    def announce_and_run() -> _core.Report:
+        print(f"manyrank: trying seed {settings.controls.seed}", file=sys.stderr, flush=True)
         return run()
 
     first = settings.controls.seed
-    report, seed = try_seeds(first, seeds, run_with)
+    report, seed = try_seeds(settings, announce_and_run)
     if report.exit_status == 0:
         report.add_notice(f"seeds {first} to {seed} all pass")
     else:

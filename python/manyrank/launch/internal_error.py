@@ -9,9 +9,7 @@ from pathlib import Path
 from types import ModuleType
 
 from manyrank import _core
-from manyrank.activation import JOB_VARIABLE
 from manyrank.build import extension
-from manyrank.launch.settings import published_job
 
 PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 
@@ -37,15 +35,15 @@ def is_own_bug(error: BaseException) -> bool:
 
 
 def report_of(error: BaseException) -> _core.Report:
-    """For the host, in place of the job's own report."""
+    """For the host process, in place of the job's own report."""
     return _core.Report.of_internal_error(*_describe(error))
 
 
 def tell_job(error: BaseException) -> bool:
     """Ends this process's job, even if the process has no devices. False if there is no job."""
-    if os.environ.get(JOB_VARIABLE):
-        with contextlib.suppress(RuntimeError):  # the job is gone
-            _core.report_internal_error(published_job().server, *_describe(error))
+    with contextlib.suppress(RuntimeError, ValueError):  # the job is gone, or its address is bad
+        if job := _core.JobAddress.from_environment():
+            _core.report_internal_error(job.server, *_describe(error))
             return True
     return False
 

@@ -1,4 +1,4 @@
-"""One job, as its host sees it: the engine, and the children that use it."""
+"""One job, as its host process sees it: the engine, and the children that use it."""
 
 import contextlib
 import os
@@ -13,16 +13,16 @@ from manyrank.launch.cleanup import clear_up, still_running
 from manyrank.launch.settings import Settings, publish_job
 from manyrank.launch.signals import Stopped
 
-# What a program gets to act on a stop signal, or to show a rank's failure in its own way.
+# The time that a program gets to act on a stop signal, or to show a rank's failure in its own way.
 GRACE_SECONDS = 3.0
-# What ranks get for their exit handlers after a finding. A handler may wait for a held peer.
+# The time for ranks' exit handlers after a finding. A handler may wait for a blocked peer.
 EXIT_SECONDS = 20.0
 
 
 class Job(ABC):
-    """What the host does for any job. Subclasses say what to start, and when it is over."""
+    """What the host process does for any job. Subclasses say what to start, and when it is over."""
 
-    seats = 0
+    forked_ranks = 0  # none if another program starts the ranks
     stalls_when_idle = False
 
     def __init__(self, settings: Settings) -> None:
@@ -54,15 +54,7 @@ class Job(ABC):
     def run(self) -> _core.Report:
         """Leaves no process and no thread, so the host can run another job. May raise Stopped."""
         self._selector = selectors.PollSelector()
-        topology = self.settings.topology
-        self.server = _core.JobServer(
-            topology,
-            self.seats,
-            release_ranks=False,
-            timeout=self.settings.timeout,
-            controls=self.settings.controls,
-            stalls_when_idle=self.stalls_when_idle,
-        )
+        self.server = _core.JobServer(self.settings.core, self.forked_ranks, self.stalls_when_idle)
         publish_job(self.server.address, self.settings)
         try:
             self.start()
@@ -96,7 +88,7 @@ class Job(ABC):
         return report
 
     def _wait_for_verdict(self) -> bool:
-        """True if the time is up. Nobody sees real NCCL's calls, so there it limits the run."""
+        """True if the time is up. Real NCCL's calls are not seen, so the timeout limits its run."""
         if not (self.settings.recipe and self.settings.timeout):
             self._wait(until=self.server.has_verdict)
             return False

@@ -23,8 +23,8 @@ def variables_for(words: Sequence[str], on_gpu: bool = False) -> dict[str, str]:
     The search path reaches every descendant, and loses to the RPATH with which LibTorch finds its
     own CUDA libraries. So that it cannot lose to a program's RPATH, a known program gets a preload.
     """
-    is_real = on_gpu and not card.is_played()
-    # The real runtime must stay in reach there.
+    is_real = on_gpu and not card.is_emulated()
+    # On a real GPU, the program must still find the real CUDA runtime.
     variables = (
         {} if is_real else {"LD_LIBRARY_PATH": _before(str(STAND_INS_ALONE), "LD_LIBRARY_PATH")}
     )
@@ -58,6 +58,11 @@ def _before(value: str, variable: str) -> str:
 
 
 def _stand_ins_needed(program: str) -> list[str]:
+    """Searches the whole file for names, and does not parse it.
+
+    A library that the program opens with dlopen, and a runtime that is linked in statically, show
+    only as strings: the ELF file's list of needed libraries has neither.
+    """
     if not os.access(program, os.R_OK | os.X_OK):
         return []
     with open(program, "rb") as file:

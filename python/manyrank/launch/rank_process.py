@@ -9,48 +9,40 @@ import random
 import signal
 import sys
 import traceback
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn, Protocol
 
 import torch
 
 from manyrank import _core, torch_compat
-from manyrank.activation import JOB_VARIABLE
 from manyrank.cluster import labels
 from manyrank.gpu import real_nccl
 from manyrank.launch import internal_error, rank_exit
-from manyrank.launch.settings import NODE_VARIABLE, published_job
+from manyrank.launch.rank_setup import RankSetup
+from manyrank.launch.settings import Settings
 from manyrank.torch_compat import cuda_variables, debugger, failures, installation
 
-if TYPE_CHECKING:
-    from manyrank.launch.ranks import RanksJob
+
+class ForkingJob(Protocol):
+    """The part of a RanksJob that its ranks use."""
+
+    settings: Settings
+
+    def run_rank(self, rank: int) -> int: ...
+    def terminal(self) -> tuple[int, int]: ...
 
 
-@dataclass(frozen=True)
-class Seat:
-    rank: int
-    variables: dict[str, str]
-    sinks: dict[int, int]  # what replaces standard output and error
-
-    @property
-    def node(self) -> int:
-        return int(self.variables[NODE_VARIABLE])
-
-    @property
-    def devices(self) -> int:
-        return int(self.variables[JOB_VARIABLE].rpartition(":")[2])
-
-
-def live(job: "RanksJob", seats: list[Seat], host: int) -> NoReturn:
-    """There are several seats if the ranks are threads."""
+def live(job: ForkingJob, setups: list[RankSetup], host: int) -> NoReturn:
+    """Runs in the child of the process `host`. There are several setups if ranks are threads."""
     status, inherited = 1, list(sys.modules)
     try:
         _core.signal_when_orphaned(signal.SIGKILL)
         if os.getppid() == host:
             debugger.install(job.terminal())
-            _become_fresh(seats[0])
+            _become_fresh(setups[0])
             status = (
-                _live_as_threads(job, seats) if job.settings.threads else _live_alone(job, seats[0])
+                _live_as_threads(job, setups)
+                if job.settings.threads
+                else _live_alone(job, setups[0])
             )
             rank_exit.shut_down(inherited)
     except KeyboardInterrupt:
@@ -67,7 +59,7 @@ def live(job: "RanksJob", seats: list[Seat], host: int) -> NoReturn:
 
 
 def report(error: BaseException) -> None:
-    """The host prints the traceback, so that N ranks with one bug show it once."""
+    """The host process prints the traceback, so that N ranks with one bug show it once."""
     frames = error.__traceback__
     error.__traceback__ = frames.tb_next if frames else None
     if not getattr(sys.excepthook, "__module__", "").startswith(("manyrank", "torch")):
@@ -78,58 +70,58 @@ def report(error: BaseException) -> None:
     failures.report(error, with_traceback=True)
 
 
-def _live_alone(job: "RanksJob", seat: Seat) -> int:
-    for sink in seat.sinks.values():
+def _live_alone(job: ForkingJob, setup: RankSetup) -> int:
+    for sink in setup.sinks.values():
         os.close(sink)
-    _sit_down(job, seat, {})
+    _become_rank(job, setup, {})
     if job.settings.recipe:
-        real_nccl.enter(job.settings.recipe, seat.rank)
+        real_nccl.enter(job.settings.recipe, setup.rank)
     if torch_compat.is_installed():
-        installation.connect(published_job())
-        torch_compat.native().take_seat(seat.rank, seat.node, seat.devices)
+        installation.connect(setup.address)
+        torch_compat.native().take_seat(setup.rank, setup.address.node, setup.address.devices)
         failures.claim_rank()
         failures.offer_stack()
         torch_compat.native().take_turn()
     try:
-        return job.run_rank(seat.rank)
+        return job.run_rank(setup.rank)
     except KeyboardInterrupt:
-        # The host passes the terminal's signal on, and that second one must not stop the exit.
+        # The host process passes the signal on, and that second one must not stop the exit.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         return 128 + signal.SIGINT
 
 
-def _live_as_threads(job: "RanksJob", seats: list[Seat]) -> int:
+def _live_as_threads(job: ForkingJob, setups: list[RankSetup]) -> int:
     from manyrank.launch import rank_threads
 
     def life(rank: int) -> int:
-        _sit_down(job, seats[rank], seats[rank].sinks)
+        _become_rank(job, setups[rank], setups[rank].sinks)
         torch_compat.native().take_turn()
         return job.run_rank(rank)
 
-    rank_threads.run([(seat.node, seat.devices) for seat in seats], life)
+    rank_threads.run([(setup.address.node, setup.address.devices) for setup in setups], life)
     return 0
 
 
-def _become_fresh(seat: Seat) -> None:
+def _become_fresh(setup: RankSetup) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.SIG_DFL)
-    for fd, sink in seat.sinks.items():
+    for fd, sink in setup.sinks.items():
         os.dup2(sink, fd)
     gc.enable()
 
 
-def _sit_down(job: "RanksJob", seat: Seat, descriptors: dict[int, int]) -> None:
-    os.environ.update(seat.variables)
-    if labels.HOST_VARIABLE in seat.variables:
+def _become_rank(job: ForkingJob, setup: RankSetup, descriptors: dict[int, int]) -> None:
+    os.environ.update(setup.variables)
+    if labels.HOST_VARIABLE in setup.variables:
         labels.install()
     if job.settings.launcher != "torchrun":
         from manyrank.stand_ins import mpi
 
         mpi.install()
     if job.settings.controls.on_gpu:
-        cuda_variables.DEVICE_COUNT.set(seat.devices)
+        cuda_variables.DEVICE_COUNT.set(setup.address.devices)
     # Unbuffered, as under torchrun, so that a rank that is ended has lost no output.
     for name, fd in (("stdout", 1), ("stderr", 2)):
         old = getattr(sys, name)
@@ -139,7 +131,7 @@ def _sit_down(job: "RanksJob", seat: Seat, descriptors: dict[int, int]) -> None:
         setattr(sys, f"__{name}__", new)
     # Ranks that start with equal seeds would hide a missing broadcast. A serial run must repeat.
     controls = job.settings.controls
-    random.seed(f"{controls.seed} {seat.rank}" if controls.serial else None)
+    random.seed(f"{controls.seed} {setup.rank}" if controls.serial else None)
     torch.default_generator.manual_seed(random.getrandbits(63))
     if controls.serial:
         torch.cuda.manual_seed_all(random.getrandbits(63))

@@ -1,4 +1,4 @@
-"""A job whose ranks are forked from a host that has imported torch and run no op."""
+"""A job whose ranks are forked from a host process that has imported torch and run no op."""
 
 import gc
 import importlib
@@ -10,15 +10,16 @@ import weakref
 from abc import abstractmethod
 
 from manyrank import _core, torch_compat
-from manyrank.activation import JOB_VARIABLE
 from manyrank.build import extension
 from manyrank.cluster.hosts import Host
 from manyrank.cluster.labels import HOST_VARIABLE, HOSTS_VARIABLE
 from manyrank.cluster.variables import Launch, forget_launchers
 from manyrank.gpu import card, real_nccl
+from manyrank.job_address import JobAddress, published_job
 from manyrank.launch.job import Job
+from manyrank.launch.rank_setup import RankSetup
 from manyrank.launch.relay import Relay, Writer, writer_to
-from manyrank.launch.settings import NODE_VARIABLE, Settings, UsageError, published_job
+from manyrank.launch.settings import Settings, usage_errors
 
 # What most training scripts import, at once or with their first optimizer step.
 PRELOADED = (
@@ -31,14 +32,14 @@ PRELOADED = (
     "torch.distributed.tensor.debug",
     "manyrank.launch.rank_process",
 )
-# A process that has touched a real GPU's driver cannot fork ranks, and the others may.
+# A process that has used a real GPU's driver cannot fork ranks, and the other modules may use it.
 PRELOADED_ON_GPU = (PRELOADED[0], PRELOADED[-1])
 
 
 class RanksJob(Job):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self.seats = settings.ranks
+        self.forked_ranks = settings.ranks
         self._ranks: dict[int, list[int]] = {}
         self._stdouts: list[Relay] = []
         self._stderrs: list[Relay] = []
@@ -51,7 +52,7 @@ class RanksJob(Job):
 
     def writer_for(self, rank: int, fd: int) -> Writer | None:
         """Where a rank's output goes. A lone rank keeps the terminal, for its prompts."""
-        return writer_to(fd, self._write_errors.append) if self.seats > 1 else None
+        return writer_to(fd, self._write_errors.append) if self.forked_ranks > 1 else None
 
     def terminal(self) -> tuple[int, int]:
         """The descriptors of a debugger. Called in the child, before its output is moved."""
@@ -71,13 +72,11 @@ class RanksJob(Job):
         installation.move_to(job)
         if self.settings.recipe and job.is_on_real_card:
             major, minor, patch, *_ = sys.modules["torch"].cuda.nccl.version()
-            try:
+            with usage_errors():
                 real_nccl.check_version(self.settings.recipe, major * 10000 + minor * 100 + patch)
-            except ValueError as error:
-                raise UsageError(str(error)) from None
 
     def start(self) -> None:
-        if self.seats > 1:
+        if self.forked_ranks > 1:
             os.environ.setdefault("OMP_NUM_THREADS", "1")
         forget_launchers()
         if self.uses_virtual_devices():
@@ -87,10 +86,10 @@ class RanksJob(Job):
 
         listener = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
         port = listener.getsockname()[1]
-        variables = _rank_variables(self.settings, self.server.address, port)
-        everyone = list(range(self.seats))
-        for ranks in [everyone] if self.settings.threads else [[rank] for rank in everyone]:
-            self._fork(ranks, variables, listener)
+        everyone = _rank_setups(self.settings, self.server.address, port)
+        for setups in [everyone] if self.settings.threads else [[setup] for setup in everyone]:
+            on_node = sum(other.address.node == setups[0].address.node for other in everyone)
+            self._fork(setups, on_node, listener)
         gc.enable()
         self.server.start()
         # As under torchrun, the launcher holds the store.
@@ -128,36 +127,32 @@ class RanksJob(Job):
         if self.settings.recipe:
             report.add_notice("over real NCCL, no call is checked")
 
-    def _fork(
-        self, ranks: list[int], variables: list[dict[str, str]], listener: socket.socket
-    ) -> None:
+    def _fork(self, setups: list[RankSetup], ranks_on_node: int, listener: socket.socket) -> None:
+        """Starts one process for these ranks. There are several if the ranks are threads."""
         from manyrank.launch import rank_process
         from manyrank.torch_compat import rank_children
 
-        seats, relays = [], []
-        for rank in ranks:
-            sinks = {}
+        relays = []
+        for setup in setups:
             for fd, ends, kept in ((1, b"\n", self._stdouts), (2, b"\n\r", self._stderrs)):
-                if write := self.writer_for(rank, fd):
+                if write := self.writer_for(setup.rank, fd):
                     relays.append(Relay(write, ends))
                     kept.append(relays[-1])
-                    sinks[fd] = relays[-1].sink
-            seats.append(rank_process.Seat(rank, variables[rank], sinks))
+                    setup.sinks[fd] = relays[-1].sink
         host = os.getpid()
         with warnings.catch_warnings():
             # The only other threads are the idle pools of numerical libraries.
             warnings.simplefilter("ignore", DeprecationWarning)
             pid = os.fork()
         if pid == 0:
-            port, node = listener.getsockname()[1], variables[ranks[0]][NODE_VARIABLE]
-            on_node = sum(other[NODE_VARIABLE] == node for other in variables)
-            rank_children.become_parent(port, on_node)
+            port = listener.getsockname()[1]
+            rank_children.become_parent(port, ranks_on_node)
             rank_children.supply_master(port, self.settings.launcher)
             listener.close()
             for relay in (*self._stdouts, *self._stderrs):
                 os.close(relay.source)
-            rank_process.live(self, seats, host)
-        self._ranks[pid] = ranks
+            rank_process.live(self, setups, host)
+        self._ranks[pid] = [setup.rank for setup in setups]
         self.children.add(pid)
         for relay in relays:
             os.close(relay.sink)
@@ -176,17 +171,17 @@ def preload(*names: str) -> None:
         gc.freeze()
 
 
-def _rank_variables(settings: Settings, server: str, port: int) -> list[dict[str, str]]:
+def _rank_setups(settings: Settings, server: str, port: int) -> list[RankSetup]:
     nodes, size = settings.topology.nodes, settings.topology.devices_per_node
     hosts = settings.hosts or [Host(f"node{node}", size, size) for node in range(nodes)]
     launch, every = Launch(settings.launcher, hosts, port), []
-    for rank, (node, _) in enumerate(launch.seats):
-        own = launch.variables(rank) | {NODE_VARIABLE: str(node)}
-        own[JOB_VARIABLE] = f"{server}:{hosts[node].devices}"
+    for rank, (node, _) in enumerate(launch.placements):
+        address = JobAddress(server, hosts[node].devices, node, settings.controls.on_gpu)
+        own = launch.variables(rank) | address.variables()
         if settings.hosts or settings.launcher != "torchrun":
             own[HOST_VARIABLE] = hosts[node].name
             own[HOSTS_VARIABLE] = ",".join(host.name for host in hosts)
         if settings.controls.on_gpu:
             own.pop(card.VISIBLE_VARIABLE, None)
-        every.append(own)
+        every.append(RankSetup(rank, address, own))
     return every

@@ -105,7 +105,7 @@ def _work_and_show(work: Work, settings: Settings) -> int:
 
 def _show(report: _core.Report, settings: Settings) -> int:
     """Returns the exit status."""
-    trouble = report.write(os.fsencode(settings.report or ""), settings.controls)
+    trouble = report.write(settings.core)
     with contextlib.suppress(OSError):
         sys.stderr.buffer.write(report.to_text() + trouble)
         sys.stderr.flush()

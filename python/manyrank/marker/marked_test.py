@@ -21,14 +21,14 @@ import pytest
 from manyrank import _core, api
 from manyrank.findings import FindingError, FindingWarning
 from manyrank.launch.forkserver.messages import Answer, Output
-from manyrank.marker import events
+from manyrank.launch.options import Interface, Kind, options_of
+from manyrank.marker import LAYOUT, WATCHER, events
 from manyrank.marker.body import Body, RankResult
 from manyrank.marker.refusal import Refusal
 from manyrank.marker.setup_effects import SetupWatcher
 from manyrank.marker.shipment import Shipment
-from manyrank.pytest_plugin import LAYOUT, WATCHER
 
-OPTIONS = set(inspect.signature(api.run).parameters) - {"function"}
+OPTIONS = {option.name for option in options_of(Interface.KEYWORD)}
 _NOT_ASYNC = "the manyrank marker does not work on an async test"
 _REDIRECTING_FIXTURES = {"capsys", "capsysbinary", "capfd", "capfdbinary", "capteesys"}
 
@@ -153,7 +153,7 @@ class MarkedTest:
         for rank, outcome in enumerate(answer.outcomes):
             is_excused = False
             if outcome.error and not any(rank in one["ranks"] for one in failures):
-                with contextlib.suppress(Exception):  # many exceptions cannot be made anew
+                with contextlib.suppress(Exception):  # many exceptions cannot be unpickled
                     is_excused = isinstance(pickle.loads(outcome.error), RuntimeError)
             if outcome.traceback and not is_excused:
                 _fail(f"{self._expected} was found, but rank {rank} failed:\n\n{outcome.traceback}")
@@ -176,7 +176,7 @@ class MarkedTest:
 
     def _add_command_line(self) -> None:
         option, options = self._config.getoption, self._options
-        for name in ("silence", "warn", "fatal", "preload"):
+        for name in (one.name for one in options_of(Interface.PYTEST) if one.kind is Kind.LIST):
             options[name] = [
                 *self._config.getini(f"manyrank_{name}"),
                 *_listed(options.get(name, ())),

@@ -1,12 +1,23 @@
 """`manyrank parity`: watches a script's optimizers. The judging is in C++, in parity/."""
 
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, Protocol
 
-if TYPE_CHECKING:
-    from manyrank.parity.observer import Observer
 
-# Set in the ranks of `manyrank parity`, and nowhere else.
-active: "Observer | None" = None
+class Recorder(Protocol):
+    def record(
+        self,
+        name: str,
+        tensor: Any,
+        dim: int | None,
+        length: int | None,
+        reduce: Literal["sum", "mean"] | None,
+        group: Any,
+        /,
+    ) -> None: ...
+
+
+# The observer sets this in the ranks of `manyrank parity`. Elsewhere it stays None.
+active: Recorder | None = None
 
 
 def record(

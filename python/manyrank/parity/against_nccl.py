@@ -1,4 +1,4 @@
-"""`manyrank parity --against nccl`: the same ranks on one card, over the fake and over NCCL."""
+"""`manyrank parity --against nccl`: the same ranks on one GPU, over the fake and over NCCL."""
 
 import dataclasses
 import os
@@ -9,13 +9,12 @@ from manyrank import _core
 from manyrank.gpu import card, real_nccl
 from manyrank.launch.relay import Writer
 from manyrank.parity.job import RecordedJob, Request, say, seed_all
-
-RING_VARIABLE = "MANYRANK_RING"
+from manyrank.variable_names import ARCH_VARIABLE, RING_VARIABLE
 
 
 class RepeatableJob(RecordedJob):
     def __init__(self, request: Request, folder: Path, seed: int, is_quiet: bool) -> None:
-        super().__init__(request, _core.Errand(os.fsencode(folder)), seed)
+        super().__init__(request, _core.RecordingSpec(os.fsencode(folder)), seed)
         self._folder, self._is_quiet = folder, is_quiet
 
     def writer_for(self, rank: int, fd: int) -> Writer | None:
@@ -32,15 +31,15 @@ class RepeatableJob(RecordedJob):
         return super().run_rank(rank)
 
 
-def host(request: Request, recipe: real_nccl.Recipe, folder: Path) -> _core.Report:
-    """The fake comes first, so that a mistake is named and not waited for."""
+def check(request: Request, recipe: real_nccl.Recipe, folder: Path) -> _core.Report:
+    """Runs over the fake first, which names a mistake on which real NCCL would hang."""
     seed, settings = random.randrange(1 << 31), request.settings
-    name = "the fake in NCCL's place" if card.is_played() else "real NCCL"
+    name = "the fake in NCCL's place" if card.is_emulated() else "real NCCL"
     real_nccl.pin()
-    os.environ.setdefault("MANYRANK_ARCH", str(card.nearest_known(card.find().architecture)))
+    os.environ.setdefault(ARCH_VARIABLE, str(card.nearest_known(card.find().architecture)))
 
-    def run_fake(label: str, news: str) -> _core.Report:
-        say(news)
+    def run_fake(label: str, progress: str) -> _core.Report:
+        say(progress)
         return RepeatableJob(request, folder / label, seed, is_quiet=label != "run").run()
 
     def rerun() -> bytes:

@@ -1,4 +1,4 @@
-"""The runs of one `manyrank parity`, one after another in one host."""
+"""The runs of one `manyrank parity`, one after another in one host process."""
 
 import dataclasses
 import os
@@ -16,8 +16,8 @@ from manyrank.launch.settings import Settings
 from manyrank.launch.signals import Stopped
 
 INTERNAL_ERROR = b"internal-error: "
-# What the reference's reruns are for, by the first of each kind.
-RERUN_NEWS = {
+# What to tell the user when the reference's first and third reruns start.
+RERUN_PROGRESS = {
     1: "measuring the reference's rounding noise",
     3: "found a difference; measuring the noise again, to be sure",
 }
@@ -33,9 +33,9 @@ class Request:
 
 
 class RecordedJob(ScriptJob):
-    def __init__(self, request: Request, errand: _core.Errand, seed: int) -> None:
-        self._request, self._errand, self._seed = request, errand, seed
-        self._is_reference = bool(errand.guide)
+    def __init__(self, request: Request, spec: _core.RecordingSpec, seed: int) -> None:
+        self._request, self._spec, self._seed = request, spec, seed
+        self._is_reference = bool(spec.replay_from)
         settings, program = request.settings, request.program
         if self._is_reference:
             program = dataclasses.replace(program, arguments=request.reference_arguments)
@@ -50,7 +50,7 @@ class RecordedJob(ScriptJob):
                 ]
                 settings = dataclasses.replace(settings, topology=alone, hosts=first)
         super().__init__(settings, program)
-        self._news = os.dup(2)
+        self._progress_fd = os.dup(2)
 
     def writer_for(self, rank: int, fd: int) -> Writer | None:
         return (lambda data: None) if self._is_reference else super().writer_for(rank, fd)
@@ -64,8 +64,8 @@ class RecordedJob(ScriptJob):
             seed_all(self._seed + rank)
         if self._is_reference and self._request.against_gloo:
             distributed.use_gloo_for_nccl()
-        recorder = native().Recorder(self._errand.encode(), rank)
-        Observer(recorder, self._request.steps, self._news if rank == 0 else None).install()
+        recorder = native().Recorder(self._spec.encode(), rank)
+        Observer(recorder, self._request.steps, self._progress_fd if rank == 0 else None).install()
         return super().run_rank(rank)
 
     def grace_after(self, report: _core.Report) -> float:
@@ -74,25 +74,25 @@ class RecordedJob(ScriptJob):
 
     def conclude(self, report: _core.Report) -> None:
         super().conclude(report)
-        os.close(self._news)
+        os.close(self._progress_fd)
 
 
-def host(request: Request, folder: Path) -> _core.Report:
+def check(request: Request, folder: Path) -> _core.Report:
     seed = random.randrange(1 << 31)
     name = "real Gloo" if request.against_gloo else "one device"
     ranks = request.settings.ranks
     say(f"recording {ranks} rank{'s' * (ranks != 1)}")
-    errand = _core.Errand(os.fsencode(folder / "run"))
-    report = RecordedJob(request, errand, seed).run()
+    spec = _core.RecordingSpec(os.fsencode(folder / "run"))
+    report = RecordedJob(request, spec, seed).run()
     if report.first_finding.startswith(INTERNAL_ERROR):
         return report
 
-    def run_reference(errand: _core.Errand) -> bytes:
-        if news := RERUN_NEWS.get(errand.rerun) if errand.rerun else f"recording {name}":
-            say(news)
+    def run_reference(spec: _core.RecordingSpec) -> bytes:
+        if progress := RERUN_PROGRESS.get(spec.rerun) if spec.rerun else f"recording {name}":
+            say(progress)
         if request.against_gloo:
-            errand.rounds = 0  # a rank that left would break its peers' connections
-        failure = RecordedJob(request, errand, seed).run().first_finding
+            spec.rounds = 0  # a rank that left would break its peers' connections
+        failure = RecordedJob(request, spec, seed).run().first_finding
         if failure.startswith(INTERNAL_ERROR):
             raise _core.InternalError(
                 os.fsdecode(failure.removeprefix(INTERNAL_ERROR)).split("\n")[0]
@@ -102,7 +102,7 @@ def host(request: Request, folder: Path) -> _core.Report:
     try:
         _core.check_parity(
             report,
-            errand,
+            spec,
             os.fsencode(folder),
             run_reference,
             name,

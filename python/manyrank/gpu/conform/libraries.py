@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from manyrank.activation import JOB_VARIABLE
 from manyrank.gpu import card
+from manyrank.variable_names import JOB_VARIABLE
 
 HOST_TO_DEVICE, DEVICE_TO_HOST = 1, 2
 CUDA_NAMES = ("libcudart.so.13", "libcudart.so.12")
@@ -42,11 +42,11 @@ def places_of(names: Sequence[str]) -> list[str]:
 
 
 def _default_places(names: Sequence[str]) -> list[str]:
-    if not card.is_played():
+    if not card.is_emulated():
         return places_of(names)
-    from manyrank.launch.native_programs import LIBRARIES  # which a bare checkout cannot import
+    from manyrank.build.extension import NATIVE  # which a bare checkout cannot import
 
-    return [str(LIBRARIES / names[0])]
+    return [str(NATIVE / "lib" / names[0])]
 
 
 def _load(places: Sequence[str]) -> ctypes.CDLL:

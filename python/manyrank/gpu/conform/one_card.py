@@ -46,7 +46,7 @@ class Worlds:
 def _batch(ranks: int, recipe: Recipe, library: str | None, has_limits: bool) -> Batch:
     # With -S the ranks see no installed package, so a rehearsal shows that they need none.
     command = processes.from_this_package("manyrank.gpu.conform.ranks", "-S")
-    if card.is_played():
+    if card.is_emulated():
         command = processes.on_virtual_devices(ranks, command)
         cuda, nccl = list(CUDA_NAMES), list(NCCL_NAMES)
     else:

@@ -11,11 +11,13 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from multiprocessing.reduction import send_handle
 
-from manyrank.activation import DEVICES_VARIABLE, JOB_VARIABLE
 from manyrank.build import extension
-from manyrank.gpu.card import CARD_VARIABLE
+from manyrank.gpu import card
 from manyrank.launch.forkserver.messages import Answer, Output, Request
-from manyrank.launch.settings import ON_VARIABLE, REPORT_VARIABLE
+from manyrank.variable_names import DEVICES_VARIABLE, JOB_VARIABLE, REPORT_VARIABLE
+
+# The caller may be in a job itself. These variables describe that job, and do not reach a new one.
+CALLERS_OWN = (JOB_VARIABLE, DEVICES_VARIABLE, REPORT_VARIABLE)
 
 _START = (
     "import sys; sys.path[:] = sys.argv[3:]; from manyrank.launch.forkserver.server import main;"
@@ -60,7 +62,7 @@ class Server:
         return message
 
     def stop(self) -> None:
-        """It ends its ranks first."""
+        """Ends the server, which first ends its ranks."""
         atexit.unregister(self.stop)
         if self._owner == os.getpid():
             self._connection.close()
@@ -68,15 +70,15 @@ class Server:
             self._process.wait()
 
 
-_servers: dict[tuple[bool, str, str], Server] = {}  # by what they have made of torch
-_turn = threading.Lock()
+# A server cannot undo its changes to torch, so each kind of device has a server of its own.
+_servers: dict[tuple[bool, bool, bool], Server] = {}
+_lock = threading.Lock()
 
 
 def ask(request: Request, terminal: tuple[int, int], show: Callable[[Output], None]) -> Answer:
     is_virtual = request.backend == "virtual"
-    on = request.options.get("on") or request.environment.get(ON_VARIABLE) or "cpu"
-    key = is_virtual, on, request.environment.get(CARD_VARIABLE, "")
-    with _turn:
+    key = is_virtual, request.on_gpu, card.is_emulated()
+    with _lock:
         if key not in _servers or not _servers[key].is_usable():
             if is_virtual:
                 extension.ensure_built()
@@ -85,9 +87,9 @@ def ask(request: Request, terminal: tuple[int, int], show: Callable[[Output], No
 
 
 def environment() -> dict[str, str]:
-    """The caller's, without a job that it may be in itself."""
-    own = (JOB_VARIABLE, DEVICES_VARIABLE, REPORT_VARIABLE)
-    return {"OMP_NUM_THREADS": "1"} | {k: v for k, v in os.environ.items() if k not in own}
+    """For the server and its ranks."""
+    inherited = {name: text for name, text in os.environ.items() if name not in CALLERS_OWN}
+    return {"OMP_NUM_THREADS": "1"} | inherited
 
 
 def _start(command: list[str], fd: int) -> "subprocess.Popen[bytes]":

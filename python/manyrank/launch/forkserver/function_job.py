@@ -10,22 +10,25 @@ import traceback
 from multiprocessing.connection import Connection
 
 from manyrank import _core
-from manyrank.activation import JOB_VARIABLE
+from manyrank.job_address import STAND_INS
 from manyrank.launch.forkserver.messages import Outcome, Output, Request
 from manyrank.launch.forkserver.packing import pack_result
 from manyrank.launch.ranks import PRELOADED, PRELOADED_ON_GPU, RanksJob, preload
 from manyrank.launch.relay import Writer
-from manyrank.launch.settings import STAND_INS, make_settings
+from manyrank.launch.settings import Settings
+from manyrank.variable_names import JOB_VARIABLE
 
 
 class FunctionJob(RanksJob):
     # A test that hangs outside NCCL must end too.
     stalls_when_idle = True
 
-    def __init__(self, request: Request, caller: Connection, terminal: tuple[int, int]) -> None:
-        super().__init__(make_settings(request.ranks, **request.options))
+    def __init__(
+        self, settings: Settings, request: Request, caller: Connection, terminal: tuple[int, int]
+    ) -> None:
+        super().__init__(settings)
         self._request, self._caller, self._terminal = request, caller, terminal
-        self._files = [tempfile.TemporaryFile(buffering=0) for _ in range(self.seats)]  # noqa: SIM115
+        self._files = [tempfile.TemporaryFile(buffering=0) for _ in range(self.settings.ranks)]  # noqa: SIM115
         self.outcomes: list[Outcome] = []
 
     def uses_virtual_devices(self) -> bool:
@@ -100,14 +103,14 @@ class FunctionJob(RanksJob):
             # A rank with little to do would otherwise leave while others still connect to it.
             store = dist.distributed_c10d._get_default_store()
             store.set(f"joined/{rank}", "")
-            store.wait([f"joined/{other}" for other in range(self.seats)])
+            store.wait([f"joined/{other}" for other in range(self.settings.ranks)])
             return
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
         dist.init_process_group("nccl", device_id=device)
 
     def _leave(self) -> None:
-        """Virtual ranks need not: their unfinished calls outlive them, and are still checked."""
+        """A virtual rank keeps its group: its unfinished calls outlive it, and are checked."""
         import torch.distributed as dist
 
         if self._request.backend != "virtual" and dist.is_initialized():
@@ -115,7 +118,7 @@ class FunctionJob(RanksJob):
 
 
 def _outcome_of(error: BaseException) -> Outcome:
-    # Its own frames say nothing to the user.
+    # The traceback starts at the user's function, without manyrank's frames above it.
     frames = error.__traceback__
     while (
         frames

@@ -1,9 +1,9 @@
 """Between caller and server: a Request and a terminal, then any Output, then the Answer."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
-Backend = Literal["virtual", "nccl", "gloo"]
+from manyrank.launch.options import Backend
 
 
 @dataclass(frozen=True)
@@ -11,14 +11,13 @@ class Request:
     ranks: int
     options: dict[str, Any]  # for make_settings
     backend: Backend
+    on_gpu: bool  # from the options or the environment
     function: bytes
     environment: dict[str, str]
     folder: str
     path: list[str]
     sources: dict[str, Any]  # of code that has no file, as linecache keeps it
     preload: tuple[str, ...]
-    first_seed: int = 0
-    seeds: int = 1  # to try, up to the first that fails
 
 
 @dataclass(frozen=True)
@@ -42,5 +41,5 @@ class Outcome:
 class Answer:
     report: dict[str, Any] = field(default_factory=dict)
     outcomes: list[Outcome] = field(default_factory=list)
-    trouble: str = ""  # of the server's own
+    trouble: str = ""  # an error of the server itself, or a file that it cannot write
     seed: int = 0  # of the last run

@@ -11,8 +11,8 @@ from manyrank import _core
 from manyrank.launch import supervisor
 from manyrank.launch.explore import try_seeds
 from manyrank.launch.forkserver.function_job import FunctionJob
-from manyrank.launch.forkserver.messages import Answer, Request
-from manyrank.launch.settings import SEED_VARIABLE
+from manyrank.launch.forkserver.messages import Answer, Outcome, Request
+from manyrank.launch.settings import make_settings
 
 
 def serve(caller: Connection) -> int:
@@ -33,20 +33,27 @@ def serve(caller: Connection) -> int:
 
 
 def _answer(request: Request, caller: Connection, terminal: tuple[int, int]) -> Answer:
-    jobs: list[FunctionJob] = []
-
-    def run_with(seed: int) -> _core.Report:
-        os.environ.clear()
-        os.environ.update(request.environment | {SEED_VARIABLE: str(seed)})
-        jobs[:] = [FunctionJob(request, caller, terminal)]
-        return jobs[0].run()
-
     os.chdir(request.folder)
     sys.path[:] = request.path
-    report, seed = try_seeds(request.first_seed, request.seeds, run_with)
-    (job,) = jobs
-    trouble = report.write(os.fsencode(job.settings.report or ""), job.settings.controls)
-    return Answer(json.loads(report.to_json()), job.outcomes, os.fsdecode(trouble), seed)
+    _replace_environment(request.environment)
+    settings = make_settings(request.ranks, **request.options)
+    outcomes: list[Outcome] = []
+
+    def run_once() -> _core.Report:
+        job = FunctionJob(settings, request, caller, terminal)
+        report = job.run()
+        outcomes[:] = job.outcomes
+        _replace_environment(request.environment)  # the next seed starts from the same state
+        return report
+
+    report, seed = try_seeds(settings, run_once)
+    trouble = os.fsdecode(report.write(settings.core))
+    return Answer(json.loads(report.to_json()), outcomes, trouble, seed)
+
+
+def _replace_environment(variables: dict[str, str]) -> None:
+    os.environ.clear()
+    os.environ.update(variables)
 
 
 def main(fd: int, caller: int) -> None:

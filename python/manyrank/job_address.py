@@ -1,0 +1,17 @@
+"""What a process of a job inherits from the job's host process."""
+
+from pathlib import Path
+
+from manyrank._core import JobAddress
+
+__all__ = ["STAND_INS", "JobAddress", "published_job"]
+
+# A folder on the PYTHONPATH of a job's processes, with modules that only they should find.
+STAND_INS = str(Path(__file__).with_name("stand_ins") / "path")
+
+
+def published_job() -> JobAddress:
+    """The address in this process's environment. Raises ValueError if there is none."""
+    if job := JobAddress.from_environment():
+        return job
+    raise ValueError("this process is in no job of manyrank's")
