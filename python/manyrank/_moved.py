@@ -2,7 +2,6 @@
 
 import importlib
 import sys
-from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
@@ -41,13 +40,12 @@ def present_name(name: str) -> str | None:
     return f"manyrank.{MOVED[parent]}.{leaf}" if parent in MOVED else None
 
 
-class Finder:
-    """For the front of sys.meta_path, where it keeps a moved module from being loaded twice."""
+def spec_for(name: str) -> ModuleSpec | None:
+    return ModuleSpec(name, _Alias()) if present_name(name) else None  # type: ignore[arg-type]
 
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if present_name(name) else None  # type: ignore[arg-type]
+
+class _Alias:
+    """Puts the present module into sys.modules under its earlier name."""
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
