@@ -14,6 +14,7 @@ MOVED = {
     "conform": "gpu.conform",
     "conform.cli": "cli.conform",
     "device": "torch_compat",
+    "device.kernel_table": "torch_compat.registry",
     "doctor": "cli.doctor",
     "extension": "build.extension",
     "forkserver": "launch.forkserver",
