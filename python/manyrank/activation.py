@@ -16,8 +16,9 @@ def on_torch_import() -> None:
 
 
 def _activate() -> None:
+    from manyrank import internal_error
     from manyrank.build import extension
-    from manyrank.launch import internal_error, settings
+    from manyrank.launch import settings
     from manyrank.torch_compat import state
 
     if state.is_installed():

@@ -128,7 +128,7 @@ def _gpu() -> str:
         gpu = card.find()
     except ValueError as error:
         raise Missing(f"{error}\nOnly --on gpu, --comm nccl and recording need one.") from None
-    if not card.is_played() and not settings.has_cuda_torch():
+    if not card.is_emulated() and not settings.has_cuda_torch():
         raise Missing(
             f"{gpu.name}, but torch cannot use it\nFor --on gpu, install a CUDA build of torch."
         )

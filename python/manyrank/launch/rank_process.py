@@ -13,10 +13,10 @@ from typing import NoReturn, Protocol
 
 import torch
 
-from manyrank import _core, torch_compat
+from manyrank import _core, internal_error, torch_compat
 from manyrank.cluster import labels
 from manyrank.gpu import real_nccl
-from manyrank.launch import internal_error, rank_exit
+from manyrank.launch import rank_exit
 from manyrank.launch.rank_setup import RankSetup
 from manyrank.launch.settings import Settings
 from manyrank.torch_compat import cuda_variables, debugger, failures, installation

@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from torch.distributed import distributed_c10d as c10d
 
-from manyrank.launch import internal_error, rank_state, thread_exit
+from manyrank import internal_error
+from manyrank.launch import rank_state, thread_exit
 from manyrank.torch_compat.refusals import refusal
 from manyrank.torch_compat.registry import Patches
 from manyrank.torch_compat.state import native

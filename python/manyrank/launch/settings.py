@@ -15,13 +15,9 @@ from manyrank.cluster.hosts import Host
 from manyrank.cluster.variables import Launcher
 from manyrank.gpu import card
 from manyrank.gpu.real_nccl import Recipe
-from manyrank.job_address import STAND_INS as STAND_INS
-from manyrank.job_address import JobAddress as JobAddress
-from manyrank.job_address import published_job as published_job
+from manyrank.job_address import STAND_INS
 from manyrank.launch.options import OPTIONS, File, as_variables
-from manyrank.variable_names import DEVICES_VARIABLE
-from manyrank.variable_names import FORKED_RANK_VARIABLE as FORKED_RANK_VARIABLE
-from manyrank.variable_names import WORLD_MEMBER_VARIABLE as WORLD_MEMBER_VARIABLE
+from manyrank.variable_names import DEVICES_VARIABLE, FORKED_RANK_VARIABLE, WORLD_MEMBER_VARIABLE
 
 MAX_RANKS = 512
 MAX_THREAD_RANKS = 64

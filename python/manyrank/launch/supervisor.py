@@ -16,9 +16,9 @@ from pathlib import Path
 from types import FrameType
 from typing import NoReturn
 
-from manyrank import _core
+from manyrank import _core, internal_error
 from manyrank.build import extension
-from manyrank.launch import internal_error, signals
+from manyrank.launch import signals
 from manyrank.launch.cleanup import clear_up
 from manyrank.launch.settings import Settings, UsageError
 

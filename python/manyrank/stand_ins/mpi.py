@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from manyrank.cluster.variables import Place, launch_mark
-from manyrank.launch.settings import published_job
+from manyrank.job_address import published_job
 from manyrank.torch_compat.state import native
 from manyrank.torch_compat.world import World
 

@@ -10,9 +10,9 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from manyrank.activation import JOB_VARIABLE
 from manyrank.cluster.variables import own_rank
 from manyrank.torch_compat.state import is_installed, native
+from manyrank.variable_names import JOB_VARIABLE
 
 
 class RankDebugger(pdb.Pdb):

@@ -17,10 +17,8 @@ from typing import Any, NoReturn
 
 import torch
 
-import manyrank
-from manyrank import _core
+from manyrank import _core, internal_error
 from manyrank.cluster.variables import own_rank
-from manyrank.launch import internal_error
 from manyrank.torch_compat import registry, state
 from manyrank.torch_compat.state import native
 
@@ -42,7 +40,7 @@ def file_prefixes() -> list[tuple[bytes, Any]]:
     A finding names the innermost line of the highest grade, so a user's line if there is one.
     """
     grades = native().FileGrade
-    frameworks = [Path(torch.__file__).parent, Path(manyrank.__file__).parent]
+    frameworks = [Path(torch.__file__).parent, Path(__file__).parents[1]]
     libraries = [*site.getsitepackages(), site.getusersitepackages()]
     return [
         *((os.fsencode(f"{folder}/"), grades.framework) for folder in frameworks),

@@ -8,7 +8,7 @@ from types import ModuleType
 from manyrank.cluster import labels
 from manyrank.cluster.variables import own_rank
 from manyrank.gpu.real_nccl import COMM_VARIABLE
-from manyrank.launch.settings import STAND_INS, JobAddress
+from manyrank.job_address import STAND_INS, JobAddress
 from manyrank.torch_compat import (
     attention,
     batch_norm,

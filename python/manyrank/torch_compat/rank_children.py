@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from manyrank.cluster.variables import AGENT_STORE_VARIABLE
-from manyrank.launch.settings import FORKED_RANK_VARIABLE, WORLD_MEMBER_VARIABLE
 from manyrank.torch_compat.failures import CLAIM_VARIABLE
 from manyrank.torch_compat.registry import Patches
 from manyrank.torch_compat.state import is_installed, native
+from manyrank.variable_names import FORKED_RANK_VARIABLE, WORLD_MEMBER_VARIABLE
 
 SPAWN_CURE = (
     "a script that starts its own ranks needs no `manyrank run`:"

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from manyrank.cluster.variables import Place, launch_mark
 from manyrank.gpu.real_nccl import COMM_VARIABLE
-from manyrank.launch.settings import published_job
+from manyrank.job_address import published_job
 from manyrank.stand_ins.horovod import transport
 from manyrank.stand_ins.horovod.requests import Announcement, Finding, Request, Table
 from manyrank.torch_compat import failures, state

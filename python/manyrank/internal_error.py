@@ -11,7 +11,7 @@ from types import ModuleType
 from manyrank import _core
 from manyrank.build import extension
 
-PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
+PACKAGE = f"{Path(__file__).parent}{os.sep}"
 
 
 def is_disk_full(error: BaseException) -> bool:
