@@ -212,7 +212,7 @@ std::optional<sim::Remark> check_buffers(const sim::Engine& engine, const Clique
 
 sim::Finding use_after_destroy(const sim::Engine& engine, sim::ContextId context,
                                sim::SiteId site) {
-  const int rank = engine.context(context).rank;
+  const int rank = engine.rank_of(context);
   sim::Explanation explanation;
   explanation.add(rank, engine.site(context, site), "calls it here");
   return explanation.finish(FindingKind::rank_failed,

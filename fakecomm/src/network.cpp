@@ -191,7 +191,7 @@ class Network final : public sim::Fabric {
   }
 
   static Party party_of(const Engine& engine, const Member& member, const Posted& posted) {
-    return {engine.context(member.context).memory.get(), &posted.call, member.node};
+    return {engine.memory_of(member.context), &posted.call, member.node};
   }
 
   static Posted take(std::map<int, std::list<Posted>>& queues, int peer) {

@@ -10,7 +10,7 @@ std::optional<Rendezvous::Formed> Rendezvous::arrive(sim::Engine& engine, sim::T
                                                      const sim::Submit& request, Open open) {
   const Invitation invitation = open.invitation;
   const int known_rank =
-      invitation.job_rank >= 0 ? invitation.job_rank : engine.context(transfer.context).rank;
+      invitation.job_rank >= 0 ? invitation.job_rank : engine.rank_of(transfer.context);
   Arrival arrival{transfer, request.lanes.at(0), request.site,
                   known_rank >= 0 ? known_rank : invitation.rank, std::move(open)};
   Arrivals& arrivals = forming_[invitation.id];

@@ -113,6 +113,36 @@ TEST_F(EngineTest, AKilledRankOutranksAnEarlierException) {
   EXPECT_EQ(engine.report().findings[0].ranks, std::vector{1});
 }
 
+TEST_F(EngineTest, ARankIsInOneStateAtATime) {
+  engine = Engine(std::make_unique<IdleFabric>(started), 4, Controls());
+  strand_a();
+  engine.handle(kC, Fail{.error = "no such file"});
+  EXPECT_EQ(engine.state_of(kA), RankState::held);
+  EXPECT_EQ(engine.state_of(kB), RankState::finished);
+  EXPECT_EQ(engine.state_of(kC), RankState::halted);
+  EXPECT_EQ(engine.state_of(ContextId{3}), RankState::running);
+
+  const ContextState& a = engine.context(kA);
+  EXPECT_TRUE(a.seated && !a.running && !a.has_free_thread() && a.transfers.at(Ticket{1}).started);
+  EXPECT_TRUE(engine.context(kB).finished);
+  EXPECT_TRUE(engine.context(kC).halted);
+}
+
+TEST_F(EngineTest, SourceLinesComeFromTheHostAndOnlyForAFinding) {
+  int questions = 0;
+  const auto source_line = [&](const Site& site) {
+    ++questions;
+    return Site{"train.cpp", static_cast<int>(site.code_offset)};
+  };
+  engine = Engine(std::make_unique<IdleFabric>(started), 2, {}, {source_line});
+  engine.handle(kA, DefineSite{{"no-such-binary", 0, 41}});
+  engine.handle(kA, UseDevice{.site = SiteId{1}});
+  engine.handle(kA, Submit{.ticket = Ticket{1}, .site = SiteId{1}});
+  EXPECT_EQ(questions, 0);
+  engine.handle(kA, Exit{.number = 1});
+  EXPECT_EQ(engine.report().findings.at(0).sites, (std::vector<RankSite>{{0, {"train.cpp", 41}}}));
+}
+
 TEST_F(EngineTest, AProcessThatIsNoRankMayDie) {
   engine.handle(engine.add_context(), Exit{Exit::Cause::vanished});
   EXPECT_FALSE(engine.aborted());

@@ -26,29 +26,28 @@ std::string_view describe(Hold hold, bool on_gpu) {
 }
 
 // Says, for the chosen transfers, who waits where and for whom.
-class Scene {
+class WaitTable {
  public:
-  Scene(const Engine& engine, const WaitGraph& graph, bool stuck_only) : engine_(engine) {
+  WaitTable(const JobState& job, const WaitGraph& graph, bool stuck_only) : job_(job) {
     std::map<ContextId, std::vector<const StuckCall*>> by_context;
     for (const auto& [transfer, calls] : graph.calls()) {
-      if ((stuck_only && graph.can_finish(transfer)) || engine.context(transfer.context).excused)
+      if ((stuck_only && graph.can_finish(transfer)) || job.recovery.is_excused(transfer.context))
         continue;
       for (const StuckCall& call : calls) by_context[transfer.context].push_back(&call);
     }
     std::vector<ContextId> order;
     order.reserve(by_context.size());
     for (const auto& entry : by_context) order.push_back(entry.first);
-    std::ranges::stable_sort(order, {}, [&](ContextId id) { return engine.context(id).rank; });
+    std::ranges::stable_sort(order, {}, [&](ContextId id) { return job.contexts[id].rank; });
     for (const ContextId id : order) add_waiter(id, by_context[id]);
     for (const auto& [rank, id] : needed_) {
-      if (std::ranges::count(waiting, rank) == 0) add_absentee(rank, id);
+      if (std::ranges::count(waiting, rank) == 0) add_missing_rank(rank, id);
     }
   }
 
   void add_all_that_run() {
-    for (std::size_t index = 0; index < engine_.context_count(); ++index) {
-      const auto id = static_cast<ContextId>(index);
-      if (engine_.context(id).running) add_absentee(engine_.context(id).rank, id);
+    for (const ContextId id : job_.contexts.ids()) {
+      if (job_.contexts.is_running_rank(id)) add_missing_rank(job_.contexts[id].rank, id);
     }
   }
 
@@ -58,7 +57,7 @@ class Scene {
 
  private:
   void add_waiter(ContextId id, std::vector<const StuckCall*> calls) {
-    const ContextState& context = engine_.context(id);
+    const ContextTable::Record& context = job_.contexts[id];
     calls.resize(std::min(calls.size(), kCallsShownPerRank));
     std::set<SiteId> shown;
     for (const StuckCall* call : calls) {
@@ -67,86 +66,87 @@ class Scene {
       std::vector<int> ranks;
       for (const Need& need : call->needs) {
         ranks.push_back(need.rank);
-        needed_.try_emplace(need.rank, need.context ? need.context : seat_of(need.rank));
+        needed_.try_emplace(need.rank, need.context ? need.context : launched_context(need.rank));
       }
       shown.insert(call->site);
-      explanation.add(rank, engine_.site(id, call->site),
+      explanation.add(rank, job_.contexts.site(id, call->site),
                       ranks.empty()
                           ? call->what
                           : fmt::format("{} waits for {}", call->what, name_ranks(ranks)));
     }
-    for (const Await& wait : context.waits) {
+    for (const Await& wait : job_.held.of(id)) {
       if (shown.contains(wait.site)) continue;
-      explanation.add(waiting.back(), engine_.site(id, wait.site),
-                      std::string(describe(wait.hold, engine_.is_on_gpu())));
+      explanation.add(waiting.back(), job_.contexts.site(id, wait.site),
+                      std::string(describe(wait.hold, job_.controls.on_gpu)));
     }
   }
 
-  void add_absentee(int rank, std::optional<ContextId> id) {
+  void add_missing_rank(int rank, std::optional<ContextId> id) {
     if (!id) return explanation.add(rank, {}, "has not joined the job");
-    const ContextState& context = engine_.context(*id);
-    if (!context.waits.empty()) return explanation.add(rank, {}, "has not made the call");
+    const ContextTable::Record& context = job_.contexts[*id];
+    if (!job_.held.of(*id).empty()) return explanation.add(rank, {}, "has not made the call");
     const std::string calls = counted(context.checked_calls, "NCCL call");
-    if (context.finished) finished.push_back(rank);
+    if (context.state != RankState::finished) {
+      return explanation.add(rank, {}, fmt::format("busy outside NCCL, after {}", calls));
+    }
+    finished.push_back(rank);
     explanation.add(rank, {},
-                    context.finished ? (context.excused ? "died after " : "finished after ") + calls
-                                     : fmt::format("busy outside NCCL, after {}", calls));
+                    (job_.recovery.is_excused(*id) ? "died after " : "finished after ") + calls);
   }
 
-  [[nodiscard]] std::optional<ContextId> seat_of(int rank) const {
+  [[nodiscard]] std::optional<ContextId> launched_context(int rank) const {
     const auto id = static_cast<ContextId>(rank);
-    if (static_cast<std::size_t>(rank) >= engine_.context_count()) return std::nullopt;
-    return engine_.context(id).seated ? std::optional(id) : std::nullopt;
+    return rank >= 0 && job_.contexts.is_launched(id) ? std::optional(id) : std::nullopt;
   }
 
-  const Engine& engine_;
+  const JobState& job_;
   std::map<int, std::optional<ContextId>> needed_;
 };
 
 // A stuck transfer alone proves nothing while its owner runs: the owner may still abort it.
-bool owner_is_stuck(const Engine& engine, const WaitGraph& graph) {
+bool owner_is_stuck(const JobState& job, const WaitGraph& graph) {
   return std::ranges::any_of(graph.calls(), [&](const auto& entry) {
     const TransferId transfer = entry.first;
     return !graph.can_finish(transfer) && !graph.can_go_on(transfer.context) &&
-           engine.context(transfer.context).rank >= 0 && !engine.context(transfer.context).excused;
+           job.contexts[transfer.context].rank >= 0 && !job.recovery.is_excused(transfer.context);
   });
 }
 
 }  // namespace
 
-std::optional<Finding> find_deadlock(const Engine& engine, WaitGraph::Assumptions assumptions) {
-  const WaitGraph graph(engine, assumptions);
-  if (!owner_is_stuck(engine, graph)) return std::nullopt;
-  if (auto mismatch = engine.fabric().diagnose(engine)) return mismatch;
+std::optional<Finding> find_deadlock(const JobState& job, WaitGraph::Assumptions assumptions) {
+  const WaitGraph graph(job, assumptions);
+  if (!owner_is_stuck(job, graph)) return std::nullopt;
+  if (auto mismatch = job.fabric->diagnose(*job.engine)) return mismatch;
 
-  const Scene scene(engine, graph, /*stuck_only=*/true);
-  const std::string waiting = name_ranks(scene.waiting);
-  const bool one = scene.waiting.size() == 1;
-  if (!scene.finished.empty()) {
-    return scene.explanation.finish(
+  const WaitTable table(job, graph, /*stuck_only=*/true);
+  const std::string waiting = name_ranks(table.waiting);
+  const bool one = table.waiting.size() == 1;
+  if (!table.finished.empty()) {
+    return table.explanation.finish(
         FindingKind::deadlock,
         fmt::format("{} {} for {}, which {} finished", waiting, one ? "waits" : "wait",
-                    name_ranks(scene.finished), scene.finished.size() == 1 ? "has" : "have"),
+                    name_ranks(table.finished), table.finished.size() == 1 ? "has" : "have"),
         "Make every rank of the group reach this call: look for a branch on the rank, or a loop "
         "whose length differs.");
   }
   assumptions.tensor_ops_queue = true;
-  const WaitGraph on_gpu(engine, assumptions);
-  if (!on_gpu.anything_stuck() && engine.is_on_gpu()) {
-    return scene.explanation.finish(
+  const WaitGraph on_gpu(job, assumptions);
+  if (!on_gpu.anything_stuck() && job.controls.on_gpu) {
+    return table.explanation.finish(
         FindingKind::unsupported_overlap,
         "on one GPU a rank waits for its call to be matched, and these ranks wait for each other",
         "This may be a deadlock, or may work on GPUs of their own. A run without --on gpu tells "
         "which.");
   }
   if (!on_gpu.anything_stuck()) {
-    return scene.explanation.finish(
+    return table.explanation.finish(
         FindingKind::unsupported_overlap,
         "a tensor op must wait for a transfer while its rank goes on, which CPU devices cannot do",
         "This may work on GPUs. To run it here, make the calls that the other ranks need before "
         "using the result.");
   }
-  return scene.explanation.finish(
+  return table.explanation.finish(
       FindingKind::deadlock,
       one ? fmt::format("{} waits for a call that can never come", waiting)
           : fmt::format("{} wait for calls that can never come", waiting),
@@ -154,16 +154,16 @@ std::optional<Finding> find_deadlock(const Engine& engine, WaitGraph::Assumption
       "together.");
 }
 
-std::optional<Finding> describe_stall(const Engine& engine, double seconds, bool even_if_idle) {
-  const WaitGraph graph(engine, {});
+std::optional<Finding> describe_stall(const JobState& job, double seconds, bool even_if_idle) {
+  const WaitGraph graph(job, {});
   const bool is_idle = std::ranges::all_of(graph.calls(), [&](const auto& entry) {
-    return engine.context(entry.first.context).excused;
+    return job.recovery.is_excused(entry.first.context);
   });
   if (is_idle && !even_if_idle) return std::nullopt;
-  if (auto mismatch = engine.fabric().diagnose(engine)) return mismatch;
-  Scene scene(engine, graph, /*stuck_only=*/false);
-  if (is_idle) scene.add_all_that_run();
-  return scene.explanation.finish(
+  if (auto mismatch = job.fabric->diagnose(*job.engine)) return mismatch;
+  WaitTable table(job, graph, /*stuck_only=*/false);
+  if (is_idle) table.add_all_that_run();
+  return table.explanation.finish(
       FindingKind::stall, fmt::format("no NCCL call was made or finished for {:g} s", seconds),
       "See what the missing ranks wait for (Gloo, a store, a file), or raise --timeout if they "
       "are only slow.");

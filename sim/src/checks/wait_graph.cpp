@@ -4,33 +4,30 @@
 
 namespace manyrank::sim {
 
-WaitGraph::WaitGraph(const Engine& engine, Assumptions assumptions)
-    : engine_(engine), assumptions_(assumptions) {
-  for (std::size_t index = 0; index < engine.context_count(); ++index) {
-    const auto id = static_cast<ContextId>(index);
-    for (const auto& [ticket, transfer] : engine.context(id).transfers) {
+WaitGraph::WaitGraph(const JobState& job, Assumptions assumptions)
+    : job_(job), assumptions_(assumptions) {
+  for (const ContextId id : job.contexts.ids()) {
+    for (const auto& [ticket, transfer] : job.transfers.of(id)) {
       stuck_.insert({id, ticket});
       for (const LaneId lane : transfer.request.lanes) lane_heads_.try_emplace({id, lane}, ticket);
-      if (transfer.started) calls_[{id, ticket}] = engine.fabric().explain(engine, {id, ticket});
+      if (transfer.started) calls_[{id, ticket}] = job.fabric->explain(*job.engine, {id, ticket});
     }
   }
   // Begin with everything stuck, and free what waits only for free things, until nothing changes.
   for (bool changed = true; changed;) {
     changed = false;
-    for (std::size_t index = 0; index < engine.context_count(); ++index) {
-      const auto id = static_cast<ContextId>(index);
-      if (!can_go_on(id) && host_is_free(id)) changed = free_hosts_.insert(id).second;
+    for (const ContextId id : job.contexts.ids()) {
+      if (!can_go_on(id) && context_is_free(id)) changed = free_contexts_.insert(id).second;
     }
     changed |= std::erase_if(stuck_, [&](TransferId id) { return transfer_is_free(id); }) != 0;
   }
 }
 
-bool WaitGraph::host_is_free(ContextId id) const {
-  const ContextState& context = engine_.context(id);
-  if (context.finished) return false;
-  if (context.has_free_thread()) return true;
+bool WaitGraph::context_is_free(ContextId id) const {
+  if (job_.contexts[id].state == RankState::finished) return false;
+  if (job_.held.has_free_thread(id)) return true;
   if (assumptions_.active != nullptr && assumptions_.active->contains(id)) return true;
-  return std::ranges::any_of(context.waits, [&](const Await& wait) {
+  return std::ranges::any_of(job_.held.of(id), [&](const Await& wait) {
     return (wait.bystanders && assumptions_.bystanders_act) ||
            (wait.hold == Hold::tensor_op && assumptions_.tensor_ops_queue) ||
            std::ranges::all_of(wait.tickets, [&](Ticket t) { return can_finish({id, t}); });
@@ -38,7 +35,7 @@ bool WaitGraph::host_is_free(ContextId id) const {
 }
 
 bool WaitGraph::transfer_is_free(TransferId id) const {
-  const auto& transfer = engine_.context(id.context).transfers.at(id.ticket);
+  const auto& transfer = job_.transfers[id];
   if (!transfer.started) {
     return std::ranges::all_of(transfer.request.after,
                                [&](Ticket t) { return can_finish({id.context, t}); });
@@ -49,7 +46,7 @@ bool WaitGraph::transfer_is_free(TransferId id) const {
 }
 
 bool WaitGraph::can_meet(const Need& need) const {
-  if (!need.context) return engine_.admits_newcomers() || anyone_can_go_on();
+  if (!need.context) return job_.contexts.admits_newcomers() || anyone_can_go_on();
   if (need.lane) {
     const auto head = lane_heads_.find({*need.context, *need.lane});
     if (head != lane_heads_.end()) return can_finish({*need.context, head->second});

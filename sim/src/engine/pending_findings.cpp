@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "manyrank/sim/code_site.h"
 #include "manyrank/sim/explanation.h"
 
 namespace manyrank::sim {
@@ -44,7 +43,7 @@ void PendingFindings::MergedRemark::absorb(Remark other) {
   }
 }
 
-bool PendingFindings::classify(Remark remark, Severity usual) {
+bool PendingFindings::classify_even_if_closed(Remark remark, Severity usual) {
   Key key = key_of(remark);
   const Severity severity = severity_under(rules_, remark.kind, usual, std::get<2>(key));
   if (severity == Severity::silent) silenced_.emplace(remark.kind, remark.rows.back().site);
@@ -54,6 +53,11 @@ bool PendingFindings::classify(Remark remark, Severity usual) {
     add_error(std::move(remark));
   }
   return severity == Severity::error;
+}
+
+void PendingFindings::add_root_cause(const Remark& remark) {
+  if (is_closed_ || !classify(remark, Severity::error) || root_cause_) return;
+  root_cause_ = finding_of(remark);
 }
 
 void PendingFindings::add_error(Remark remark, bool by_signal) {
@@ -73,6 +77,7 @@ Finding PendingFindings::Error::finding() const {
 }
 
 std::vector<Finding> PendingFindings::verdict() const {
+  if (root_cause_) return {*root_cause_};
   if (errors_.empty()) return {};
   const Error& first = errors_.front();
   if (is_failure(first.kind())) {
@@ -94,8 +99,8 @@ std::vector<Finding> PendingFindings::verdict() const {
 void PendingFindings::add_warnings_to(Report& report) const {
   for (const auto& [key, one] : warnings_) report.warnings.push_back(finding_of(one.remark));
   for (const auto& [kind, site] : silenced_) {
-    report.silenced.insert(fmt::format("{}{}{}", name_of(kind), site.known() ? " at " : "",
-                                       name_site(source_line_of(site))));
+    report.silenced.insert(
+        fmt::format("{}{}{}", name_of(kind), site.known() ? " at " : "", name_site(site)));
   }
 }
 

@@ -19,11 +19,19 @@ class PendingFindings {
   explicit PendingFindings(std::vector<Rule> rules) : rules_(std::move(rules)) {}
 
   // Makes it an error, a warning or nothing, as the rules say. True if it is an error.
-  bool classify(Remark remark, Severity usual);
+  bool classify(Remark remark, Severity usual) {
+    return is_closed_ || classify_even_if_closed(std::move(remark), usual);
+  }
+  // For what can be said only at the job's end, about the time before its verdict.
+  bool classify_even_if_closed(Remark remark, Severity usual);
+  // Usually an error, from which any other may have followed. The first is the whole verdict.
+  void add_root_cause(const Remark& remark);
   void add_error(Remark remark, bool by_signal = false);
   void add_error(Finding finding) { errors_.push_back({std::move(finding)}); }
+  // The job has its verdict. What the ranks do from now on only follows from that.
+  void close() { is_closed_ = true; }
 
-  [[nodiscard]] bool has_errors() const { return !errors_.empty(); }
+  [[nodiscard]] bool has_errors() const { return !is_closed_ && !errors_.empty(); }
   // Root cause first.
   [[nodiscard]] std::vector<Finding> verdict() const;
   void add_warnings_to(Report& report) const;
@@ -49,6 +57,8 @@ class PendingFindings {
   };
 
   std::vector<Rule> rules_;
+  bool is_closed_ = false;
+  std::optional<Finding> root_cause_;
   std::vector<Error> errors_;
   std::map<Key, std::size_t> index_of_;
   std::map<Key, MergedRemark> warnings_;

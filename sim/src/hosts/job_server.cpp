@@ -75,7 +75,8 @@ class JobServer::Impl {
   [[nodiscard]] bool has_exiting_ranks() {
     const std::lock_guard lock(mutex_);
     return std::ranges::any_of(peers_, [&](const Peer& peer) {
-      return peer.is_exiting && !peer.gone && !engine_.context(peer.context.value()).finished;
+      return peer.is_exiting && !peer.gone &&
+             engine_.state_of(peer.context.value()) != RankState::finished;
     });
   }
 
@@ -151,7 +152,7 @@ class JobServer::Impl {
     for (std::size_t device = 0; device < devices; ++device) {
       row[peer.node * devices + device] -= peer.space->usage(devices)[device];
     }
-    if (!engine_.context(id).seated) handle(id, Exit{.cause = Exit::Cause::vanished});
+    if (static_cast<int>(id) >= options_.seats) handle(id, Exit{.cause = Exit::Cause::vanished});
   }
 
   void greet(Peer& peer, const Hello& hello) {

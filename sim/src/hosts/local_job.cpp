@@ -147,7 +147,7 @@ class LocalJob::Impl {
   Report report() {
     const std::lock_guard lock(mutex_);
     const auto has_finished = [&](int rank) {
-      return engine_.context(static_cast<ContextId>(rank)).finished;
+      return engine_.state_of(static_cast<ContextId>(rank)) == RankState::finished;
     };
     if (std::ranges::all_of(std::views::iota(0, topology_.devices()), has_finished))
       engine_.conclude();

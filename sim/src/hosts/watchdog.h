@@ -85,8 +85,8 @@ class Watchdog {
     for (std::size_t index = 0; index < is_active_.size(); ++index) {
       const auto id = static_cast<ContextId>(index);
       if (is_active_[index]) active.insert(id);
-      is_one_held |=
-          !is_active_[index] && !engine.context(id).running && engine.context(id).rank >= 0;
+      is_one_held |= !is_active_[index] && engine.state_of(id) != RankState::running &&
+                     engine.rank_of(id) >= 0;
     }
     is_active_.assign(is_active_.size(), false);
     if (is_one_held && !active.empty()) engine.settle(active);
@@ -106,8 +106,8 @@ class Watchdog {
   void add_stacks(Engine& engine) const {
     std::map<int, std::string> stacks;
     for (const auto& [id, offer] : offers_) {
-      const ContextState& context = engine.context(id);
-      if (context.rank >= 0 && !context.finished) stacks[context.rank] = read_stack_(id, offer);
+      if (engine.rank_of(id) < 0 || engine.state_of(id) == RankState::finished) continue;
+      stacks[engine.rank_of(id)] = read_stack_(id, offer);
     }
     engine.add_stacks(describe_stacks(stacks));
   }

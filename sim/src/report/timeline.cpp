@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <deque>
 
-#include "manyrank/sim/engine.h"
+#include "engine/job_state.h"
 
 namespace manyrank::sim {
 
@@ -29,8 +29,8 @@ void Timeline::add(const std::shared_ptr<const Match>& match) {
 
 class Timeline::Layout {
  public:
-  Layout(const Timeline& timeline, const Engine& engine)
-      : tracks(timeline.tracks_), timeline_(timeline), engine_(engine) {
+  Layout(const Timeline& timeline, const JobState& job)
+      : tracks(timeline.tracks_), timeline_(timeline), job_(job) {
     std::map<std::pair<ContextId, Stream>, std::deque<Placed*>> queues;
     for (auto& [context, track] : tracks) {
       for (Placed& placed : track.spans) queues[{context, placed.span.stream}].push_back(&placed);
@@ -55,7 +55,7 @@ class Timeline::Layout {
       if (placed.ready == kNever) return false;
       changed_ = true;
     }
-    if (engine_.context(context).transfers.contains(placed.span.ticket)) return false;
+    if (job_.transfers.of(context).contains(placed.span.ticket)) return false;
     double start = placed.roles.empty() ? placed.ready : 0;
     double end = placed.ready + placed.span.seconds;
     for (const Role& role : placed.roles) {
@@ -94,13 +94,11 @@ class Timeline::Layout {
   }
 
   const Timeline& timeline_;
-  const Engine& engine_;
+  const JobState& job_;
   std::map<const Match*, std::pair<std::size_t, double>> starts_;
   bool changed_ = true;
 };
 
-Timeline::Tracks Timeline::lay_out(const Engine& engine) const {
-  return Layout(*this, engine).tracks;
-}
+Timeline::Tracks Timeline::lay_out(const JobState& job) const { return Layout(*this, job).tracks; }
 
 }  // namespace manyrank::sim

@@ -10,7 +10,7 @@
 
 namespace manyrank::sim {
 
-class Engine;
+struct JobState;
 
 // Places the ranks' spans in time. A span begins when all that it comes after has ended. A match
 // begins when its last party is ready, and takes the time that the fabric gives it.
@@ -37,7 +37,7 @@ class Timeline {
   void add(const std::shared_ptr<const Match>& match);
 
   [[nodiscard]] bool is_cut_short() const { return count_ >= kMostSpans; }
-  [[nodiscard]] Tracks lay_out(const Engine& engine) const;
+  [[nodiscard]] Tracks lay_out(const JobState& job) const;
   [[nodiscard]] const Traffic& traffic() const { return traffic_; }
 
  private:
@@ -50,6 +50,6 @@ class Timeline {
 };
 
 // In the trace event format that Perfetto and Chrome read.
-std::string to_trace_events(const Engine& engine, const Timeline& timeline);
+std::string to_trace_events(const JobState& job, const Timeline& timeline);
 
 }  // namespace manyrank::sim

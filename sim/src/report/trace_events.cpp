@@ -4,8 +4,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "manyrank/sim/code_site.h"
-#include "manyrank/sim/engine.h"
+#include "engine/job_state.h"
 #include "manyrank/sim/explanation.h"
 #include "report/timeline.h"
 
@@ -24,11 +23,11 @@ double microseconds(double seconds) { return std::round(seconds * 1e9) / 1e3; }
 
 class EventWriter {
  public:
-  EventWriter(const Engine& engine, double horizon) : engine_(engine), horizon_(horizon) {}
+  EventWriter(const JobState& job, double horizon) : job_(job), horizon_(horizon) {}
 
   void add(ContextId context, const Timeline::Track& track) {
     context_ = context;
-    const int rank = engine_.context(context).rank;
+    const int rank = job_.contexts[context].rank;
     name("process_name", ++process_, 0, rank < 0 ? "no rank" : fmt::format("rank {}", rank));
     add_event({{"ph", "M"},
                {"name", "process_sort_index"},
@@ -77,15 +76,14 @@ class EventWriter {
     const Span& span = one.span;
     const auto slice = [&](const char* category, const std::string& name, double from, double to) {
       const double begin = microseconds(from);
-      add_event(
-          {{"ph", "X"},
-           {"cat", category},
-           {"name", name},
-           {"pid", process_},
-           {"tid", thread},
-           {"ts", begin},
-           {"dur", std::round((microseconds(to) - begin) * 1e3) / 1e3},
-           {"args", {{"site", name_site(source_line_of(engine_.site(context_, span.site)))}}}});
+      add_event({{"ph", "X"},
+                 {"cat", category},
+                 {"name", name},
+                 {"pid", process_},
+                 {"tid", thread},
+                 {"ts", begin},
+                 {"dur", std::round((microseconds(to) - begin) * 1e3) / 1e3},
+                 {"args", {{"site", name_site(job_.contexts.site(context_, span.site))}}}});
     };
     std::string what = span.name.starts_with("aten::") ? span.name.substr(6) : span.name;
     if (!one.roles.empty()) what = one.roles.front().what();
@@ -110,7 +108,7 @@ class EventWriter {
     }
   }
 
-  const Engine& engine_;
+  const JobState& job_;
   double horizon_;
   ContextId context_{};
   int process_ = 999;  // Perfetto shows it after the name, where 1 would look like a rank
@@ -118,16 +116,16 @@ class EventWriter {
 
 }  // namespace
 
-std::string to_trace_events(const Engine& engine, const Timeline& timeline) {
-  const Timeline::Tracks tracks = timeline.lay_out(engine);
+std::string to_trace_events(const JobState& job, const Timeline& timeline) {
+  const Timeline::Tracks tracks = timeline.lay_out(job);
   double last = 0;
   std::vector<ContextId> order;
   for (const auto& [context, track] : tracks) {
     order.push_back(context);
     for (const Timeline::Placed& one : track.spans) last = std::max({last, one.ready, one.end});
   }
-  std::ranges::stable_sort(order, {}, [&](ContextId id) { return engine.context(id).rank; });
-  EventWriter writer(engine, last * 1.2 + 1e-5);
+  std::ranges::stable_sort(order, {}, [&](ContextId id) { return job.contexts[id].rank; });
+  EventWriter writer(job, last * 1.2 + 1e-5);
   for (const ContextId context : order) writer.add(context, tracks.at(context));
 
   Json about{{"format", kTraceFormat},

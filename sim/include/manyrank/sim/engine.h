@@ -1,6 +1,6 @@
 #pragma once
 
-#include <deque>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -28,7 +28,23 @@ class AddressSpace {
   [[nodiscard]] virtual CardShare* card() const { return nullptr; }
 };
 
-// What the engine knows of one context.
+enum class RankState : std::uint8_t {
+  running,   // one of its threads is free to make a request
+  held,      // all of its threads wait for a reply
+  halted,    // it has made an error, and waits for the verdict
+  finished,  // it is gone
+};
+
+// What the engine would need I/O to learn. Its host answers instead.
+struct Surroundings {
+  // The source line of a site in compiled code. Asked only for findings and pictures.
+  std::function<Site(const Site&)> source_line;
+  bool gpu_is_emulated = false;
+
+  static Surroundings of_this_process();
+};
+
+// A copy of all that the engine knows of one context.
 struct ContextState {
   struct Transfer {
     Submit request;  // `after` keeps only what has not finished
@@ -36,8 +52,8 @@ struct ContextState {
     bool started = false;
   };
 
-  int rank = -1;  // -1 for a process that is no rank, such as a launcher
-  bool seated = false;
+  int rank = -1;        // -1 for a process that is no rank, such as a launcher
+  bool seated = false;  // the host has started it as a rank
   bool finished = false;
   bool running = false;  // a rank that has neither finished nor all of its threads held
   int threads = 1;
@@ -46,7 +62,7 @@ struct ContextState {
   std::map<Ticket, Transfer> transfers;  // the unfinished ones
   std::map<LaneId, Ticket> lane_tails;   // the last unfinished transfer of each lane
   std::vector<Await> waits;
-  std::vector<Completion> news;
+  std::vector<Completion> news;  // what has finished since its last reply
   std::uint64_t checked_calls = 0;
   SiteId last_site{};
   bool halted = false;      // it has made an error, and waits for the verdict
@@ -68,7 +84,8 @@ class Engine {
   // With none, ranks may appear at any time, so the engine never concludes that one will not.
   // A host that gives `controls` also promises to call decide() soon after has_suspects(). Until
   // then, or until no rank runs, the other ranks can add to an error. Otherwise it ends the job.
-  Engine(std::unique_ptr<Fabric> fabric, int seats, const std::optional<Controls>& controls = {});
+  Engine(std::unique_ptr<Fabric> fabric, int seats, const std::optional<Controls>& controls = {},
+         Surroundings surroundings = Surroundings::of_this_process());
   Engine(Engine&&) noexcept;
   Engine& operator=(Engine&&) noexcept;
   ~Engine();
@@ -78,6 +95,10 @@ class Engine {
   void attach(ContextId id, std::shared_ptr<AddressSpace> memory);
   void handle(ContextId id, Request request);
   std::vector<std::pair<ContextId, Reply>> take_replies();
+  // The same two without allocating. Contents are swapped, so that each side gets buffers to reuse:
+  // the request is left with stale values, and `deliver` may leave any in the reply.
+  void handle_swapping(ContextId id, Request& request);
+  void deliver_replies(const std::function<void(ContextId, Reply&)>& deliver);
   // Nothing has happened for a while. Ranks that can never go on are now reported even if others
   // still run, and threads that have not used a device are taken to be idle.
   void settle();
@@ -91,13 +112,13 @@ class Engine {
   [[nodiscard]] bool has_suspects() const;
   void decide();
   // In a serial job, the rank that runs. If it sleeps, another can be let run beside it.
-  [[nodiscard]] std::optional<ContextId> turn() const { return turn_; }
+  [[nodiscard]] std::optional<ContextId> turn() const;
   void lend_turn();
-  [[nodiscard]] bool is_paused() const { return pauses_ > 0; }
+  [[nodiscard]] bool is_paused() const;
   // No request will come any more.
   void conclude();
-  [[nodiscard]] bool aborted() const { return !report_.findings.empty(); }
-  [[nodiscard]] const Report& report() const { return report_; }
+  [[nodiscard]] bool aborted() const;
+  [[nodiscard]] const Report& report() const;
   // With the warnings and the timeline.
   [[nodiscard]] Report full_report() const;
 
@@ -118,75 +139,26 @@ class Engine {
   [[nodiscard]] bool wants_timeline() const;
   void count_checked_call(ContextId id);
   [[nodiscard]] std::byte* resolve(ContextId id, Address address, std::size_t size) const;
+  // Null once the context and its transfers have finished.
+  [[nodiscard]] AddressSpace* memory_of(ContextId id) const;
+  // As a source line, for a finding.
   [[nodiscard]] const Site& site(ContextId id, SiteId site) const;
   [[nodiscard]] std::optional<ContextId> find_rank(const std::string& world, int rank) const;
 
   // For analyses.
+  // -1 for a process that is no rank, such as a launcher.
+  [[nodiscard]] int rank_of(ContextId id) const;
+  [[nodiscard]] RankState state_of(ContextId id) const;
+  // The copy is made by this call, and lasts until the next one for that context.
   [[nodiscard]] const ContextState& context(ContextId id) const;
-  [[nodiscard]] std::size_t context_count() const { return contexts_.size(); }
-  [[nodiscard]] bool is_on_gpu() const { return on_gpu_; }
-  [[nodiscard]] bool admits_newcomers() const { return seats_ == 0; }
-  [[nodiscard]] const Fabric& fabric() const { return *fabric_; }
+  [[nodiscard]] std::size_t context_count() const;
+  [[nodiscard]] bool is_on_gpu() const;
+  [[nodiscard]] bool admits_newcomers() const;
+  [[nodiscard]] const Fabric& fabric() const;
 
  private:
-  struct Checks;
-
-  void apply(ContextId id, DefineSite request);
-  void apply(ContextId id, Identify request);
-  void apply(ContextId id, Submit request);
-  void apply(ContextId id, Await request);
-  void apply(ContextId id, Withdraw request);
-  void apply(ContextId id, Cancel request);
-  void apply(ContextId id, CountThread request);
-  void apply(ContextId id, NoteUnchecked request);
-  void apply(ContextId id, Notice request);
-  void apply(ContextId id, Pause request);
-  static void apply(ContextId /*id*/, OfferStack /*request*/) {}
-  static void apply(ContextId /*id*/, BeginExit /*request*/) {}
-
-  // In engine_findings.cpp.
-  void apply(ContextId id, Fail request);
-  void apply(ContextId id, Exit request);
-  void apply(ContextId id, Flag request);
-  void apply(ContextId id, const DeclareGroup& request);
-  void apply(ContextId id, UseDevice request);
-  void apply(ContextId id, CheckFinite request);
-  void apply(ContextId id, ExpectFault request);
-  void apply(ContextId id, ReachFaultPoint request);
-  void apply(ContextId id, AddSpans request);
-  void apply(ContextId id, Restartable request);
-  bool leave_to_launcher(ContextId id, const Remark& failure);
-  void weigh_all(std::vector<Remark> remarks, Severity usual);
-  void weigh_groups(const std::vector<Remark>& remarks);
-  void report_hazards();
-  void look_for_deadlock(bool trust_bystanders);
-  void end_with(std::vector<Finding> findings);
-  [[nodiscard]] bool is_excused(ContextId id) const;
-
-  ContextState& state(ContextId id);
-  void start_ready_transfers();
-  // Answers the waits that are over and brings the context's bookkeeping up to date.
-  void refresh(ContextId id);
-  static bool still_holds(const ContextState& context, const Await& wait);
-  static bool waits_for_broken(const ContextState& context, std::vector<Ticket> tickets);
-  bool pass_turn();
-
-  std::unique_ptr<Fabric> fabric_;
-  int seats_;
-  bool on_gpu_;
-  std::unique_ptr<Checks> checks_;
-  std::deque<ContextState> contexts_;
-  std::map<std::pair<std::string, int>, ContextId> ranks_;
-  int running_ranks_ = 0;
-  std::deque<TransferId> ready_;
-  std::vector<std::pair<ContextId, Reply>> replies_;
-  Report report_;
-  std::optional<Finding> group_mismatch_;
-  bool ended_by_exception_ = false;
-  bool is_concluded_ = false;
-  std::optional<ContextId> turn_;
-  bool has_had_turn_ = false;
-  int pauses_ = 0;
+  struct Parts;
+  std::unique_ptr<Parts> parts_;
 };
 
 }  // namespace manyrank::sim

@@ -33,7 +33,8 @@ class Fabric {
  public:
   virtual ~Fabric() = default;
 
-  // The fabric answers with Engine::finish or Engine::report, now or in a later start().
+  // The fabric answers with Engine::finish or Engine::report, now or in a later start(). The
+  // request stays valid while the transfer is unfinished, and at least until this call returns.
   virtual void start(Engine& engine, TransferId transfer, const Submit& request) = 0;
   // Forgets a started transfer.
   virtual void cancel(TransferId transfer) = 0;

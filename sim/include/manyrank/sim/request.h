@@ -2,6 +2,7 @@
 
 // Everything a context can say to the engine, and the one answer it can get.
 
+#include <any>
 #include <string>
 #include <tuple>
 #include <variant>
@@ -38,6 +39,7 @@ struct Submit {
   Bytes payload;
   int device = -1;      // of its streams, if it is on any
   bool severs = false;  // it has no payload, and makes the communicators of its lanes fail
+  std::any object;      // in place of the payload, on a Link that passes objects
   static auto fields(auto& self) {
     return std::tie(self.ticket, self.after, self.lanes, self.site, self.payload, self.device,
                     self.severs);

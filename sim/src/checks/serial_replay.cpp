@@ -1,4 +1,4 @@
-#include "checks/order_check.h"
+#include "checks/serial_replay.h"
 
 #include <algorithm>
 #include <utility>
@@ -12,20 +12,20 @@ constexpr std::size_t kLongestLine = 4096;
 
 }  // namespace
 
-void OrderCheck::queue(TransferId transfer, int device) {
+void SerialReplay::queue(TransferId transfer, int device) {
   Line& line = lines_[transfer.context][device];
-  line.transfers.push_back(transfer);
-  items_[transfer.context][transfer.ticket].line = &line;
+  line.transfers.push(transfer);
+  items_[transfer.context].add(transfer.ticket) = {.line = &line};
 }
 
 // Null if the transfer is first in line, or in none.
-OrderCheck::Line* OrderCheck::line_behind(TransferId transfer) const {
+SerialReplay::Line* SerialReplay::line_behind(TransferId transfer) const {
   Item* const item = item_of(transfer);
   if (item == nullptr || item->line->transfers.front() == transfer) return nullptr;
   return item->line;
 }
 
-void OrderCheck::match(const std::shared_ptr<const Match>& match) {
+void SerialReplay::match(const std::shared_ptr<const Match>& match) {
   const std::size_t not_first = std::ranges::count_if(
       match->parties,
       [&](const Match::Party& party) { return line_behind(party.transfer) != nullptr; });
@@ -39,21 +39,21 @@ void OrderCheck::match(const std::shared_ptr<const Match>& match) {
   }
 }
 
-void OrderCheck::finish(TransferId transfer) {
+void SerialReplay::finish(TransferId transfer) {
   Item* const item = item_of(transfer);
   if (item == nullptr) return;
   item->finished = true;
   advance(*item->line);
 }
 
-void OrderCheck::hold_meeting(Meeting& meeting) {
+void SerialReplay::hold_meeting(Meeting& meeting) {
   meeting.done = true;
   for (const Match::Party& party : meeting.match->parties) {
     if (Item* const item = item_of(party.transfer); item != nullptr) stirred_.insert(item->line);
   }
 }
 
-void OrderCheck::advance(Line& line) {
+void SerialReplay::advance(Line& line) {
   while (!line.transfers.empty()) {
     const Item& first = *item_of(line.transfers.front());
     const bool waits =
@@ -62,8 +62,8 @@ void OrderCheck::advance(Line& line) {
     const bool overtaken = !first.finished && line.transfers.size() > kLongestLine &&
                            item_of(line.transfers[kLongestLine])->finished;
     if ((waits || !first.finished) && !overtaken) return;
-    items_[line.transfers.front().context].erase(line.transfers.front().ticket);
-    line.transfers.pop_front();
+    items_[line.transfers.front().context].remove(line.transfers.front().ticket).meetings.clear();
+    line.transfers.pop();
     if (line.transfers.empty()) return;
     for (const auto& meeting : item_of(line.transfers.front())->meetings) {
       if (--meeting->not_first == 0) hold_meeting(*meeting);
@@ -72,7 +72,7 @@ void OrderCheck::advance(Line& line) {
 }
 
 // A search in depth, with a stack of its own: ranks that are fibers have little.
-bool OrderCheck::find_cycle(Line* start, Path& path) const {
+bool SerialReplay::find_cycle(Line* start, Path& path) const {
   std::set<Line*> seen{start};
   std::vector<Path> branches;  // for each line on the path, what it still has to try
   const auto enter = [&](Line* line) {
@@ -101,7 +101,7 @@ bool OrderCheck::find_cycle(Line* start, Path& path) const {
   return false;
 }
 
-void OrderCheck::break_cycle(const Path& cycle) {
+void SerialReplay::break_cycle(const Path& cycle) {
   Hazard hazard;
   for (const auto& [line, meeting] : cycle) {
     if (meeting->done) continue;
@@ -115,7 +115,7 @@ void OrderCheck::break_cycle(const Path& cycle) {
   hazards_.push_back(std::move(hazard));
 }
 
-std::vector<OrderCheck::Hazard> OrderCheck::take_hazards() {
+std::vector<SerialReplay::Hazard> SerialReplay::take_hazards() {
   while (!stirred_.empty() || !suspect_.empty()) {
     if (!stirred_.empty()) {
       advance(*stirred_.extract(stirred_.begin()).value());

@@ -1,11 +1,12 @@
 #pragma once
 
-#include <deque>
+#include <map>
 #include <memory>
 #include <set>
 #include <vector>
 
-#include "manyrank/sim/by_context.h"
+#include "common/per_context.h"
+#include "common/recycling.h"
 #include "manyrank/sim/match.h"
 
 namespace manyrank::sim {
@@ -13,7 +14,7 @@ namespace manyrank::sim {
 // Replays the matches of a run as if each device ran one transfer at a time, in the order of
 // submission. A match can happen once all its transfers are first in their lines. If the first ones
 // wait for each other in a cycle, the run has relied on transfers overlapping.
-class OrderCheck {
+class SerialReplay {
  public:
   // For each rank in a hazard: the call that it is stuck in, then the later one that others need.
   using Hazard = std::vector<std::pair<Role, bool>>;
@@ -37,19 +38,19 @@ class OrderCheck {
     bool finished = false;
   };
   struct Line {
-    std::deque<TransferId> transfers;
+    Fifo<TransferId> transfers;
   };
   using Path = std::vector<std::pair<Line*, Meeting*>>;
 
-  [[nodiscard]] Item* item_of(TransferId id) const { return items_.find(id.context, id.ticket); }
+  [[nodiscard]] Item* item_of(TransferId id) const { return items_[id.context].find(id.ticket); }
   [[nodiscard]] Line* line_behind(TransferId transfer) const;
   void hold_meeting(Meeting& meeting);
   void advance(Line& line);
   bool find_cycle(Line* start, Path& path) const;
   void break_cycle(const Path& cycle);
 
-  ByContext<int, Line> lines_;  // by device
-  ByContext<Ticket, Item> items_;
+  PerContext<std::map<int, Line>> lines_;  // by device
+  mutable PerContext<RecyclingMap<Ticket, Item>> items_;
   std::set<Line*> stirred_;
   std::set<Line*> suspect_;
   std::vector<Hazard> hazards_;

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "checks/events.h"
+#include "engine/job_state.h"
+#include "engine/pending_findings.h"
+
+namespace manyrank::sim {
+
+// What a check works with: it reads the job, and adds findings.
+struct CheckSetup {
+  const JobState& job;
+  PendingFindings& findings;
+};
+
+// An observer of one job. It overrides the events that it needs. docs/extending.md shows how to add
+// one.
+class Check {
+ public:
+  explicit Check(const CheckSetup& setup) : job_(setup.job), findings_(setup.findings) {}
+  virtual ~Check() = default;
+
+  virtual void on(const event::Identified& /*event*/) {}
+  virtual void on(const event::GroupDeclared& /*event*/) {}
+  virtual void on(const event::DeviceUsed& /*event*/) {}
+  virtual void on(const event::DeviceClaimed& /*event*/) {}
+  virtual void on(const event::TransferQueued& /*event*/) {}
+  virtual void on(const event::CallsMatched& /*event*/) {}
+  virtual void on(const event::TransferFinished& /*event*/) {}
+  virtual void on(const event::Overflowed& /*event*/) {}
+  virtual void on(const event::FiniteChecked& /*event*/) {}
+  virtual void on(const event::SpansAdded& /*event*/) {}
+  virtual void on(const event::FaultFired& /*event*/) {}
+  virtual void on(const event::Exited& /*event*/) {}
+  virtual void on(const event::RequestHandled& /*event*/) {}
+  virtual void on(const event::JobEnded& /*event*/) {}
+  virtual void on(const event::Deciding& /*event*/) {}
+  virtual void on(const event::Explaining& /*event*/) {}
+  virtual void on(const event::Reporting& /*event*/) {}
+
+ protected:
+  const JobState& job_;
+  PendingFindings& findings_;
+};
+
+// The checks of checks.def, which get each event in that order.
+class Checks {
+ public:
+  explicit Checks(const CheckSetup& setup);
+
+  template <typename Event>
+  void publish(const Event& event) const {
+    for (const auto& check : checks_) check->on(event);
+  }
+
+ private:
+  std::vector<std::unique_ptr<Check>> checks_;
+};
+
+// Each check's file defines its function, which returns null if this job does not need the check.
+#define MANYRANK_CHECK(name) std::unique_ptr<Check> make_##name##_check(const CheckSetup& setup);
+#include "checks/checks.def"
+#undef MANYRANK_CHECK
+
+}  // namespace manyrank::sim

@@ -1,0 +1,99 @@
+#pragma once
+
+// What the engine tells its checks, in the order in which it happens. An event's references are
+// valid only while it is being delivered.
+
+#include <memory>
+
+#include "manyrank/sim/match.h"
+#include "manyrank/sim/request.h"
+
+namespace manyrank::sim::event {
+
+// A context has said which rank of which world it is.
+struct Identified {
+  ContextId context;
+  const Identify& self;
+};
+
+struct GroupDeclared {
+  ContextId context;
+  const DeclareGroup& group;
+};
+
+// A context has allocated on a device for the first time.
+struct DeviceUsed {
+  ContextId context;
+  const UseDevice& use;
+};
+
+// A context has joined a communicator as `rank`, on that device of that node.
+struct DeviceClaimed {
+  ContextId context;
+  int rank;
+  int node;
+  int device;
+};
+
+// A transfer has been queued on a stream of that device.
+struct TransferQueued {
+  TransferId transfer;
+  int device;
+};
+
+// Calls have met and been carried out. Their transfers finish after this.
+struct CallsMatched {
+  const std::shared_ptr<const Match>& match;
+};
+
+struct TransferFinished {
+  TransferId transfer;
+};
+
+// A reduction of finite values has given this context a result that is not finite.
+struct Overflowed {
+  ContextId context;
+  const Remark& remark;
+};
+
+// A context's loss scaler has looked for values that are not finite.
+struct FiniteChecked {
+  ContextId context;
+};
+
+// Only if the job has a timeline. The one check that wants the spans may take them.
+struct SpansAdded {
+  ContextId context;
+  AddSpans& spans;
+};
+
+struct FaultFired {
+  ContextId context;
+  Fault::Kind kind;
+};
+
+struct Exited {
+  ContextId context;
+  bool is_clean;  // a rank that has ended with status 0, and with no error or excuse
+};
+
+// A request has been carried out, with all the transfers that it has let start.
+struct RequestHandled {};
+
+// No request will come any more.
+struct JobEnded {};
+
+// There is an error, and the verdict is about to be chosen. This is the last chance to add one.
+struct Deciding {};
+
+// The verdict's root cause, to which a check may add what led up to it.
+struct Explaining {
+  Finding& finding;
+};
+
+// A copy of the report is going out, at the job's end or before.
+struct Reporting {
+  Report& report;
+};
+
+}  // namespace manyrank::sim::event

@@ -1,0 +1,120 @@
+// Compares the process groups that the ranks of each world create, in order.
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "checks/check.h"
+#include "manyrank/sim/explanation.h"
+
+namespace manyrank::sim {
+namespace {
+
+class GroupMismatchCheck final : public Check {
+ public:
+  using Check::Check;
+
+  void on(const event::Identified& event) override { enrol(event.context, event.self); }
+
+  void on(const event::GroupDeclared& event) override {
+    if (job_.recovery.is_excused(event.context)) return;
+    const DeclareGroup& group = event.group;
+    World& world = enrol(event.context, group.self);
+    const int rank = group.self.rank;
+    world.open[++world.declared[rank]][rank] = {
+        group.members, job_.contexts.site(event.context, group.site), group.needs_outsiders};
+    review(world, /*partial=*/false);
+  }
+
+  void on(const event::FaultFired& event) override {
+    if (event.kind == Fault::Kind::oom) return;
+    for (auto& [name, world] : worlds_) world.has_fault |= world.ranks.contains(event.context);
+  }
+
+  void on(const event::Exited& event) override {
+    for (auto& [name, world] : worlds_) {
+      if (!event.is_clean || !world.ranks.contains(event.context)) continue;
+      world.finished.insert(world.ranks[event.context]);
+      review(world, /*partial=*/false);
+    }
+  }
+
+  // Groups that differ can lead to any other finding, before all ranks have created theirs.
+  void on(const event::Deciding& /*event*/) override { review_what_there_is(); }
+  void on(const event::JobEnded& /*event*/) override { review_what_there_is(); }
+
+ private:
+  struct Claim {
+    std::vector<int> members;
+    Site site;
+    bool needs_outsiders = false;
+  };
+  struct World {
+    int size = 0;
+    std::map<int, int> declared;               // by rank
+    std::map<int, std::map<int, Claim>> open;  // by the group's number, then by rank
+    std::map<ContextId, int> ranks;
+    std::set<int> finished;
+    bool has_fault = false;  // so ranks may end without a group that the survivors create
+  };
+
+  World& enrol(ContextId context, const Identify& self) {
+    World& world = worlds_[self.world];
+    world.size = self.size;
+    world.ranks[context] = self.rank;
+    return world;
+  }
+
+  void review_what_there_is() {
+    for (auto& [name, world] : worlds_) review(world, /*partial=*/true);
+  }
+
+  // Judges the groups on which all ranks have spoken, or with `partial` all. Only the first
+  // disagreement is reported, since the others follow from it.
+  void review(World& world, bool partial) {
+    std::optional<Remark> first;
+    for (; !world.open.empty(); world.open.erase(world.open.begin())) {
+      const auto& [number, claims] = *world.open.begin();
+      const auto silent =
+          std::ranges::count_if(world.finished, [&](int rank) { return !claims.contains(rank); });
+      if (!partial && std::ssize(claims) + silent < world.size) break;
+      if (!first) first = compare(world, number, claims);
+    }
+    if (first) findings_.add_root_cause(*first);
+  }
+
+  static std::optional<Remark> compare(const World& world, int number,
+                                       const std::map<int, Claim>& claims) {
+    const Claim& first = claims.begin()->second;
+    Remark remark{
+        FindingKind::group_mismatch,
+        fmt::format("the ranks disagree on process group {}", number),
+        {},
+        "Make every rank create every group, in the same order, also those that it is not in."};
+    bool differ = false;
+    for (const auto& [rank, claim] : claims) {
+      differ |= claim.members != first.members;
+      remark.rows.push_back({rank, claim.site,
+                             std::ranges::is_sorted(claim.members) && !claim.members.empty()
+                                 ? "new_group of " + name_ranks(claim.members)
+                                 : fmt::format("new_group({})", claim.members)});
+    }
+    for (const int rank : world.finished) {
+      if (claims.contains(rank) || !first.needs_outsiders || world.has_fault) continue;
+      differ = true;
+      remark.rows.push_back({rank, {}, "finished without it"});
+    }
+    return differ ? std::optional(remark) : std::nullopt;
+  }
+
+  std::map<std::string, World> worlds_;
+};
+
+}  // namespace
+
+std::unique_ptr<Check> make_group_mismatch_check(const CheckSetup& setup) {
+  return std::make_unique<GroupMismatchCheck>(setup);
+}
+
+}  // namespace manyrank::sim

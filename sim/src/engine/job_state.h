@@ -1,0 +1,37 @@
+#pragma once
+
+#include <memory>
+
+#include "engine/context_table.h"
+#include "engine/held_threads.h"
+#include "engine/recovery.h"
+#include "engine/transfer_graph.h"
+
+namespace manyrank::sim {
+
+// What is known of a job at this moment. The engine's parts change it, and checks read it.
+struct JobState {
+  JobState(Engine& engine, std::unique_ptr<Fabric> fabric, int launched, Controls given,
+           std::function<Site(const Site&)> source_line)
+      : engine(&engine),
+        fabric(std::move(fabric)),
+        controls(std::move(given)),
+        report{.ranks = launched},
+        contexts(launched, std::move(source_line)),
+        held(contexts, transfers, report),
+        recovery(controls.fault_list(), contexts, report) {}
+
+  [[nodiscard]] bool has_verdict() const { return !report.findings.empty(); }
+
+  Engine* engine;  // for the fabric, which answers through it
+  std::unique_ptr<Fabric> fabric;
+  Controls controls;
+  Report report;
+  ContextTable contexts;
+  TransferGraph transfers;
+  HeldThreads held;
+  Recovery recovery;
+  int pauses = 0;  // threads that a debugger has taken
+};
+
+}  // namespace manyrank::sim

@@ -1,0 +1,101 @@
+#include "engine/rank_errors.h"
+
+#include <fmt/format.h>
+
+#include "manyrank/sim/os.h"
+
+namespace manyrank::sim {
+namespace {
+
+Remark exception_remark(int rank, Fail failure) {
+  Remark remark{failure.kind,
+                " failed",
+                {{rank, std::move(failure.site), std::move(failure.error)}},
+                "Fix this error first; what other ranks did next follows from it."};
+  remark.traceback = std::move(failure.traceback);
+  if (failure.kind == FindingKind::invalid_buffer) {
+    remark.headline = " passes a bad buffer";
+    remark.plural = " pass bad buffers";
+    remark.advice = "Pass memory of the communicator's device, large enough for the count.";
+  } else if (failure.kind == FindingKind::out_of_memory) {
+    remark.headline = " ran out of memory";
+    remark.advice = "Use less device memory, or raise the cap with --memory.";
+  }
+  return remark;
+}
+
+Remark exit_remark(int rank, const Site& last, Exit exit) {
+  Remark remark{FindingKind::rank_failed,
+                " died without exiting: it crashed or was killed",
+                {{rank, last, last.known() ? "its last NCCL call" : "made no NCCL call"}},
+                "Find out why this rank ended; what other ranks did follows from it."};
+  if (exit.cause == Exit::Cause::status)
+    remark.headline = fmt::format(" exited with status {}", exit.number);
+  if (exit.cause == Exit::Cause::signal) {
+    remark.headline = " was killed by " + os::signal_name(exit.number);
+    remark.plural = " were killed by " + os::signal_name(exit.number);
+  }
+  return remark;
+}
+
+}  // namespace
+
+void RankErrors::flag(ContextId id, Flag flag) {
+  Remark remark{flag.kind, std::move(flag.headline), {}, std::move(flag.advice)};
+  for (Flag::Row& row : flag.rows) {
+    const int rank = row.rank >= 0 ? row.rank : std::max(job_.contexts[id].rank, 0);
+    remark.rows.push_back({rank, job_.contexts.site(id, row.site), std::move(row.what)});
+  }
+  if (findings_.classify(std::move(remark),
+                         flag.is_warning ? Severity::warning : Severity::error)) {
+    job_.contexts.set_state(id, RankState::halted);
+  }
+}
+
+void RankErrors::fail(ContextId id, Fail failure) {
+  if (job_.has_verdict()) return;
+  if (failure.kind == FindingKind::internal_error) {
+    Finding finding = internal_error(failure.error);
+    finding.traceback = std::move(failure.traceback);
+    return verdict_.end_with({std::move(finding)});
+  }
+  const int rank = failure.rank >= 0 ? failure.rank : job_.contexts[id].rank;
+  if (rank < 0 || job_.recovery.may_fail(id)) return;
+  failure.site = Site(job_.contexts.source_line(failure.site));
+  Remark remark = exception_remark(rank, std::move(failure));
+  if (job_.recovery.leave_to_launcher(id, remark)) return;
+  job_.contexts.set_state(id, RankState::halted);
+  first_error_is_exception_ |= !findings_.has_errors();
+  findings_.add_error(std::move(remark));
+}
+
+void RankErrors::exit(ContextId id, Exit exit) {
+  const bool is_rank = job_.contexts[id].rank >= 0;
+  const bool was_halted = job_.contexts[id].state == RankState::halted;
+  const bool succeeded = exit.cause == Exit::Cause::status && exit.number == 0;
+  job_.contexts.set_state(id, RankState::finished);
+  job_.held.forget(id);
+  if (is_rank && !succeeded && job_.recovery.may_fail(id)) job_.recovery.excuse(id);
+
+  const bool is_judged = is_rank && !was_halted && !job_.recovery.is_excused(id);
+  checks_.publish(event::Exited{id, is_judged && succeeded});
+  if (is_judged && !succeeded) report_bad_exit(id, exit);
+}
+
+void RankErrors::report_bad_exit(ContextId id, Exit exit) {
+  const bool by_signal = exit.cause == Exit::Cause::signal;
+  // The peers of a killed rank can raise, and so end the job, before its death is known.
+  const bool is_late_cause =
+      job_.has_verdict() && by_signal && std::exchange(first_error_is_exception_, false);
+  if (job_.has_verdict() && !is_late_cause) return;
+
+  const ContextTable::Record& context = job_.contexts[id];
+  Remark remark = exit_remark(context.rank, job_.contexts.site(id, context.last_site), exit);
+  if (is_late_cause) {
+    job_.report.findings.insert(job_.report.findings.begin(), PendingFindings::finding_of(remark));
+  } else if (!job_.recovery.leave_to_launcher(id, remark)) {
+    findings_.add_error(std::move(remark), by_signal);
+  }
+}
+
+}  // namespace manyrank::sim

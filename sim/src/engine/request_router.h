@@ -1,0 +1,67 @@
+#pragma once
+
+#include <algorithm>
+
+#include "engine/rank_errors.h"
+
+namespace manyrank::sim {
+
+// A visitor that hands one context's request to the part of the engine that it concerns. It may
+// take the request's contents.
+struct RequestRouter {
+  ContextId id;
+  JobState& job;
+  const Checks& checks;
+  Scheduler& scheduler;
+  RankErrors& errors;
+
+  void operator()(Submit& request) const { scheduler.submit(id, request); }
+  void operator()(Cancel request) const { scheduler.cancel(id, request.lane); }
+  void operator()(Await& request) const { job.held.add(id, request); }
+  void operator()(Withdraw request) const { job.held.withdraw(id, request.id); }
+
+  void operator()(Flag& request) const { errors.flag(id, std::move(request)); }
+  void operator()(Fail& request) const { errors.fail(id, std::move(request)); }
+  void operator()(Exit request) const { errors.exit(id, request); }
+
+  void operator()(DefineSite& request) const {
+    job.contexts[id].sites.push_back(std::move(request.site));
+  }
+  void operator()(CountThread request) const { job.contexts[id].threads += request.change; }
+  void operator()(const Identify& request) const {
+    job.contexts.identify(id, request);
+    job.report.ranks = std::max(job.report.ranks, request.size);
+    checks.publish(event::Identified{id, request});
+  }
+
+  void operator()(const DeclareGroup& request) const {
+    checks.publish(event::GroupDeclared{id, request});
+  }
+  void operator()(const UseDevice& request) const {
+    checks.publish(event::DeviceUsed{id, request});
+  }
+  void operator()(CheckFinite /*request*/) const { checks.publish(event::FiniteChecked{id}); }
+  void operator()(AddSpans& request) const { checks.publish(event::SpansAdded{id, request}); }
+
+  void operator()(ExpectFault request) const { job.recovery.expect(id, request.fault); }
+  void operator()(const ReachFaultPoint& request) const {
+    if (!job.recovery.reach(id, request)) return;
+    job.held.note_fault_fired(id);
+    checks.publish(event::FaultFired{id, request.fault.kind});
+  }
+  void operator()(Restartable& request) const {
+    job.recovery.note_attempt(id, std::move(request.attempt));
+  }
+
+  void operator()(Notice& request) const { job.report.notices.insert(std::move(request.text)); }
+  void operator()(NoteUnchecked& request) const {
+    job.report.unchecked_groups.insert(std::move(request.group));
+  }
+  void operator()(Pause request) const { job.pauses += request.change; }
+
+  // Only hosts read these two.
+  void operator()(OfferStack /*request*/) const {}
+  void operator()(BeginExit /*request*/) const {}
+};
+
+}  // namespace manyrank::sim
