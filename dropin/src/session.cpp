@@ -14,7 +14,7 @@ constexpr std::uintptr_t kLegacyStream = 1;
 constexpr std::uintptr_t kPerThreadStream = 2;
 
 // Within a process's session, a thread that has made no NCCL call counts only while it is held.
-class NativeEmbedding final : public sim::Embedding {
+class NativeRuntime final : public sim::LanguageRuntime {
  public:
   Caller caller() override {
     dropin::Caller& self = dropin::Caller::current();
@@ -28,7 +28,7 @@ class NativeEmbedding final : public sim::Embedding {
 
   void block(const std::function<bool()>& attempt) override {
     const bool was_borrowed = std::exchange(borrowed, false);
-    Embedding::block(attempt);
+    LanguageRuntime::block(attempt);
     if (was_borrowed) dropin::Caller::current().session().context().post(sim::CountThread{-1});
   }
 
@@ -49,7 +49,7 @@ void* new_handle() {
 }
 
 Session::Session(sim::Membership membership, fakecomm::Profile profile, std::optional<int> rank)
-    : context_(std::move(membership), std::make_shared<NativeEmbedding>()),
+    : context_(std::move(membership), std::make_shared<NativeRuntime>()),
       profile_(std::move(profile)),
       rank_(rank) {}
 

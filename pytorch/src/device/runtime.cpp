@@ -23,7 +23,7 @@ constexpr std::int64_t kPoolSize = 32;
 
 struct Process {
   JobAddress address;
-  std::shared_ptr<sim::Embedding> embedding;
+  std::shared_ptr<sim::LanguageRuntime> language;
   std::thread::id main_thread = std::this_thread::get_id();
   std::mutex joining;
   // Never destroyed: tensors are freed until the very end of the process.
@@ -144,11 +144,11 @@ bool ThreadRank::free(void* block) {
 
 bool ThreadRank::is_freeing_for_another() { return frees_for_another; }
 
-void configure(JobAddress address, std::shared_ptr<sim::Embedding> embedding) {
+void configure(JobAddress address, std::shared_ptr<sim::LanguageRuntime> language) {
   process().globals.devices_on_node = address.devices;
   process().globals.is_fixed = false;
   process().address = std::move(address);
-  process().embedding = std::move(embedding);
+  process().language = std::move(language);
   [[maybe_unused]] static const int once = pthread_atfork(nullptr, nullptr, &forget_parent);
 }
 
@@ -163,7 +163,7 @@ void take_seat(int seat, int node, int devices) {
 
 std::shared_ptr<sim::Context> join_as(int seat, int node) {
   return std::make_shared<sim::Context>(sim::join_job(process().address.server, node, seat),
-                                        process().embedding);
+                                        process().language);
 }
 
 int device_count() {
@@ -202,7 +202,7 @@ sim::Context& job_context() {
   if (self.context == nullptr) {
     const JobAddress& address = self.address;
     self.context =
-        new sim::Context(sim::join_job(address.server, address.node, address.seat), self.embedding);
+        new sim::Context(sim::join_job(address.server, address.node, address.seat), self.language);
   }
   return *self.context;
 }
@@ -249,7 +249,7 @@ sim::Context& device_owner() {
   if (self.played_card == nullptr) {
     // A job of its own, so that the engine cannot reach this memory, as it cannot a GPU's.
     auto* const job = new sim::LocalJob({}, fakecomm::make_network(), 0);
-    self.played_card = new sim::Context(job->join(0), self.embedding);
+    self.played_card = new sim::Context(job->join(0), self.language);
   }
   return *self.played_card;
 }

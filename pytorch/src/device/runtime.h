@@ -68,7 +68,7 @@ class ThreadRank {
 
 // Must come before everything else, unless ranks are threads. Joins nothing yet, so the process can
 // still fork ranks, and can be configured again for another job.
-void configure(JobAddress address, std::shared_ptr<sim::Embedding> embedding);
+void configure(JobAddress address, std::shared_ptr<sim::LanguageRuntime> language);
 void take_seat(int seat, int node, int devices);
 // A context of its own in the configured job, for a ThreadRank.
 std::shared_ptr<sim::Context> join_as(int seat, int node);

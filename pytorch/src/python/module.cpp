@@ -16,8 +16,8 @@
 #include "distributed/landings.h"
 #include "distributed/nccl_backend.h"
 #include "manyrank/sim/os.h"
-#include "python/embedding.h"
 #include "python/parity_module.h"
+#include "python/python_runtime.h"
 
 namespace manyrank::pytorch {
 namespace {
@@ -63,29 +63,29 @@ void bind_job(py::module_& module) {
       .value("played_card", Hardware::played_card)
       .value("real_card", Hardware::real_card);
 
-  module.def("install", [module](PythonEmbedding::Prefixes prefixes, Hardware hardware) mutable {
-    const auto embedding = std::make_shared<PythonEmbedding>(std::move(prefixes));
+  module.def("install", [module](PythonRuntime::Prefixes prefixes, Hardware hardware) mutable {
+    const auto language = std::make_shared<PythonRuntime>(std::move(prefixes));
     choose_hardware(hardware);
     if (hardware != Hardware::real_card) {
       install_devices();
       install_ddp_timer();
     }
     sim::os::at_exit(&report_exit);
-    module.def("caller_site", [embedding] {
-      const sim::Site site = embedding->caller().site;
+    module.def("caller_site", [language] {
+      const sim::Site site = language->caller().site;
       return py::make_tuple(py::bytes(site.file), site.line);
     });
-    module.def("move_to_job", [embedding](std::string server, int devices, int node) {
-      configure({std::move(server), devices, node}, embedding);
+    module.def("move_to_job", [language](std::string server, int devices, int node) {
+      configure({std::move(server), devices, node}, language);
     });
-    module.def("count_idle_threads_with", [embedding](py::object count) {
-      embedding->count_idle_threads_with(std::move(count));
+    module.def("count_idle_threads_with", [language](py::object count) {
+      language->count_idle_threads_with(std::move(count));
     });
-    module.def("take_turns_with", [embedding](py::object leave, py::object enter) {
-      embedding->take_turns_with(std::move(leave), std::move(enter));
+    module.def("take_turns_with", [language](py::object leave, py::object enter) {
+      language->take_turns_with(std::move(leave), std::move(enter));
     });
     return py::cpp_function(
-        [embedding](const std::string& file) { return static_cast<int>(embedding->grade(file)); });
+        [language](const std::string& file) { return static_cast<int>(language->grade(file)); });
   });
   module.def("take_seat", &take_seat);
   module.def("has_joined", [] { return job_context_if_joined() != nullptr; });

@@ -19,7 +19,7 @@ namespace {
 
 constexpr const char* kWorld = "threads";
 
-class LibTorchEmbedding final : public sim::Embedding {
+class LibTorchRuntime final : public sim::LanguageRuntime {
  public:
   Caller caller() override { return {site(false)}; }
   sim::Site site(bool /*while_freeing*/) override {
@@ -34,7 +34,7 @@ struct Tenant {
   sim::Context context;
 
   Tenant(const std::shared_ptr<sim::LocalJob>& host, int rank)
-      : job(host), context(host->join(rank), std::make_shared<LibTorchEmbedding>()) {}
+      : job(host), context(host->join(rank), std::make_shared<LibTorchRuntime>()) {}
 };
 
 void call_body(const std::function<void(TorchRank&)>& body, TorchRank& rank) {

@@ -9,19 +9,9 @@
 #include <vector>
 
 #include "manyrank/sim/access_search.h"
-#include "manyrank/sim/stream.h"
+#include "rank/stream_table.h"
 
 namespace manyrank::sim {
-
-// What new work on a stream comes after: that stream's tail, and whatever the host has waited for.
-struct Past {
-  const Event& tail;
-  const Event& host;
-
-  [[nodiscard]] Step last_of(Stream stream) const {
-    return std::max(tail.last_of(stream).step, host.last_of(stream).step);
-  }
-};
 
 // Remembers who has used each block of one context, to find uses that nothing orders.
 // Not thread-safe.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <any>
 #include <functional>
 #include <map>
 #include <memory>
@@ -32,13 +33,11 @@ struct Transfer {
   std::vector<Part> parts;
   // Benchmarks send and receive in one buffer on purpose, so that is only a warning.
   bool may_be_timing_only = false;
+  std::any object;  // in place of the payload, if the context passes objects
 };
 
 // Hears of every access to device memory, by op or transfer, in program order.
 using AccessObserver = std::function<void(Stream, std::string_view what, std::span<const Access>)>;
-
-class AccessLog;
-class SpanLog;
 
 // One rank's view of its node: memory, streams and events, like a CUDA context. It keeps the
 // order of streams itself, finds the races that this order allows, and talks to the engine only to
@@ -49,14 +48,14 @@ class Context {
   // Unfinished transfers that a stream takes before it holds the host.
   static constexpr std::size_t kQueueDepth = 1024;
 
-  Context(Membership membership, std::shared_ptr<Embedding> embedding);
+  Context(Membership membership, std::shared_ptr<LanguageRuntime> runtime);
   ~Context();
 
-  [[nodiscard]] const Topology& topology() const { return topology_; }
-  [[nodiscard]] int node() const { return node_; }
+  [[nodiscard]] const Topology& topology() const;
+  [[nodiscard]] int node() const;
   // Renumbers the devices as CUDA_VISIBLE_DEVICES does, in topology() too. Call before using one.
   void show_only(std::vector<int> devices);
-  [[nodiscard]] int physical(int device) const { return memory_.physical(device); }
+  [[nodiscard]] int physical(int device) const;
 
   // Poisoned memory on the device. Throws OutOfMemory.
   std::byte* allocate(int device, std::size_t size);
@@ -73,8 +72,8 @@ class Context {
   // Calls `use` with the DeviceMemory, under the context's lock.
   template <typename Use>
   auto with_memory(Use&& use) {
-    const std::lock_guard lock(mutex_);
-    return std::forward<Use>(use)(memory_);
+    const std::lock_guard lock(mutex());
+    return std::forward<Use>(use)(memory());
   }
 
   Event record(Stream stream);
@@ -97,16 +96,23 @@ class Context {
 
   // On the GPU, each stream has a queue there. A transfer waits for what its queues hold when it is
   // submitted, and a queue takes no more work before catch_up() or synchronize().
-  [[nodiscard]] CardShare* card() const { return memory_.card(); }
+  [[nodiscard]] CardShare* card() const;
   // The stream of a queue that the program has made.
   Stream stream_of(Card::Queue queue, int device);
 
   // Announces an op that is about to run. Holds the thread while a transfer uses the same bytes.
   void access(Stream stream, std::string_view what, std::span<const Access> accesses);
+  // The same for an op whose site is known already.
+  void access(Stream stream, std::string_view what, SiteId site, std::span<const Access> accesses);
   void observe(AccessObserver observer);
 
   // Queues the transfer and returns the point just after it.
   Event submit(Transfer transfer);
+  // The same for a caller that needs no event, and reuses its buffers. The transfer is left with
+  // stale values.
+  void submit_swapping(Transfer& transfer);
+  // Whether a transfer may have an object in place of its payload.
+  [[nodiscard]] bool passes_objects() const;
   // Runs a transfer that is on no stream, holds the thread for it, and returns its result.
   Bytes exchange(std::vector<LaneId> lanes, SiteId site, Bytes payload);
   // The same in steps, so that one thread can have several under way.
@@ -128,92 +134,19 @@ class Context {
   void flag(Flag flag);
 
   SiteId intern(const Site& site);
-  SiteId caller_site() { return intern(embedding_->caller().site); }
+  SiteId caller_site();
+  // The same, but cheap enough for every tensor op.
+  SiteId op_site();
   // For requests that need no answer.
-  void post(Request request) { link_->post(std::move(request)); }
+  void post(Request request);
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
+  struct Parts;
 
-  // A freed block that transfers still use. It returns to the heap with the last of them.
-  using Orphan = std::shared_ptr<std::span<std::byte>>;
-  struct Pending {
-    std::vector<Stream> streams;
-    std::vector<Access> accesses;
-    std::vector<Orphan> orphans;
-    std::vector<LaneId> lanes;
-  };
-  struct StreamState {
-    Event tail;
-    std::set<Ticket> pending;
-    std::optional<Card::Queue> queue;
-  };
+  std::mutex& mutex();
+  DeviceMemory& memory();
 
-  [[nodiscard]] std::vector<Ticket> unfinished(const Event& event) const;
-  // Unlocks while it waits. With no tickets it only learns what has finished.
-  void hold(Lock& lock, std::vector<Ticket> tickets, Hold reason, SiteId site = {});
-  void absorb(Reply& reply);
-  Ticket queue_exchange(Submit request);
-
-  // In context_checks.cpp. Those that take the lock may unlock for a while.
-  void check_new_block(Lock& lock, std::byte* block, std::size_t size, int device,
-                       std::optional<Stream> home);
-  std::vector<Flag> note_uses(Stream stream, Step step, std::string_view what, SiteId site,
-                              std::span<const Access> accesses, const Event& tail,
-                              bool is_transfer = false);
-  void raise(Lock& lock, std::vector<Flag> flags);
-  void add_span(Stream stream, std::string_view what, SiteId site);
-  void close_span();
-  void flush_spans();
-
-  // In context_card.cpp. Without a card they do nothing.
-  void queue_before_engine(Stream stream);
-  void queue_after_engine(Stream stream);
-  void await_engine_queue() const;
-  Card::Queue queue_of(Stream stream);
-
-  // In context_faults.cpp.
-  bool strikes(Lock& lock, Fault::Kind kind, std::uint64_t count);
-  void count_allocation(Lock& lock, int device, std::size_t size);
-  void count_call(Lock& lock, const std::vector<LaneId>& lanes);
-  [[nodiscard]] bool is_broken(const Event& event) const;
-  std::byte* allocate(int device, std::size_t size, std::optional<Stream> home);
-
-  std::unique_ptr<Link> link_;
-  std::shared_ptr<Embedding> embedding_;
-  Topology topology_;
-  int node_;
-  bool is_serial_;
-  os::Fd stack_file_;
-
-  std::mutex mutex_;
-  DeviceMemory memory_;
-  std::map<Stream, StreamState> streams_;
-  std::map<std::pair<Card::Queue, int>, Stream> adopted_;
-  std::map<Ticket, Pending> pending_;  // not yet known to have finished
-  std::map<Ticket, Bytes> results_;
-  Event asked_about_;  // what has been waited for or queried
-  std::size_t bytes_since_poll_ = 0;
-  std::map<Site, SiteId> sites_;
-  AccessObserver observer_;
-  std::uint64_t last_ticket_ = 0;
-  std::uint64_t last_wait_ = 0;
-  std::uint32_t last_lane_ = 0;
-
-  std::uint64_t last_step_ = 0;
-  Event host_;  // what the host knows to have happened
-  std::map<LaneId, Event> lane_tails_;
-  std::unique_ptr<AccessLog> access_log_;
-  std::set<std::pair<FindingKind, std::vector<SiteId>>> raised_;
-  std::set<int> devices_used_;
-  std::unique_ptr<SpanLog> spans_;  // null unless there is a timeline
-
-  std::vector<Fault> faults_;
-  std::uint64_t calls_ = 0;
-  std::uint64_t allocations_ = 0;
-  std::vector<Ticket> broken_;
-  bool fault_fired_ = false;
-  bool is_dead_ = false;
+  std::unique_ptr<Parts> parts_;
 };
 
 }  // namespace manyrank::sim

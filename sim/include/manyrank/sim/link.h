@@ -31,6 +31,17 @@ class Link {
   virtual void post(Request request) = 0;
   // The reply to a posted Await, or nothing if it does not come within a moment.
   virtual std::optional<Reply> collect(WaitId id) = 0;
+
+  // The same two for a caller that reuses its buffers. Within one process they swap contents with
+  // the engine, and allocate nothing: the request is left with stale values.
+  virtual void post_swapping(Request& request) { post(std::move(request)); }
+  virtual bool collect_swapping(WaitId id, Reply& reply) {
+    std::optional<Reply> collected = collect(id);
+    if (collected) reply = std::move(*collected);
+    return collected.has_value();
+  }
+  // Whether Submit::object reaches the fabric, so that a payload need not be encoded.
+  [[nodiscard]] virtual bool passes_objects() const { return false; }
 };
 
 // What a host gives to a context.
@@ -44,15 +55,17 @@ struct Membership {
 };
 
 // What a context needs from the language that it serves.
-class Embedding {
+class LanguageRuntime {
  public:
+  using Embedding = LanguageRuntime;  // for classes that derive from it under its released name
+
   struct Caller {
     Site site;
     bool bystanders = false;  // see Await
-    SiteId id{};              // in place of `site`, if the embedding has interned it
+    SiteId id{};              // in place of `site`, if the runtime has interned it
   };
 
-  virtual ~Embedding() = default;
+  virtual ~LanguageRuntime() = default;
 
   virtual Caller caller() { return {}; }
   // The caller's site alone, for every op. It may give up while memory is freed, if a lock is held.
@@ -67,5 +80,7 @@ class Embedding {
     }
   }
 };
+
+using Embedding = LanguageRuntime;
 
 }  // namespace manyrank::sim

@@ -1,4 +1,4 @@
-#include "python/embedding.h"
+#include "python/python_runtime.h"
 
 #include <c10/util/ScopeExit.h>
 #include <pybind11/stl.h>
@@ -30,14 +30,14 @@ py::object own(T* object) {
 
 }  // namespace
 
-FileGrade PythonEmbedding::grade(std::string_view file) const {
+FileGrade PythonRuntime::grade(std::string_view file) const {
   for (const auto& [prefix, grade] : prefixes_) {
     if (file.starts_with(prefix)) return grade;
   }
   return FileGrade::user;
 }
 
-const PythonEmbedding::File& PythonEmbedding::file_of(const py::object& frame) {
+const PythonRuntime::File& PythonRuntime::file_of(const py::object& frame) {
   constexpr std::size_t kMostFiles = 4096;  // generated code has a new name each time
   const py::object code = own(PyFrame_GetCode(as_frame(frame)));
   PyObject* const name = reinterpret_cast<PyCodeObject*>(code.ptr())->co_filename;
@@ -50,7 +50,7 @@ const PythonEmbedding::File& PythonEmbedding::file_of(const py::object& frame) {
   return files_[name] = {py::reinterpret_borrow<py::object>(name), path, grade(path)};
 }
 
-sim::Site PythonEmbedding::users_line() {
+sim::Site PythonRuntime::users_line() {
   sim::Site site;
   FileGrade best = FileGrade::framework;
   for (py::object frame = own(PyThreadState_GetFrame(PyThreadState_Get())); frame;
@@ -64,14 +64,14 @@ sim::Site PythonEmbedding::users_line() {
   return site;
 }
 
-sim::Embedding::Caller PythonEmbedding::caller() {
+sim::LanguageRuntime::Caller PythonRuntime::caller() {
   if (Py_IsInitialized() == 0) return {};
   const py::gil_scoped_acquire gil;
   note_call();
   return {users_line(), !is_thread_rank() && has_other_threads()};
 }
 
-sim::Site PythonEmbedding::site(bool while_freeing) {
+sim::Site PythonRuntime::site(bool while_freeing) {
   // A thread that Python does not know has no frames, and may be one that the GIL's holder awaits.
   if (Py_IsInitialized() == 0 || PyGILState_GetThisThreadState() == nullptr) return {};
   if (while_freeing && ThreadRank::is_freeing_for_another()) return {};
@@ -79,19 +79,19 @@ sim::Site PythonEmbedding::site(bool while_freeing) {
   return users_line();
 }
 
-bool PythonEmbedding::is_in_backward() { return torch::autograd::get_current_graph_task_id() >= 0; }
+bool PythonRuntime::is_in_backward() { return torch::autograd::get_current_graph_task_id() >= 0; }
 
-void PythonEmbedding::die() {
+void PythonRuntime::die() {
   if (!is_thread_rank()) (void)std::raise(SIGKILL);
 }
 
-void PythonEmbedding::take_turns_with(py::object leave, py::object enter) {
+void PythonRuntime::take_turns_with(py::object leave, py::object enter) {
   leave_ = std::move(leave);
   enter_ = std::move(enter);
 }
 
-void PythonEmbedding::block(const std::function<bool()>& attempt) {
-  if (Py_IsInitialized() == 0) return Embedding::block(attempt);
+void PythonRuntime::block(const std::function<bool()>& attempt) {
+  if (Py_IsInitialized() == 0) return LanguageRuntime::block(attempt);
   if (!is_thread_rank()) return hold(attempt);
   const py::gil_scoped_acquire gil;
   leave_();
@@ -104,7 +104,7 @@ void PythonEmbedding::block(const std::function<bool()>& attempt) {
   enter_();
 }
 
-void PythonEmbedding::hold(const std::function<bool()>& attempt) {
+void PythonRuntime::hold(const std::function<bool()>& attempt) {
   std::optional<py::gil_scoped_release> released;
   if (PyGILState_Check() != 0) released.emplace();
   if (attempt()) return;
@@ -121,13 +121,13 @@ void PythonEmbedding::hold(const std::function<bool()>& attempt) {
   } while (!attempt());
 }
 
-int PythonEmbedding::count_idle_threads() {
+int PythonRuntime::count_idle_threads() {
   if (is_thread_rank() || !count_idle_) return 0;
   const std::map<std::uint64_t, bool> counted = counted_threads();
   return counted.size() < 2 ? 0 : count_idle_(counted, held_threads_).cast<int>();
 }
 
-void PythonEmbedding::set_idle_threads(int count) {
+void PythonRuntime::set_idle_threads(int count) {
   const int change = std::exchange(idle_threads_, count) - count;
   if (change != 0) job_context().post(sim::CountThread{change});
 }

@@ -16,12 +16,12 @@ namespace manyrank::pytorch {
 enum class FileGrade : std::uint8_t { framework, library, user };
 
 // Python as a context sees it: the user's line, the GIL and signals.
-class PythonEmbedding final : public sim::Embedding {
+class PythonRuntime final : public sim::LanguageRuntime {
  public:
   // Paths that begin with a prefix get its grade. The first match counts.
   using Prefixes = std::vector<std::pair<std::string, FileGrade>>;
 
-  explicit PythonEmbedding(Prefixes prefixes) : prefixes_(std::move(prefixes)) {}
+  explicit PythonRuntime(Prefixes prefixes) : prefixes_(std::move(prefixes)) {}
 
   [[nodiscard]] FileGrade grade(std::string_view file) const;
 

@@ -1,4 +1,4 @@
-#include "rank/stream_check.h"
+#include "rank/race_findings.h"
 
 #include <fmt/format.h>
 

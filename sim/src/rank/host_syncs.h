@@ -1,0 +1,28 @@
+#pragma once
+
+#include "rank/rank_services.h"
+
+namespace manyrank::sim {
+
+// The ways in which a rank's threads wait for its streams, or ask about them. Context says what
+// each of them means.
+class HostSyncs {
+ public:
+  explicit HostSyncs(RankServices& rank) : rank_(rank) {}
+
+  // The event must not change while the lock is released, so it cannot be a stream's tail.
+  void synchronize(Lock& lock, const Event& event);
+  void synchronize(Lock& lock, Stream stream);
+  void synchronize_or_fail(Lock& lock, const Event& event);
+  void catch_up(Lock& lock, const Event& event);
+  bool query(Lock& lock, const Event& event);
+
+ private:
+  void hold_for(Lock& lock, const Event& event, Hold reason);
+  void note_happened(const Event& event);
+
+  RankServices& rank_;
+  Spares<Event> spare_events_;
+};
+
+}  // namespace manyrank::sim
