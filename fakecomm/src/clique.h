@@ -8,6 +8,7 @@
 
 #include "manyrank/fakecomm/call.h"
 #include "manyrank/sim/ids.h"
+#include "move_data.h"
 #include "payload.h"
 
 namespace manyrank::fakecomm {
@@ -47,6 +48,7 @@ struct Clique {
   std::uint64_t collectives_done = 0;
   std::uint64_t id = 0;
   bool has_failed_member = false;
+  Planner planner;
 
   [[nodiscard]] int size() const { return static_cast<int>(members.size()); }
   // " in group 'tp'", or nothing for the job's main communicator.

@@ -1,44 +1,17 @@
 #include "move_data.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "manyrank/fakecomm/network.h"
-#include "reductions.h"
 
 namespace manyrank::fakecomm {
 namespace {
 
 // From a block of one party's input to a block of another's output.
-void copy_block(const Party& from, int in_block, const Party& to, int out_block) {
+void copy_block(DataMover& mover, const Party& from, int in_block, const Party& to, int out_block) {
   const std::span<std::byte> source = from.input(in_block);
   std::byte* const target = to.output(out_block).data();
-  if (source.empty() || source.data() == target) return;
-  if (sim::CardShare* const share = from.memory->card()) {
-    share->card.copy(share->queue, target, source.data(), source.size());
-  } else {
-    std::memmove(target, source.data(), source.size());
-  }
-}
-
-void poison_output(const Party& party, int block) {
-  const std::span<std::byte> bytes = party.output(block);
-  if (sim::CardShare* const share = party.memory->card()) {
-    share->card.fill(share->queue, bytes.data(), 0xFF, bytes.size());
-  } else {
-    std::ranges::fill(bytes, std::byte{0xFF});
-  }
-}
-
-std::vector<int> reduce_all(std::span<const Party> parties, const Profile& profile,
-                            std::uint64_t sequence) {
-  std::vector<int> nodes(parties.size());
-  std::ranges::transform(parties, nodes.begin(), &Party::node);
-  const Plan plan = make_plan(profile, *parties.front().call, nodes, sequence);
-  sim::CardShare* const share = parties.front().memory->card();
-  if (share == nullptr) return reduce_on_host(parties, plan);
-  reduce_on_card(*share, parties, plan);
-  return {};
+  if (!source.empty() && source.data() != target) mover.copy(source, target);
 }
 
 class OwnSpace final : public sim::AddressSpace {
@@ -50,37 +23,51 @@ class OwnSpace final : public sim::AddressSpace {
 
 }  // namespace
 
-std::vector<int> move_collective(std::span<const Party> parties, const Profile& profile,
-                                 std::uint64_t sequence) {
+const Plan& Planner::plan_for(std::span<const Party> parties, const Profile& profile,
+                              std::uint64_t sequence) {
+  const Call& call = *parties.front().call;
+  const std::tuple wanted{call.op, call.type, call.count};
+  if (planned_ == wanted && profile.order != Order::shuffled) return plan_;
+  std::vector<int> nodes(parties.size());
+  std::ranges::transform(parties, nodes.begin(), &Party::node);
+  plan_ = make_plan(profile, call, nodes, sequence);
+  planned_ = wanted;
+  return plan_;
+}
+
+void copy_collective(DataMover& mover, std::span<const Party> parties) {
   const Op op = parties.front().call->op;
-  if (reduces(op)) return reduce_all(parties, profile, sequence);
   const Party& root = parties[parties.front().call->peer];
   const auto size = static_cast<int>(parties.size());
   const bool undefined =
       std::ranges::any_of(parties, [](const Party& party) { return party.call->undefined; });
   for (int rank = 0; rank < size; ++rank) {
     const Party& party = parties[rank];
-    if (op == Op::broadcast) copy_block(root, 0, party, 0);
-    if (op == Op::gather) copy_block(party, 0, root, rank);
-    if (op == Op::scatter) copy_block(root, rank, party, 0);
+    if (op == Op::broadcast) copy_block(mover, root, 0, party, 0);
+    if (op == Op::gather) copy_block(mover, party, 0, root, rank);
+    if (op == Op::scatter) copy_block(mover, root, rank, party, 0);
     for (int from = 0; (op == Op::all_gather || op == Op::all_to_all) && from < size; ++from) {
-      undefined ? poison_output(party, from)
-                : copy_block(parties[from], op == Op::all_to_all ? rank : 0, party, from);
+      undefined ? mover.poison(party.output(from))
+                : copy_block(mover, parties[from], op == Op::all_to_all ? rank : 0, party, from);
     }
   }
-  return {};
 }
 
-void move_pair(Party sender, Party receiver) { copy_block(sender, 0, receiver, 0); }
+void copy_pair(DataMover& mover, const Party& sender, const Party& receiver) {
+  copy_block(mover, sender, 0, receiver, 0);
+}
 
 void carry_out(std::span<const Call> calls, const Profile& profile) {
   profile.check();
   profile.check(calls.front());
   OwnSpace memory;
   std::vector<Party> parties;
-  for (const Call& call : calls)
+  for (const Call& call : calls) {
     parties.push_back({&memory, &call, static_cast<int>(parties.size())});
-  move_collective(parties, profile, 0);
+  }
+  const std::unique_ptr<DataMover> mover = make_host_mover();
+  if (!reduces(calls.front().op)) return copy_collective(*mover, parties);
+  mover->reduce(parties, Planner().plan_for(parties, profile, 0));
 }
 
 }  // namespace manyrank::fakecomm

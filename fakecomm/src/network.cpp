@@ -184,7 +184,8 @@ class Network final : public sim::Fabric {
     const Posted send = take(sender.sends, to);
     const Posted receive = take(receiver.receives, from);
     if (!may_pair(engine, clique, from, send.call, to, receive.call)) return;
-    move_pair(party_of(engine, sender, send), party_of(engine, receiver, receive));
+    const Party source = party_of(engine, sender, send);
+    copy_pair(mover_for(source), source, party_of(engine, receiver, receive));
     announce_pair(engine, clique, from, send, to, receive);
     complete(engine, send.transfer);
     complete(engine, receive.transfer);
@@ -192,6 +193,11 @@ class Network final : public sim::Fabric {
 
   static Party party_of(const Engine& engine, const Member& member, const Posted& posted) {
     return {engine.memory_of(member.context), &posted.call, member.node};
+  }
+
+  DataMover& mover_for(const Party& party) {
+    if (!mover_) mover_ = DataMover::make(party.memory);
+    return *mover_;
   }
 
   static Posted take(std::map<int, std::list<Posted>>& queues, int peer) {
@@ -217,8 +223,11 @@ class Network final : public sim::Fabric {
     std::vector<int> overflowed;
     if (parties.front().call->op == Op::split) {
       results = split(engine, clique);
+    } else if (reduces(parties.front().call->op)) {
+      const Plan& plan = clique.planner.plan_for(parties, clique.profile, clique.collectives_done);
+      overflowed = mover_for(parties.front()).reduce(parties, plan);
     } else {
-      overflowed = move_collective(parties, clique.profile, clique.collectives_done);
+      copy_collective(mover_for(parties.front()), parties);
     }
     announce_collective(engine, clique, overflowed);
     ++clique.collectives_done;
@@ -294,6 +303,7 @@ class Network final : public sim::Fabric {
     }
   }
 
+  std::unique_ptr<DataMover> mover_;
   Rendezvous rendezvous_;
   sim::ByContext<sim::LaneId, Endpoint> endpoints_;
   sim::ByContext<sim::Ticket, Active> active_;

@@ -3,8 +3,8 @@
 #include <numeric>
 
 #include "combine.h"
+#include "data_mover.h"
 #include "in_parallel.h"
-#include "reductions.h"
 
 namespace manyrank::fakecomm {
 namespace {
@@ -95,21 +95,31 @@ class HostReduction {
   std::size_t width_;
 };
 
+class HostMover final : public DataMover {
+ public:
+  void copy(std::span<const std::byte> from, std::byte* to) override {
+    std::memmove(to, from.data(), from.size());
+  }
+  void poison(std::span<std::byte> bytes) override { std::ranges::fill(bytes, std::byte{0xFF}); }
+
+  std::vector<int> reduce(std::span<const Party> parties, const Plan& plan) override {
+    const HostReduction reduction(parties, plan);
+    const Call& call = *parties.front().call;
+    std::vector<int> overflowed;
+    if (call.op == Op::all_reduce && reduction.reduce(0, std::nullopt)) {
+      overflowed.resize(parties.size());
+      std::iota(overflowed.begin(), overflowed.end(), 0);
+    }
+    if (call.op == Op::reduce && reduction.reduce(0, call.peer)) return {call.peer};
+    for (int rank = 0; call.op == Op::reduce_scatter && rank < std::ssize(parties); ++rank) {
+      if (reduction.reduce(rank, rank)) overflowed.push_back(rank);
+    }
+    return overflowed;
+  }
+};
+
 }  // namespace
 
-std::vector<int> reduce_on_host(std::span<const Party> parties, const Plan& plan) {
-  const HostReduction reduction(parties, plan);
-  const Call& call = *parties.front().call;
-  std::vector<int> overflowed;
-  if (call.op == Op::all_reduce && reduction.reduce(0, std::nullopt)) {
-    overflowed.resize(parties.size());
-    std::iota(overflowed.begin(), overflowed.end(), 0);
-  }
-  if (call.op == Op::reduce && reduction.reduce(0, call.peer)) return {call.peer};
-  for (int rank = 0; call.op == Op::reduce_scatter && rank < std::ssize(parties); ++rank) {
-    if (reduction.reduce(rank, rank)) overflowed.push_back(rank);
-  }
-  return overflowed;
-}
+std::unique_ptr<DataMover> make_host_mover() { return std::make_unique<HostMover>(); }
 
 }  // namespace manyrank::fakecomm

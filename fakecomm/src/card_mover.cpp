@@ -1,7 +1,8 @@
 #include <algorithm>
 
+#include "data_mover.h"
 #include "manyrank/kernels/launch.h"
-#include "reductions.h"
+#include "manyrank/sim/card.h"
 
 namespace manyrank::fakecomm {
 namespace {
@@ -37,8 +38,7 @@ void set_order(Launch& launch, const Plan& plan) {
   }
 }
 
-}  // namespace
-
+// One launch, unless the blocks of a reduce-scatter lie apart.
 void reduce_on_card(sim::CardShare& share, std::span<const Party> parties, const Plan& plan) {
   const Call& call = *parties.front().call;
   const auto ranks = static_cast<int>(parties.size());
@@ -67,6 +67,32 @@ void reduce_on_card(sim::CardShare& share, std::span<const Party> parties, const
       launch.inputs[rank] = parties[rank].input(block).data();
     share.card.reduce(share.queue, launch);
   }
+}
+
+class CardMover final : public DataMover {
+ public:
+  explicit CardMover(sim::CardShare& share) : share_(share) {}
+
+  void copy(std::span<const std::byte> from, std::byte* to) override {
+    share_.card.copy(share_.queue, to, from.data(), from.size());
+  }
+  void poison(std::span<std::byte> bytes) override {
+    share_.card.fill(share_.queue, bytes.data(), 0xFF, bytes.size());
+  }
+  std::vector<int> reduce(std::span<const Party> parties, const Plan& plan) override {
+    reduce_on_card(share_, parties, plan);
+    return {};
+  }
+
+ private:
+  sim::CardShare& share_;
+};
+
+}  // namespace
+
+std::unique_ptr<DataMover> DataMover::make(const sim::AddressSpace* memory) {
+  if (memory == nullptr || memory->card() == nullptr) return make_host_mover();
+  return std::make_unique<CardMover>(*memory->card());
 }
 
 }  // namespace manyrank::fakecomm
