@@ -67,11 +67,13 @@ ncclResult_t enqueue(const Request& request) {
           "rank {} is not in this communicator of {}", request.peer, communicator.size());
   require(request.type >= 0 && request.type < ncclNumTypes, "there is no type {}", request.type);
 
-  Call call{.op = request.op,
-            .type = static_cast<manyrank::fakecomm::DataType>(request.type),
-            .count = request.count,
-            .peer = request.peer,
-            .site = session().site()};
+  OpenGroup& group = OpenGroup::get();
+  Call& call = group.blank_call();
+  call.op = request.op;
+  call.type = static_cast<manyrank::fakecomm::DataType>(request.type);
+  call.count = request.count;
+  call.peer = request.peer;
+  call.site = session().site();
   set_reduce_op(call, *comm, request.reduce_op);
   const auto shape = shape_of(call, communicator.rank(), communicator.size());
   call.in = {checked_buffer(*comm, call, request.in, shape.in, "input")};
@@ -88,7 +90,7 @@ ncclResult_t enqueue(const Request& request) {
 
   Caller::current().count_as_active();
   const auto stream = session().enter_stream(request.stream, communicator.device());
-  return OpenGroup::get().add(comm, stream, std::move(call));
+  return group.add(comm, stream, call);
 }
 
 }  // namespace

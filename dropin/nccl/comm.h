@@ -56,12 +56,17 @@ class OpenGroup {
   void spoil(ncclResult_t error);
 
   ncclResult_t add(Creation creation);
-  ncclResult_t add(const std::shared_ptr<Comm>& comm, sim::Stream stream, fakecomm::Call call);
+  // The call to fill in next. It has the buffers of an earlier one, so that it need not allocate.
+  fakecomm::Call& blank_call();
+  ncclResult_t add(const std::shared_ptr<Comm>& comm, sim::Stream stream, fakecomm::Call& call);
 
  private:
   ncclResult_t launch_if_alone();
   ncclResult_t launch();
   void launch_on_card(sim::CardShare& share);
+
+  fakecomm::Call call_;
+  fakecomm::Group lone_call_;
 
   int depth_ = 0;
   ncclResult_t error_ = ncclSuccess;

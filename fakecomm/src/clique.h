@@ -1,6 +1,5 @@
 #pragma once
 
-#include <list>
 #include <map>
 #include <string>
 #include <utility>
@@ -13,12 +12,15 @@
 
 namespace manyrank::fakecomm {
 
-// A call that has started and waits for its partners.
+// A call that has started and waits for its partners. It lasts as long as its transfer is active.
 struct Posted {
   sim::TransferId transfer;
-  Call call;
-  Split split;  // if the call is one
+  const Call* call = nullptr;
+  const Split* split = nullptr;  // if the call is one
 };
+
+// By peer, and none is empty.
+using PeerQueues = sim::RecyclingMap<int, sim::Fifo<Posted>>;
 
 struct Member {
   sim::ContextId context{};
@@ -26,14 +28,14 @@ struct Member {
   int job_rank = 0;  // its name in findings
   int node = 0;
   int device = 0;
-  std::list<Posted> collectives;
-  std::map<int, std::list<Posted>> sends;     // by peer
-  std::map<int, std::list<Posted>> receives;  // by peer
-  bool failed = false;                        // by a fault on demand
+  sim::Fifo<Posted> collectives;
+  PeerQueues sends;
+  PeerQueues receives;
+  bool failed = false;  // by a fault on demand
 
   // Null if it has posted none.
   [[nodiscard]] const Call* oldest_collective() const {
-    return collectives.empty() ? nullptr : &collectives.front().call;
+    return collectives.empty() ? nullptr : collectives.front().call;
   }
 };
 

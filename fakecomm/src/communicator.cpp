@@ -88,6 +88,11 @@ void add_once(std::vector<T>& items, const T& item) {
   if (std::ranges::find(items, item) == items.end()) items.push_back(item);
 }
 
+CallList& calls_of(sim::Transfer& transfer) {
+  auto* const calls = std::any_cast<CallList>(&transfer.object);
+  return calls != nullptr ? *calls : transfer.object.emplace<CallList>();
+}
+
 }  // namespace
 
 Communicator::Communicator(sim::Context& context, const Invitation& invitation, sim::SiteId site)
@@ -173,6 +178,10 @@ void Communicator::revoke() const {
 }
 
 void Group::add(const Communicator& communicator, sim::Stream stream, Call call) {
+  add_swapping(communicator, stream, call);
+}
+
+void Group::add_swapping(const Communicator& communicator, sim::Stream stream, Call& call) {
   require(context_ == nullptr || context_ == communicator.context_,
           "a group holds the calls of one rank");
   require(stream.device == communicator.device_,
@@ -190,16 +199,16 @@ void Group::add(const Communicator& communicator, sim::Stream stream, Call call)
                              is_p2p(call.op) && call.peer == communicator.rank_});
   transfer_.site = call.site;
   call.communicator = communicator.lane_;
-  calls_.push_back(std::move(call));
+  std::swap(calls_of(transfer_).add(), call);
 }
 
 std::unique_ptr<Staging> Group::stage() {
-  if (calls_.empty()) return nullptr;
+  if (transfer_.parts.empty()) return nullptr;
   auto staging = std::make_unique<Staging>(
       *context_->with_memory([](sim::DeviceMemory& memory) { return &memory.heap(); }),
       transfer_.accesses);
   for (sim::Access& access : transfer_.accesses) access.begin = staging->staged(access.begin);
-  for (Call& call : calls_) {
+  for (Call& call : calls_of(transfer_)) {
     for (Buffer& in : call.in) in.address = staging->staged(in.address);
     for (Buffer& out : call.out) out.address = staging->staged(out.address);
     call.scale_at = staging->staged(call.scale_at);
@@ -209,15 +218,46 @@ std::unique_ptr<Staging> Group::stage() {
 
 sim::Event Group::launch() {
   Group group = std::exchange(*this, {});
-  if (group.calls_.empty()) {
+  if (group.transfer_.parts.empty()) {
     sim::Event point;
     for (const sim::Stream stream : group.transfer_.streams) {
       point.include(group.context_->record(stream));
     }
     return point;
   }
-  group.transfer_.payload = sim::wire::encode(Payload(std::move(group.calls_)));
+  group.prepare_payload();
   return group.context_->submit(std::move(group.transfer_));
+}
+
+void Group::launch_swapping() {
+  if (transfer_.parts.empty()) return void(launch());
+  try {
+    prepare_payload();
+    context_->submit_swapping(transfer_);
+  } catch (...) {
+    clear();
+    throw;
+  }
+  clear();
+}
+
+void Group::prepare_payload() {
+  if (context_->passes_objects()) return;
+  CallList& calls = calls_of(transfer_);
+  transfer_.payload = sim::wire::encode(Payload(
+      std::vector<Call>(std::move_iterator(calls.begin()), std::move_iterator(calls.end()))));
+  transfer_.object.reset();
+}
+
+void Group::clear() {
+  context_ = nullptr;
+  transfer_.streams.clear();
+  transfer_.lanes.clear();
+  transfer_.accesses.clear();
+  transfer_.payload.clear();
+  transfer_.parts.clear();
+  transfer_.may_be_timing_only = false;
+  calls_of(transfer_).clear();
 }
 
 }  // namespace manyrank::fakecomm

@@ -125,18 +125,23 @@ std::string describe(const Clique& clique, const Call& call) {
 }
 
 std::optional<sim::Finding> check_collective(const sim::Engine& engine, const Clique& clique) {
-  std::map<Signature, int> votes;
-  for (const Member& member : clique.members) {
-    if (const Call* call = member.oldest_collective()) ++votes[Signature(*call)];
-  }
-  if (votes.empty()) return std::nullopt;
-  if (votes.size() == 1) {
-    if (votes.begin()->first.op == Op::all_to_all) {
+  const auto present = std::ranges::find_if(clique.members, &Member::oldest_collective);
+  if (present == clique.members.end()) return std::nullopt;
+  const Signature first(*present->oldest_collective());
+  const auto agrees = [&](const Member& member) {
+    return member.collectives.empty() || Signature(*member.oldest_collective()) == first;
+  };
+  if (std::ranges::all_of(clique.members, agrees)) {
+    if (first.op == Op::all_to_all) {
       if (auto finding = check_splits(engine, clique)) return finding;
     }
     return check_layouts(engine, clique);
   }
 
+  std::map<Signature, int> votes;
+  for (const Member& member : clique.members) {
+    if (const Call* call = member.oldest_collective()) ++votes[Signature(*call)];
+  }
   const int most =
       std::ranges::max_element(votes, {}, [](auto& vote) { return vote.second; })->second;
   sim::Explanation explanation;

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "clique.h"
+#include "common/per_context.h"
 #include "manyrank/sim/by_context.h"
 #include "manyrank/sim/wire.h"
 #include "mismatch.h"
@@ -22,21 +23,25 @@ using sim::TransferId;
 class Network final : public sim::Fabric {
  public:
   void start(Engine& engine, TransferId transfer, const sim::Submit& request) override {
+    if (const auto* const calls = std::any_cast<CallList>(&request.object)) {
+      if (activate(engine, transfer, request, calls->size()) == nullptr) return;
+      return post_all(engine, transfer, {calls->begin(), calls->end()});
+    }
     auto payload = sim::wire::decode<Payload>(request.payload);
     std::visit([&](auto& what) { start(engine, transfer, request, std::move(what)); }, payload);
   }
 
   void cancel(TransferId transfer) override {
     rendezvous_.leave(transfer);
-    const auto active = active_[transfer.context].extract(transfer.ticket);
-    if (active.empty()) return;
+    if (!active_[transfer.context].contains(transfer.ticket)) return;
+    Active& active = active_[transfer.context].remove(transfer.ticket);
     // A lane has one started transfer at a time, so all that these members posted is its.
-    for (const Endpoint& endpoint : active.mapped().endpoints) {
+    for (const Endpoint& endpoint : std::exchange(active.endpoints, {})) {
       Member& member = endpoint.member();
       if (!member.collectives.empty()) --endpoint.clique->arrived;
       member.collectives.clear();
-      member.sends.clear();
-      member.receives.clear();
+      member.sends = {};
+      member.receives = {};
     }
   }
 
@@ -52,7 +57,7 @@ class Network final : public sim::Fabric {
                                                     TransferId transfer) const override {
     if (auto opening = rendezvous_.explain(engine, transfer)) return {*opening};
     std::vector<sim::StuckCall> calls;
-    const Active* const active = active_.find(transfer.context, transfer.ticket);
+    const Active* const active = active_[transfer.context].find(transfer.ticket);
     if (active == nullptr) return calls;
     for (const Endpoint& endpoint : active->endpoints) explain(endpoint, calls);
     return calls;
@@ -75,9 +80,12 @@ class Network final : public sim::Fabric {
     int rank = 0;
     [[nodiscard]] Member& member() const { return clique->members[rank]; }
   };
+  // A started transfer of calls.
   struct Active {
     std::vector<Endpoint> endpoints;
     std::size_t calls_left = 0;
+    std::vector<Call> decoded;  // its calls, unless its request has them as an object
+    Split split;
   };
 
   void start(Engine& engine, TransferId transfer, const sim::Submit& request, Open open) {
@@ -102,38 +110,53 @@ class Network final : public sim::Fabric {
   }
 
   void start(Engine& engine, TransferId transfer, const sim::Submit& request, Split split) {
-    if (!activate(engine, transfer, request, 1)) return;
+    Active* const active = activate(engine, transfer, request, 1);
+    if (active == nullptr) return;
+    active->decoded = {{.op = Op::split, .site = request.site}};
+    active->split = std::move(split);
     post(engine, endpoints_[transfer.context].at(request.lanes.at(0)),
-         {transfer, {.op = Op::split, .site = request.site}, std::move(split)});
+         {transfer, active->decoded.data(), &active->split});
   }
 
   void start(Engine& engine, TransferId transfer, const sim::Submit& request,
              std::vector<Call> calls) {
     if (calls.empty()) return engine.finish(transfer);
-    if (!activate(engine, transfer, request, calls.size())) return;
-    for (Call& call : calls) {
+    Active* const active = activate(engine, transfer, request, calls.size());
+    if (active == nullptr) return;
+    active->decoded = std::move(calls);
+    post_all(engine, transfer, active->decoded);
+  }
+
+  // Null, with a finding, if one of its communicators has been destroyed.
+  Active* activate(Engine& engine, TransferId transfer, const sim::Submit& request,
+                   std::size_t calls) {
+    Active& active = active_[transfer.context].add(transfer.ticket);
+    active.calls_left = calls;
+    for (const sim::LaneId lane : request.lanes) {
+      const Endpoint* const endpoint = endpoints_.find(transfer.context, lane);
+      if (endpoint == nullptr) {
+        deactivate(transfer);
+        engine.report(use_after_destroy(engine, transfer.context, request.site));
+        return nullptr;
+      }
+      active.endpoints.push_back(*endpoint);
+    }
+    return &active;
+  }
+
+  void deactivate(TransferId transfer) {
+    active_[transfer.context].remove(transfer.ticket).endpoints.clear();
+  }
+
+  void post_all(Engine& engine, TransferId transfer, std::span<const Call> calls) {
+    for (const Call& call : calls) {
       const Endpoint& endpoint = endpoints_[transfer.context].at(call.communicator);
       if (auto finding = check_buffers(engine, *endpoint.clique, endpoint.rank, call)) {
         return engine.report(*finding);
       }
       if (engine.aborted()) return;
-      post(engine, endpoint, {transfer, std::move(call)});
+      post(engine, endpoint, {transfer, &call});
     }
-  }
-
-  bool activate(Engine& engine, TransferId transfer, const sim::Submit& request,
-                std::size_t calls) {
-    Active active{.calls_left = calls};
-    for (const sim::LaneId lane : request.lanes) {
-      const Endpoint* const endpoint = endpoints_.find(transfer.context, lane);
-      if (endpoint == nullptr) {
-        engine.report(use_after_destroy(engine, transfer.context, request.site));
-        return false;
-      }
-      active.endpoints.push_back(*endpoint);
-    }
-    active_[transfer.context][transfer.ticket] = std::move(active);
-    return true;
   }
 
   void found(Engine& engine, Clique clique) {
@@ -150,16 +173,16 @@ class Network final : public sim::Fabric {
 
   void post(Engine& engine, const Endpoint& endpoint, Posted posted) {
     Member& member = endpoint.member();
-    const int peer = posted.call.peer;
-    if (posted.call.op == Op::send) {
-      member.sends[peer].push_back(std::move(posted));
+    const int peer = posted.call->peer;
+    if (posted.call->op == Op::send) {
+      queue_for(member.sends, peer).push(posted);
       match_pair(engine, *endpoint.clique, endpoint.rank, peer);
-    } else if (posted.call.op == Op::recv) {
-      member.receives[peer].push_back(std::move(posted));
+    } else if (posted.call->op == Op::recv) {
+      queue_for(member.receives, peer).push(posted);
       match_pair(engine, *endpoint.clique, peer, endpoint.rank);
     } else {
       if (member.collectives.empty()) ++endpoint.clique->arrived;
-      member.collectives.push_back(std::move(posted));
+      member.collectives.push(posted);
       if (endpoint.clique->arrived == endpoint.clique->size())
         match_collective(engine, *endpoint.clique);
     }
@@ -183,7 +206,7 @@ class Network final : public sim::Fabric {
     if (!sender.sends.contains(to) || !receiver.receives.contains(from)) return;
     const Posted send = take(sender.sends, to);
     const Posted receive = take(receiver.receives, from);
-    if (!may_pair(engine, clique, from, send.call, to, receive.call)) return;
+    if (!may_pair(engine, clique, from, *send.call, to, *receive.call)) return;
     const Party source = party_of(engine, sender, send);
     copy_pair(mover_for(source), source, party_of(engine, receiver, receive));
     announce_pair(engine, clique, from, send, to, receive);
@@ -192,7 +215,7 @@ class Network final : public sim::Fabric {
   }
 
   static Party party_of(const Engine& engine, const Member& member, const Posted& posted) {
-    return {engine.memory_of(member.context), &posted.call, member.node};
+    return {engine.memory_of(member.context), posted.call, member.node};
   }
 
   DataMover& mover_for(const Party& party) {
@@ -200,26 +223,31 @@ class Network final : public sim::Fabric {
     return *mover_;
   }
 
-  static Posted take(std::map<int, std::list<Posted>>& queues, int peer) {
-    std::list<Posted>& queue = queues.at(peer);
-    Posted oldest = std::move(queue.front());
-    queue.pop_front();
-    if (queue.empty()) queues.erase(peer);
+  static sim::Fifo<Posted>& queue_for(PeerQueues& queues, int peer) {
+    sim::Fifo<Posted>* const queue = queues.find(peer);
+    return queue != nullptr ? *queue : queues.add(peer);
+  }
+
+  static Posted take(PeerQueues& queues, int peer) {
+    sim::Fifo<Posted>& queue = *queues.find(peer);
+    const Posted oldest = queue.front();
+    queue.pop();
+    if (queue.empty()) queues.remove(peer);
     return oldest;
   }
 
   void match_collective(Engine& engine, Clique& clique) {
-    const auto splits = [](const Member& m) { return m.collectives.front().call.op == Op::split; };
+    const auto splits = [](const Member& m) { return m.collectives.front().call->op == Op::split; };
     if ((clique.revoked || clique.has_failed_member) &&
         !std::ranges::all_of(clique.members, splits))
       return;
     if (auto finding = check_collective(engine, clique)) return engine.report(*finding);
-    std::vector<Party> parties;
-    parties.reserve(clique.members.size());
+    std::vector<Party>& parties = parties_;
+    parties.clear();
     for (const Member& member : clique.members) {
       parties.push_back(party_of(engine, member, member.collectives.front()));
     }
-    std::vector<sim::Bytes> results(clique.size());
+    std::vector<sim::Bytes> results;
     std::vector<int> overflowed;
     if (parties.front().call->op == Op::split) {
       results = split(engine, clique);
@@ -232,9 +260,10 @@ class Network final : public sim::Fabric {
     announce_collective(engine, clique, overflowed);
     ++clique.collectives_done;
     for (int rank = 0; rank < clique.size(); ++rank) {
-      std::list<Posted>& queue = clique.members[rank].collectives;
-      complete(engine, queue.front().transfer, std::move(results[rank]));
-      queue.pop_front();
+      sim::Fifo<Posted>& queue = clique.members[rank].collectives;
+      complete(engine, queue.front().transfer,
+               results.empty() ? sim::Bytes() : std::move(results[rank]));
+      queue.pop();
       if (queue.empty()) --clique.arrived;
     }
   }
@@ -242,7 +271,7 @@ class Network final : public sim::Fabric {
   // Founds the children, and returns each member's Place.
   std::vector<sim::Bytes> split(Engine& engine, const Clique& parent) {
     const auto wish = [&](int rank) -> const Split& {
-      return parent.members[rank].collectives.front().split;
+      return *parent.members[rank].collectives.front().split;
     };
     std::map<int, std::vector<int>> by_color;
     for (int rank = 0; rank < parent.size(); ++rank) by_color[wish(rank).color].push_back(rank);
@@ -265,17 +294,16 @@ class Network final : public sim::Fabric {
 
   void complete(Engine& engine, TransferId transfer, sim::Bytes result = {}) {
     engine.count_checked_call(transfer.context);
-    auto& own = active_[transfer.context];
-    if (--own.at(transfer.ticket).calls_left != 0) return;
-    own.erase(transfer.ticket);
+    if (--active_[transfer.context].find(transfer.ticket)->calls_left != 0) return;
+    deactivate(transfer);
     engine.finish(transfer, std::move(result));
   }
 
   static void explain(const Endpoint& endpoint, std::vector<sim::StuckCall>& calls) {
     const Clique& clique = *endpoint.clique;
     const auto add = [&](const Posted& posted) -> std::vector<sim::Need>& {
-      calls.push_back({describe(clique, posted.call) + clique.where(),
-                       posted.call.site,
+      calls.push_back({describe(clique, *posted.call) + clique.where(),
+                       posted.call->site,
                        {},
                        endpoint.member().job_rank});
       return calls.back().needs;
@@ -290,7 +318,7 @@ class Network final : public sim::Fabric {
         if (other.collectives.empty()) {
           needs.push_back(need(other));
         } else if ((clique.revoked || other.failed) &&
-                   other.collectives.front().call.op != Op::split) {
+                   other.collectives.front().call->op != Op::split) {
           needs.push_back({other.job_rank, other.context});  // only its host can revoke that call
         }
       }
@@ -306,7 +334,8 @@ class Network final : public sim::Fabric {
   std::unique_ptr<DataMover> mover_;
   Rendezvous rendezvous_;
   sim::ByContext<sim::LaneId, Endpoint> endpoints_;
-  sim::ByContext<sim::Ticket, Active> active_;
+  sim::PerContext<sim::RecyclingMap<sim::Ticket, Active>> active_;
+  std::vector<Party> parties_;  // kept for its buffer
   std::uint64_t cliques_ = 0;
 };
 

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "mismatch.h"
 #include "traffic.h"
 
@@ -11,24 +13,27 @@ void announce_collective(sim::Engine& engine, const Clique& clique,
                          std::span<const int> overflowed) {
   sim::Match match{
       .communicator = clique.id, .number = clique.collectives_done + 1, .where = clique.where()};
-  std::vector<const Call*> calls;
+  match.parties.reserve(clique.members.size());
   for (const Member& member : clique.members) {
     const Posted& posted = member.collectives.front();
-    match.parties.push_back({posted.transfer, member.job_rank, posted.call.site});
-    calls.push_back(&posted.call);
+    match.parties.push_back({posted.transfer, member.job_rank, posted.call->site});
   }
-  match.calls = {describe(clique, *calls.front())};
+  match.calls.push_back(describe(clique, *clique.members.front().oldest_collective()));
   for (const int rank : overflowed) {
     const Member& member = clique.members[rank];
+    const Call& call = *member.oldest_collective();
     engine.note_overflow(
         member.context,
         {sim::FindingKind::overflow,
-         fmt::format("a reduction of finite {} values is not finite", name_of(calls[rank]->type)),
-         {{member.job_rank, engine.site(member.context, calls[rank]->site),
-           match.calls[0] + match.where}},
+         fmt::format("a reduction of finite {} values is not finite", name_of(call.type)),
+         {{member.job_rank, engine.site(member.context, call.site), match.calls[0] + match.where}},
          "Divide before summing, or reduce in a wider type."});
   }
-  if (engine.wants_timeline()) add_collective_traffic(clique, calls, match);
+  if (engine.wants_timeline()) {
+    std::vector<const Call*> calls(clique.members.size());
+    std::ranges::transform(clique.members, calls.begin(), &Member::oldest_collective);
+    add_collective_traffic(clique, calls, match);
+  }
   engine.matched(std::move(match));
 }
 
@@ -36,12 +41,12 @@ void announce_pair(sim::Engine& engine, const Clique& clique, int from, const Po
                    const Posted& receive) {
   const Member& sender = clique.members[from];
   const Member& receiver = clique.members[to];
-  sim::Match match{.parties = {{send.transfer, sender.job_rank, send.call.site},
-                               {receive.transfer, receiver.job_rank, receive.call.site}},
-                   .calls = {describe(clique, send.call), describe(clique, receive.call)},
+  sim::Match match{.parties = {{send.transfer, sender.job_rank, send.call->site},
+                               {receive.transfer, receiver.job_rank, receive.call->site}},
+                   .calls = {describe(clique, *send.call), describe(clique, *receive.call)},
                    .communicator = clique.id,
                    .where = clique.where()};
-  if (engine.wants_timeline()) add_pair_traffic(sender, receiver, send.call, match);
+  if (engine.wants_timeline()) add_pair_traffic(sender, receiver, *send.call, match);
   engine.matched(std::move(match));
 }
 

@@ -4,6 +4,7 @@
 
 #include <variant>
 
+#include "common/recycling.h"
 #include "manyrank/fakecomm/communicator.h"
 
 namespace manyrank::fakecomm {
@@ -34,5 +35,8 @@ struct Revoke {};
 struct Close {};
 
 using Payload = std::variant<Open, Split, std::vector<Call>, Revoke, Close>;
+
+// Within one process, a transfer has its calls as this object, and no payload.
+using CallList = sim::RecyclingList<Call>;
 
 }  // namespace manyrank::fakecomm

@@ -6,6 +6,7 @@
 #include <ranges>
 #include <thread>
 
+#include "common/recycling.h"
 #include "hosts/watchdog.h"
 #include "manyrank/sim/engine.h"
 
@@ -107,13 +108,13 @@ class LocalJob::Impl {
             controls_};
   }
 
-  void post(int rank, Request request) {
+  void post(int rank, Request& request) {
     const bool polls = !Watchdog::is_progress(request);
     {
       const std::lock_guard lock(mutex_);
       watchdog_.hear(engine_, static_cast<ContextId>(rank), request);
       try {
-        engine_.handle(static_cast<ContextId>(rank), std::move(request));
+        engine_.handle_swapping(static_cast<ContextId>(rank), request);
         if (polls || engine_.has_suspects()) watchdog_.check(engine_);
       } catch (const std::exception& error) {
         engine_.give_up(error);
@@ -123,19 +124,17 @@ class LocalJob::Impl {
     if (polls) mailboxes_[rank].doorbell->give_way();
   }
 
-  std::optional<Reply> collect(int rank, WaitId id) {
+  bool collect(int rank, WaitId id, Reply& reply) {
     Mailbox& mailbox = mailboxes_[rank];
     std::unique_lock lock(mutex_);
-    if (!mailbox.replies.contains(id)) {
-      lock.unlock();
-      mailbox.doorbell->wait();
-      lock.lock();
-      if (!mailbox.replies.contains(id)) watchdog_.check(engine_);
-      deliver();
-    }
-    auto reply = mailbox.replies.extract(id);
-    if (reply.empty()) return std::nullopt;
-    return std::move(reply.mapped());
+    if (mailbox.take(id, reply)) return true;
+    lock.unlock();
+    mailbox.doorbell->wait();
+    lock.lock();
+    if (mailbox.take(id, reply)) return true;
+    watchdog_.check(engine_);
+    deliver();
+    return mailbox.take(id, reply);
   }
 
   void decide() {
@@ -157,14 +156,32 @@ class LocalJob::Impl {
  private:
   struct Mailbox {
     std::unique_ptr<Doorbell> doorbell;
-    std::map<WaitId, Reply> replies;
+    RecyclingList<Reply> replies;
+
+    bool take(WaitId id, Reply& reply) {
+      Reply* const found = std::ranges::find(replies, id, &Reply::id);
+      if (found == replies.end()) return false;
+      std::swap(*found, reply);
+      replies.remove(found - replies.begin());
+      return true;
+    }
   };
 
   class LocalLink final : public Link {
    public:
     LocalLink(Impl& job, int rank) : job_(job), rank_(rank) {}
-    void post(Request request) override { job_.post(rank_, std::move(request)); }
-    std::optional<Reply> collect(WaitId id) override { return job_.collect(rank_, id); }
+
+    void post(Request request) override { post_swapping(request); }
+    std::optional<Reply> collect(WaitId id) override {
+      Reply reply;
+      if (!collect_swapping(id, reply)) return std::nullopt;
+      return reply;
+    }
+    void post_swapping(Request& request) override { job_.post(rank_, request); }
+    bool collect_swapping(WaitId id, Reply& reply) override {
+      return job_.collect(rank_, id, reply);
+    }
+    [[nodiscard]] bool passes_objects() const override { return true; }
 
    private:
     Impl& job_;
@@ -172,12 +189,11 @@ class LocalJob::Impl {
   };
 
   void deliver() {
-    for (auto& [context, reply] : engine_.take_replies()) {
+    engine_.deliver_replies([this](ContextId context, Reply& reply) {
       Mailbox& mailbox = mailboxes_[static_cast<std::size_t>(context)];
-      const WaitId id = reply.id;
-      mailbox.replies.emplace(id, std::move(reply));
+      std::swap(mailbox.replies.add(), reply);
       mailbox.doorbell->ring();
-    }
+    });
   }
 
   Topology topology_;
@@ -202,7 +218,8 @@ Membership LocalJob::join(int rank, std::unique_ptr<Doorbell> doorbell) {
 }
 
 void LocalJob::fail(int rank, std::string error) {
-  impl_->post(rank, Fail{.error = std::move(error)});
+  Request failure = Fail{.error = std::move(error)};
+  impl_->post(rank, failure);
   impl_->decide();
 }
 

@@ -112,6 +112,10 @@ class Group {
   void add(const Communicator& communicator, sim::Stream stream, Call call);
   // Queues the calls, empties the group, and returns the point after them.
   sim::Event launch();
+  // The same two for a caller that needs no event, and keeps its Call and its Group for the next
+  // time. Within one process, they then allocate nothing. The call is left with stale values.
+  void add_swapping(const Communicator& communicator, sim::Stream stream, Call& call);
+  void launch_swapping();
   // Makes the calls so far use copies in host memory, which are yet to be fetched. Null if there
   // are no calls.
   [[nodiscard]] std::unique_ptr<Staging> stage();
@@ -120,9 +124,12 @@ class Group {
   void allow_timing_only() { transfer_.may_be_timing_only = true; }
 
  private:
+  // Encodes the calls if the engine is in another process.
+  void prepare_payload();
+  void clear();
+
   sim::Context* context_ = nullptr;
-  sim::Transfer transfer_;
-  std::vector<Call> calls_;
+  sim::Transfer transfer_;  // its object has the calls
 };
 
 }  // namespace manyrank::fakecomm
