@@ -3,7 +3,7 @@
 #include <array>
 #include <cstdint>
 
-#include "device/host_call.h"
+#include "device/op.h"
 
 namespace manyrank::pytorch {
 
@@ -12,7 +12,7 @@ inline constexpr std::array kOtherLayouts{
     c10::DispatchKey::NestedTensorCUDA, c10::DispatchKey::QuantizedCUDA};
 
 enum class Route : std::uint8_t {
-  host,    // call_on_host
+  host,    // planned and run as an Op
   direct,  // the CPU entry takes device tensors as they are: a view, or a composite of other ops
   resize,  // direct, once the storage is large enough
   record,  // is record_stream

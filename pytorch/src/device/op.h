@@ -1,0 +1,65 @@
+#pragma once
+
+// A tensor op on a virtual device, as a value. Planning one checks its arguments, and works out its
+// stream and its bytes. That reads no device memory and queues nothing. Running it does the rest.
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/SmallVector.h>
+
+#include "device/argument_use.h"
+#include "device/host_aliases.h"
+#include "manyrank/sim/stream.h"
+
+namespace manyrank::pytorch {
+
+// How an op on the device differs from the plain rule: all tensors on one device, no host sync.
+struct OpTraits {
+  bool mixes_devices = false;  // may take tensors of several devices, and of the CPU
+  bool copies = false;         // is copy_, which syncs when it blocks on the host
+  bool indexes = false;        // its index tensors may be on the CPU, and a mask syncs
+  bool syncs = false;          // the host needs a result
+  bool floats_only = false;    // the CPU kernel takes integers, but CUDA's does not
+  bool picks = false;  // uses part of self: (self, dim, index), (self, rows), (self, indices)
+  bool checks_finite = false;  // is a loss scaler's check
+  std::vector<UseRule> uses;   // where they are not what the schema declares
+};
+
+// A use of a tensor that depends on whether a flag in device memory is nonzero.
+struct FlaggedUse {
+  at::Tensor flag;
+  at::Tensor tensor;
+  Use if_so{};
+  Use otherwise{};
+};
+
+struct Op {
+  Op(const c10::OperatorHandle& handle, const OpTraits& traits, sim::SiteId site)
+      : handle(handle), traits(&traits), site(site) {}
+
+  c10::OperatorHandle handle;
+  const OpTraits* traits;
+  sim::SiteId site;
+
+  sim::Stream stream;
+  std::optional<sim::Stream> peer_stream;  // a copy between devices orders it with `stream`
+  bool syncs = false;                      // the host waits for the stream
+
+  // The bytes of its arguments. Those of new tensors are known only once it has run.
+  c10::SmallVector<sim::Access, 6> accesses;
+  // Bytes that depend on values, and so are learnt as it runs.
+  std::vector<FlaggedUse> flagged_uses;
+  std::optional<HostAliases::Argument> indexed;  // self, if indices choose the part that is used
+
+  // For its CPU kernel.
+  HostAliases aliases;
+  c10::SmallVector<c10::IValue, 8> arguments;
+  std::optional<std::size_t> generator_argument;
+  bool returns_cpu_tensors = false;
+};
+
+// Takes the op's arguments off the stack. The traits must outlive the result.
+Op plan_op(const c10::OperatorHandle& handle, torch::jit::Stack& stack, const OpTraits& traits);
+// Tells the context of the op, runs its CPU kernel, and pushes the results. This uses the op up.
+void run_op(Op&& op, torch::jit::Stack& stack);
+
+}  // namespace manyrank::pytorch
