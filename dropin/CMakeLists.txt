@@ -15,10 +15,10 @@ function(manyrank_stand_in name folder version)
 endfunction()
 
 manyrank_stand_in(cudart cuda 13
-  cuda/devices.cpp cuda/errors.cpp cuda/memory.cpp cuda/on_card.cpp cuda/played_card.cpp
+  cuda/devices.cpp cuda/errors.cpp cuda/memory.cpp cuda/on_card.cpp cuda/emulated_gpu.cpp
   cuda/streams.cpp cuda/unsupported.cpp)
 target_include_directories(manyrank_cudart PRIVATE ${PROJECT_SOURCE_DIR}/sim/cuda)
-# The played card must reach this library's functions, and not libmanyrank_one_card's.
+# The emulated GPU must reach this library's functions, and not libmanyrank_one_card's.
 target_link_options(manyrank_cudart PRIVATE LINKER:-Bsymbolic-functions)
 manyrank_stand_in(one_card one_card 1 one_card/one_card.cpp)
 set_target_properties(manyrank_one_card PROPERTIES OUTPUT_NAME manyrank_one_card)

@@ -58,11 +58,11 @@ TEST(KernelBody, EqualsTheScalarDefinition) {
   }
 }
 
-Options on_played_gpu(int ranks) { return {.ranks = ranks, .on = played_gpu().on}; }
+Options on_emulated_gpu(int ranks) { return {.ranks = ranks, .on = emulated_gpu().on}; }
 
 // Without this, the other tests would not show that the back end orders its queues.
-TEST(PlayedCard, RefusesWorkThatNoEventOrders) {
-  played_gpu();
+TEST(EmulatedGpu, RefusesWorkThatNoEventOrders) {
+  emulated_gpu();
   sim::CardShare share(sim::Card::get());
   std::byte* const block = share.allocate(4);
   sim::Card::Queue other = share.add_queue();
@@ -73,7 +73,7 @@ TEST(PlayedCard, RefusesWorkThatNoEventOrders) {
 }
 
 TEST(SharedCard, EachRankHasItsOwnQuota) {
-  Options options = on_played_gpu(2);
+  Options options = on_emulated_gpu(2);
   options.device_memory = 4096;
   const Report report = run_in_test(options, [](manyrank::Rank& rank) {
     void* block = nullptr;
@@ -86,7 +86,7 @@ TEST(SharedCard, EachRankHasItsOwnQuota) {
 }
 
 TEST(SharedCard, WaitsThatNcclWouldNotMakeAreNoDeadlock) {
-  const Report report = run_in_test(on_played_gpu(2), [](manyrank::Rank& rank) {
+  const Report report = run_in_test(on_emulated_gpu(2), [](manyrank::Rank& rank) {
     std::array<ncclComm_t, 2> comms{rank.comm()};
     std::array<cudaStream_t, 2> streams{rank.stream()};
     ncclCommSplit(rank.comm(), 0, 0, &comms[1], nullptr);
@@ -103,7 +103,7 @@ TEST(SharedCard, WaitsThatNcclWouldNotMakeAreNoDeadlock) {
 }
 
 TEST(SharedCard, TakesAReduceScatterOfSeparateBlocks) {
-  const Report report = run_ranks(played_gpu(), 2, [](Rank& rank) {
+  const Report report = run_ranks(emulated_gpu(), 2, [](Rank& rank) {
     const auto out = rank.floats({0});
     Call call = rank.call(Op::reduce_scatter, out, out);
     call.in = {{rank.floats({1}).data(), 1}, {rank.floats({10}).data(), 1}};
@@ -114,7 +114,7 @@ TEST(SharedCard, TakesAReduceScatterOfSeparateBlocks) {
 }
 
 TEST(SharedCard, RefusesWhatItCannotDo) {
-  std::vector options{on_played_gpu(65), on_played_gpu(2), on_played_gpu(2)};
+  std::vector options{on_emulated_gpu(65), on_emulated_gpu(2), on_emulated_gpu(2)};
   options[1].host = Host::processes;
   options[2].profile.order = Order::exact;
   for (const Options& one : options) {

@@ -47,7 +47,7 @@ sim::Report run_ranks(Hosting hosting, int ranks, const std::function<void(Rank&
                      });
 }
 
-Hosting played_gpu() {
+Hosting emulated_gpu() {
   setenv("MANYRANK_CARD", "virtual", 1);
   return {Host::threads, On::gpu};
 }

@@ -50,7 +50,7 @@ sim::Report run_ranks(Hosting hosting, int ranks, const std::function<void(Rank&
 
 std::vector<Hosting> all_hosts();
 // The CUDA back end, with the runtime stand-in as its card.
-Hosting played_gpu();
+Hosting emulated_gpu();
 std::string host_name(const testing::TestParamInfo<Hosting>& test);
 
 class OnEachHost : public testing::TestWithParam<Hosting> {
@@ -70,7 +70,7 @@ class OnEachHost : public testing::TestWithParam<Hosting> {
   INSTANTIATE_TEST_SUITE_P(Hosts, Suite, testing::ValuesIn(all_hosts()), host_name)
 #define MANYRANK_ON_EACH_BACK_END(Suite) \
   MANYRANK_ON_EACH_HOST(Suite);          \
-  INSTANTIATE_TEST_SUITE_P(Cuda, Suite, testing::Values(played_gpu()), host_name)
+  INSTANTIATE_TEST_SUITE_P(Cuda, Suite, testing::Values(emulated_gpu()), host_name)
 // NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace manyrank::test

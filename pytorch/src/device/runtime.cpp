@@ -29,7 +29,7 @@ struct Process {
   // Never destroyed: tensors are freed until the very end of the process.
   std::atomic<sim::Context*> context = nullptr;
   Hardware hardware{};
-  std::atomic<sim::Context*> played_card = nullptr;
+  std::atomic<sim::Context*> emulated_gpu = nullptr;
   std::atomic<bool> used_devices = false;
   bool bad_fork = false;
   RankGlobals globals;
@@ -38,7 +38,7 @@ struct Process {
   std::map<std::uint64_t, bool> counted_threads{{pthread_self(), true}};
 
   // The contexts of thread ranks. One that has ended stays until its last tensor is freed.
-  std::mutex tenancy;
+  std::mutex thread_ranks_mutex;
   std::map<std::shared_ptr<sim::Context>, bool> has_ended;
   std::atomic<int> thread_rank_devices = 0;
 };
@@ -80,7 +80,7 @@ thread_local std::array<std::int64_t, sim::kMaxDevicesPerNode> thread_streams{};
 void forget_parent() {
   Process& self = process();
   self.context = nullptr;
-  self.played_card = nullptr;
+  self.emulated_gpu = nullptr;
   self.thread_rank_devices = 0;
   thread_rank = nullptr;
   self.address.seat.reset();
@@ -114,7 +114,7 @@ ThreadRank::ThreadRank(std::shared_ptr<sim::Context> own, std::optional<int> dev
   globals.visible.resize(globals.devices_on_node);
   std::iota(globals.visible.begin(), globals.visible.end(), 0);
   globals.is_fixed = !devices_on_node;
-  const std::lock_guard lock(process().tenancy);
+  const std::lock_guard lock(process().thread_ranks_mutex);
   process().has_ended[context] = false;
   process().thread_rank_devices = context->topology().devices_per_node;
   thread_rank = this;
@@ -122,7 +122,7 @@ ThreadRank::ThreadRank(std::shared_ptr<sim::Context> own, std::optional<int> dev
 
 ThreadRank::~ThreadRank() {
   thread_rank = nullptr;
-  const std::lock_guard lock(process().tenancy);
+  const std::lock_guard lock(process().thread_ranks_mutex);
   process().has_ended[context] = true;
   if (holds_nothing(*context)) process().has_ended.erase(context);
 }
@@ -130,13 +130,13 @@ ThreadRank::~ThreadRank() {
 bool ThreadRank::free(void* block) {
   if (process().thread_rank_devices == 0) return false;
   if (thread_rank != nullptr && free_if_held(*thread_rank->context, block)) return true;
-  const std::lock_guard lock(process().tenancy);
+  const std::lock_guard lock(process().thread_ranks_mutex);
   frees_for_another = true;
   const auto done = c10::make_scope_exit([] { frees_for_another = false; });
-  auto& tenants = process().has_ended;
-  for (auto tenant = tenants.begin(); tenant != tenants.end(); ++tenant) {
-    if (!free_if_held(*tenant->first, block)) continue;
-    if (tenant->second && holds_nothing(*tenant->first)) tenants.erase(tenant);
+  auto& contexts = process().has_ended;
+  for (auto entry = contexts.begin(); entry != contexts.end(); ++entry) {
+    if (!free_if_held(*entry->first, block)) continue;
+    if (entry->second && holds_nothing(*entry->first)) contexts.erase(entry);
     return true;
   }
   return false;
@@ -237,7 +237,7 @@ void note_call() {
 }
 
 sim::Context* device_owner_if_any() {
-  return is_on_card() ? process().played_card.load() : job_context_if_joined();
+  return is_on_card() ? process().emulated_gpu.load() : job_context_if_joined();
 }
 
 sim::Context& device_owner() {
@@ -246,12 +246,12 @@ sim::Context& device_owner() {
   if (!is_on_card()) return context;
   Process& self = process();
   const std::lock_guard lock(self.joining);
-  if (self.played_card == nullptr) {
+  if (self.emulated_gpu == nullptr) {
     // A job of its own, so that the engine cannot reach this memory, as it cannot a GPU's.
     auto* const job = new sim::LocalJob({}, fakecomm::make_network(), 0);
-    self.played_card = new sim::Context(job->join(0), self.language);
+    self.emulated_gpu = new sim::Context(job->join(0), self.language);
   }
-  return *self.played_card;
+  return *self.emulated_gpu;
 }
 
 sim::Context& device_context() {

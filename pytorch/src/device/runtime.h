@@ -26,9 +26,9 @@ struct JobAddress {
   std::optional<int> seat;
 };
 
-// What holds the tensors. On a card, real or played by a virtual device, the process has that one
+// What holds the tensors. On a card, real or emulated by a virtual device, the process has that one
 // device, and the job sees only its calls.
-enum class Hardware : std::uint8_t { virtual_devices, played_card, real_card };
+enum class Hardware : std::uint8_t { virtual_devices, emulated_gpu, real_card };
 // For good, before anything else.
 void choose_hardware(Hardware hardware);
 bool is_on_card();
@@ -88,7 +88,7 @@ sim::Context& active_context();
 std::map<std::uint64_t, bool> counted_threads();
 void note_call();
 
-// What has the virtual devices' memory and streams: the job's context, unless a card is played.
+// What has the virtual devices' memory and streams: the job's context, unless the GPU is emulated.
 sim::Context& device_owner();
 sim::Context* device_owner_if_any();
 // The same, as active_context() is to job_context().

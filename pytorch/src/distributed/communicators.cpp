@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "device/runtime.h"
-#include "distributed/landings.h"
+#include "distributed/copy_backs.h"
 
 namespace manyrank::pytorch {
 
@@ -86,7 +86,7 @@ void Communicators::wait_for_all() {
   lock.unlock();
   for (const auto& [key, channel] : channels) {
     job_context().synchronize(channel.stream);
-    Landings::get().land_before(job_context().record(channel.stream));
+    PendingCopyBacks::get().finish_before(job_context().record(channel.stream));
   }
 }
 
@@ -101,7 +101,7 @@ void Communicators::close(bool abort) {
       channel.communicator.abort();
     } else {
       channel.communicator.destroy();
-      Landings::get().land_before(job_context().record(channel.stream));
+      PendingCopyBacks::get().finish_before(job_context().record(channel.stream));
     }
   }
 }

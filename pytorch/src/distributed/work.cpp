@@ -5,7 +5,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "device/runtime.h"
-#include "distributed/landings.h"
+#include "distributed/copy_backs.h"
 
 namespace manyrank::pytorch {
 
@@ -26,7 +26,7 @@ NcclWork::~NcclWork() {
 }
 
 void NcclWork::protect_tensors() const {
-  if (is_on_card()) return;  // Landings keeps them
+  if (is_on_card()) return;  // PendingCopyBacks keeps them
   for (const Tensors* tensors : {&details_.results, &details_.kept}) {
     for (const at::Tensor& tensor : *tensors) {
       if (tensor.defined() && tensor.has_storage())
@@ -52,7 +52,7 @@ void NcclWork::complete() {
 }
 
 c10::intrusive_ptr<c10::ivalue::Future> NcclWork::getFuture() {
-  if (end_) Landings::get().land_before(*end_);
+  if (end_) PendingCopyBacks::get().finish_before(*end_);
   return future_;
 }
 
@@ -63,7 +63,7 @@ const sim::Event& NcclWork::end() const {
 
 bool NcclWork::isCompleted() {
   if (!end_ || !job_context().query(*end_)) return !isSuccess();
-  Landings::get().land_before(*end_);
+  PendingCopyBacks::get().finish_before(*end_);
   return true;
 }
 
@@ -71,7 +71,7 @@ bool NcclWork::isSuccess() const { return !end_ || !job_context().has_failed(*en
 
 void NcclWork::synchronize() {
   order_current_stream();
-  if (end_) Landings::get().land_before(*end_);
+  if (end_) PendingCopyBacks::get().finish_before(*end_);
 }
 
 void NcclWork::order_current_stream() {
@@ -97,7 +97,7 @@ bool NcclWork::wait(std::chrono::milliseconds timeout) {
     C10_THROW_ERROR(DistBackendError, std::string("NCCL error: ") + error.what());
   }
   if (details_.holds_host) job_context().synchronize(end());
-  if (end_) Landings::get().land_before(*end_);
+  if (end_) PendingCopyBacks::get().finish_before(*end_);
   return true;
 }
 
@@ -129,7 +129,7 @@ void Batch::end(c10::intrusive_ptr<NcclWork> whole) {
   const auto works = std::exchange(works_, {});
   if (is_on_card()) {
     for (const c10::Stream& stream : std::exchange(card_streams_, {})) stream.synchronize();
-    return Landings::get().launch(std::exchange(group_, {}), works);
+    return PendingCopyBacks::get().launch(std::exchange(group_, {}), works);
   }
   const sim::Event end = group_.launch();
   for (const auto& work : works) work->launched(end);

@@ -13,7 +13,7 @@ sim::Stream calling_stream(c10::DeviceIndex device);
 
 // The handle of queued calls. As with NCCL, wait() only orders the current stream after them, and
 // the future is complete from the start: using its value does the same. On a card both hold
-// the host instead; see landings.h.
+// the host instead; see copy_backs.h.
 class NcclWork final : public c10d::Work {
  public:
   struct Details {

@@ -11,9 +11,9 @@
 #include "device/generator.h"
 #include "device/install.h"
 #include "device/runtime.h"
+#include "distributed/copy_backs.h"
 #include "distributed/gloo_bridge.h"
 #include "distributed/host_channel.h"
-#include "distributed/landings.h"
 #include "distributed/nccl_backend.h"
 #include "manyrank/sim/os.h"
 #include "python/parity_module.h"
@@ -60,7 +60,7 @@ void bind_job(py::module_& module) {
 
   py::enum_<Hardware>(module, "Hardware")
       .value("virtual_devices", Hardware::virtual_devices)
-      .value("played_card", Hardware::played_card)
+      .value("played_card", Hardware::emulated_gpu)
       .value("real_card", Hardware::real_card);
 
   module.def("install", [module](PythonRuntime::Prefixes prefixes, Hardware hardware) mutable {
@@ -184,7 +184,7 @@ void bind_distributed(py::module_& module) {
   using Options = c10d::Backend::Options;
   module.def("bridge_gloo", &bridge_gloo);
   module.def("group_title", &group_title);
-  module.def("land_all", [] { Landings::get().land_all(); }, WithoutGil());
+  module.def("land_all", [] { PendingCopyBacks::get().finish_all(); }, WithoutGil());
   module.def("new_options", [](std::chrono::milliseconds timeout) {
     return c10::make_intrusive<Options>("nccl", timeout);
   });

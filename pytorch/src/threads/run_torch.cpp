@@ -29,11 +29,11 @@ class LibTorchRuntime final : public sim::LanguageRuntime {
 };
 
 // The job must outlive the context, which a tensor may keep beyond the run.
-struct Tenant {
+struct RankInJob {
   std::shared_ptr<sim::LocalJob> job;
   sim::Context context;
 
-  Tenant(const std::shared_ptr<sim::LocalJob>& host, int rank)
+  RankInJob(const std::shared_ptr<sim::LocalJob>& host, int rank)
       : job(host), context(host->join(rank), std::make_shared<LibTorchRuntime>()) {}
 };
 
@@ -116,19 +116,19 @@ Report run_torch(const Options& options, const std::function<void(TorchRank&)>& 
     const auto job = std::make_shared<sim::LocalJob>(topology, fakecomm::make_network(),
                                                      options.timeout_seconds, controls);
     sim::run_threads(*job, options.ranks, [&](int index) {
-      const auto tenant = std::make_shared<Tenant>(job, index);
-      pytorch::ThreadRank seat({tenant, &tenant->context});
+      const auto entry = std::make_shared<RankInJob>(job, index);
+      pytorch::ThreadRank seat({entry, &entry->context});
       seat.globals.profile = options.profile;
-      tenant->context.post(sim::Identify{kWorld, index, options.ranks});
-      tenant->context.offer_stack();
+      entry->context.post(sim::Identify{kWorld, index, options.ranks});
+      entry->context.offer_stack();
       const auto device = static_cast<c10::DeviceIndex>(index % topology.devices_per_node);
       pytorch::set_current_device(device);
-      const bool passed = sim::run_rank(tenant->context, index, [&](sim::Context&, int) {
+      const bool passed = sim::run_rank(entry->context, index, [&](sim::Context&, int) {
         pytorch::device_context();
         TorchRank rank(index, options.ranks, {c10::kCUDA, device});
         call_body(body, rank);
       });
-      tenant->context.post(sim::Exit{.number = passed ? 0 : 1});
+      entry->context.post(sim::Exit{.number = passed ? 0 : 1});
     });
     return job->report();
   });

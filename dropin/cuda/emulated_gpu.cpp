@@ -28,7 +28,7 @@ std::vector<sim::Access> accesses_of(const kernels::Launch& launch) {
   return accesses;
 }
 
-class PlayedCard final : public sim::RuntimeCard<AlwaysOnCard> {
+class EmulatedGpu final : public sim::RuntimeCard<AlwaysOnCard> {
  public:
   void reduce(Queue queue, const kernels::Launch& launch) override {
     const AlwaysOnCard entry;
@@ -40,6 +40,6 @@ class PlayedCard final : public sim::RuntimeCard<AlwaysOnCard> {
 
 }  // namespace
 
-extern "C" sim::Card* manyrank_open_card(std::string& /*why*/) { return new PlayedCard; }
+extern "C" sim::Card* manyrank_open_card(std::string& /*why*/) { return new EmulatedGpu; }
 
 }  // namespace manyrank::cuda

@@ -1,4 +1,4 @@
-#include "distributed/landings.h"
+#include "distributed/copy_backs.h"
 
 #include <ATen/ops/from_blob.h>
 #include <ATen/record_function.h>
@@ -30,65 +30,66 @@ at::Device the_card() { return {at::kCUDA, 0}; }
 
 c10::Stream card_stream() { return c10::impl::VirtualGuardImpl(at::kCUDA).getStream(the_card()); }
 
-Landings& Landings::get() {
-  static auto* const instance = new Landings;
+PendingCopyBacks& PendingCopyBacks::get() {
+  static auto* const instance = new PendingCopyBacks;
   return *instance;
 }
 
-void Landings::launch(fakecomm::Group group, const Works& works) {
+void PendingCopyBacks::launch(fakecomm::Group group, const Works& works) {
   forget_finished_sends();
-  land_if(
-      [&](const Flight& earlier) { return earlier.staging->changes(group.transfer().accesses); });
-  const auto flight = std::make_shared<Flight>();
-  flight->works = works;
-  flight->staging = group.stage();
-  if (flight->staging) flight->staging->fetch(copy_between(at::kCPU, the_card()));
-  flight->end = group.launch();
-  for (const auto& work : works) work->launched(flight->end);
+  finish_if([&](const StagedCall& earlier) {
+    return earlier.staging->changes(group.transfer().accesses);
+  });
+  const auto call = std::make_shared<StagedCall>();
+  call->works = works;
+  call->staging = group.stage();
+  if (call->staging) call->staging->fetch(copy_between(at::kCPU, the_card()));
+  call->end = group.launch();
+  for (const auto& work : works) work->launched(call->end);
 
-  const bool has_output = flight->staging && flight->staging->has_output();
-  if (flight->staging) {
+  const bool has_output = call->staging && call->staging->has_output();
+  if (call->staging) {
     const std::lock_guard lock(mutex_);
-    (has_output ? flights_ : sends_).push_back(flight);
+    (has_output ? with_output_ : sends_).push_back(call);
   }
   for (const auto& work : works) {
     if (!has_output) work->complete();
     // The next kernel may follow a synchronous call with no wait(). A watchful one always gets it.
-    if (work->details().stream.index < 0 && !work->details().is_watchful) land_before(flight->end);
+    if (work->details().stream.index < 0 && !work->details().is_watchful) finish_before(call->end);
   }
 }
 
-void Landings::land_before(const sim::Event& event) {
-  land_if([&](const Flight& flight) { return event.covers(flight.end); });
+void PendingCopyBacks::finish_before(const sim::Event& event) {
+  finish_if([&](const StagedCall& call) { return event.covers(call.end); });
 }
 
-void Landings::land_all() {
-  land_if([](const Flight&) { return true; });
+void PendingCopyBacks::finish_all() {
+  finish_if([](const StagedCall&) { return true; });
 }
 
-void Landings::land_if(const std::function<bool(const Flight&)>& is_due) {
+void PendingCopyBacks::finish_if(const std::function<bool(const StagedCall&)>& is_due) {
   if (!is_on_card()) return;
   std::unique_lock lock(mutex_);
-  const Flights flights = flights_;
+  const StagedCalls calls = with_output_;
   lock.unlock();
-  for (const std::shared_ptr<Flight>& flight : flights) {
-    if (!is_due(*flight)) continue;
-    job_context().catch_up(flight->end);
-    std::call_once(flight->has_landed, [&] {
-      flight->staging->land(copy_between(the_card(), at::kCPU));
-      for (const auto& work : flight->works) work->complete();
+  for (const std::shared_ptr<StagedCall>& call : calls) {
+    if (!is_due(*call)) continue;
+    job_context().catch_up(call->end);
+    std::call_once(call->has_finished, [&] {
+      call->staging->land(copy_between(the_card(), at::kCPU));
+      for (const auto& work : call->works) work->complete();
       card_stream().synchronize();  // so that they are there for every stream
     });
     const std::lock_guard relocked(mutex_);
-    flights_.remove(flight);
+    with_output_.remove(call);
   }
 }
 
-void Landings::forget_finished_sends() {
+void PendingCopyBacks::forget_finished_sends() {
   while (true) {
     std::unique_lock lock(mutex_);
     if (sends_.empty()) return;
-    const std::shared_ptr<Flight> oldest = sends_.front();
+    const std::shared_ptr<StagedCall> oldest = sends_.front();
     lock.unlock();
     if (!job_context().query(oldest->end)) return;
     const std::lock_guard relocked(mutex_);
