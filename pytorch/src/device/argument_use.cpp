@@ -1,5 +1,9 @@
 #include "device/argument_use.h"
 
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <algorithm>
+#include <iterator>
 #include <map>
 #include <sstream>
 
@@ -39,24 +43,48 @@ std::multimap<std::string, NamedRule> named_rules() {
   return rules;
 }
 
+// One for each of its arguments that this overload has.
+std::vector<UseRule> rules_for(const c10::FunctionSchema& schema, const NamedRule& rule) {
+  std::vector<UseRule> rules;
+  const std::optional<int> tested = schema.argumentIndexWithName(rule.tested);
+  if (!tested && rule.test != UseRule::Test::always) return rules;
+  std::istringstream words(rule.arguments);
+  for (std::string name; words >> name;) {
+    const std::optional<int> argument = schema.argumentIndexWithName(name);
+    if (!argument) continue;
+    rules.push_back({static_cast<std::size_t>(*argument), rule.test,
+                     static_cast<std::size_t>(tested.value_or(0)), rule.if_so, rule.otherwise});
+  }
+  return rules;
+}
+
 }  // namespace
 
 std::vector<UseRule> use_rules_of(const c10::FunctionSchema& schema) {
   static const auto* const named = new auto(named_rules());
   std::vector<UseRule> rules;
   for (auto [entry, end] = named->equal_range(schema.name()); entry != end; ++entry) {
-    const NamedRule& rule = entry->second;
-    const std::optional<int> tested = schema.argumentIndexWithName(rule.tested);
-    if (!tested && rule.test != UseRule::Test::always) continue;
-    std::istringstream words(rule.arguments);
-    for (std::string name; words >> name;) {
-      const std::optional<int> argument = schema.argumentIndexWithName(name);
-      if (!argument) continue;
-      rules.push_back({static_cast<std::size_t>(*argument), rule.test,
-                       static_cast<std::size_t>(tested.value_or(0)), rule.if_so, rule.otherwise});
-    }
+    std::ranges::copy(rules_for(schema, entry->second), std::back_inserter(rules));
   }
   return rules;
+}
+
+std::vector<std::string> unknown_use_rules() {
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  std::multimap<std::string, NamedRule> unmet = named_rules();
+  for (const c10::OperatorName& id : dispatcher.getAllOpNames()) {
+    const auto op = unmet.contains(id.name) ? dispatcher.findSchema(id) : std::nullopt;
+    if (!op) continue;
+    std::erase_if(unmet, [&](const auto& entry) {
+      const std::string_view names = entry.second.arguments;
+      return entry.first == id.name && std::ssize(rules_for(op->schema(), entry.second)) ==
+                                           std::ranges::count(names, ' ') + 1;
+    });
+  }
+  std::vector<std::string> unknown;
+  unknown.reserve(unmet.size());
+  for (const auto& [op, rule] : unmet) unknown.push_back(op + "(" + rule.arguments + ")");
+  return unknown;
 }
 
 }  // namespace manyrank::pytorch

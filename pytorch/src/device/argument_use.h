@@ -29,5 +29,7 @@ struct UseRule {
 
 // Empty for nearly all ops.
 std::vector<UseRule> use_rules_of(const c10::FunctionSchema& schema);
+// The rules that fit no overload in this torch, each as "OP(ARGUMENTS)".
+std::vector<std::string> unknown_use_rules();
 
 }  // namespace manyrank::pytorch

@@ -94,6 +94,18 @@ void route_new_ops(const std::function<void()>& define) {
   route(/*apply=*/true);
 }
 
+std::vector<std::string> unknown_listed_ops() {
+  std::vector<std::string> unknown = unknown_use_rules();
+  for (const auto& [name, way] : special_ways()) {
+    const std::size_t dot = std::min(name.find('.'), name.size());
+    const std::string overload = name.substr(std::min(dot + 1, name.size()));
+    if (!c10::Dispatcher::singleton().findSchema({name.substr(0, dot), overload})) {
+      unknown.push_back(name);
+    }
+  }
+  return unknown;
+}
+
 void install_devices() {
   install_guard();
   install_allocators();

@@ -1,5 +1,6 @@
 #include "parity/noise.h"
 
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <atomic>
@@ -34,14 +35,14 @@ struct Chosen final : at::ObserverContext {
   std::int64_t terms = 1;
 };
 
-bool is_sum(std::string_view name) {
+const std::set<std::string, std::less<>>& summing_ops() {
   static const auto sums = [] {
     std::set<std::string, std::less<>> names;
     std::istringstream words(kSums);
     for (std::string word; words >> word;) names.insert("aten::" + word);
     return names;
   }();
-  return sums.contains(name);
+  return sums;
 }
 
 bool is_plain(const at::Tensor& tensor) {
@@ -66,7 +67,7 @@ std::unique_ptr<at::ObserverContext> choose(const at::RecordFunction& op) {
   }
   // Products are the terms of backward's sums. Elsewhere they may be on their way to an index.
   const bool is_term = in_backward && (name == "aten::mul" || name == "aten::div");
-  const bool sums = is_sum(name);
+  const bool sums = summing_ops().contains(name);
   if (!sums && !is_term && !(handles_gradients && narrows(op))) return nullptr;
   last_perturbed = nullptr;
   auto chosen = std::make_unique<Chosen>();
@@ -99,6 +100,14 @@ void disturb(const at::RecordFunction& op, at::ObserverContext* chosen) {
 }
 
 }  // namespace
+
+std::vector<std::string> unknown_noisy_ops() {
+  auto unknown = summing_ops();
+  for (const c10::OperatorName& op : c10::Dispatcher::singleton().getAllOpNames()) {
+    unknown.erase(op.name);
+  }
+  return {unknown.begin(), unknown.end()};
+}
 
 TensorRecorder::Noise::Noise(int rerun)
     : callback_(at::addThreadLocalCallback(at::RecordFunctionCallback(&choose, &disturb)

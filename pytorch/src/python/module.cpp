@@ -1,4 +1,4 @@
-// The Python module that manyrank.device builds on. Nothing here is public.
+// The Python module that manyrank.torch_compat builds on. Nothing here is public.
 
 #include <c10/util/ScopeExit.h>
 #include <pybind11/chrono.h>
@@ -16,6 +16,7 @@
 #include "distributed/host_channel.h"
 #include "distributed/nccl_backend.h"
 #include "manyrank/sim/os.h"
+#include "parity/noise.h"
 #include "python/parity_module.h"
 #include "python/python_runtime.h"
 
@@ -161,6 +162,11 @@ auto accesses_during(const py::function& body) {
 
 void bind_device(py::module_& module) {
   module.def("route_new_ops", [](const py::function& define) { route_new_ops(define); });
+  module.def("unknown_listed_ops", [] {
+    std::vector<std::string> unknown = unknown_listed_ops();
+    std::ranges::move(parity::unknown_noisy_ops(), std::back_inserter(unknown));
+    return unknown;
+  });
   module.def("device_count", &device_count);
   module.def("fix_visible_devices", &fix_visible_devices);
   module.def("device_memory", [] { return job_context().topology().device_memory; });
