@@ -58,7 +58,8 @@ class OpenGroup {
   ncclResult_t add(Creation creation);
   // The call to fill in next. It has the buffers of an earlier one, so that it need not allocate.
   fakecomm::Call& blank_call();
-  ncclResult_t add(const std::shared_ptr<Comm>& comm, sim::Stream stream, fakecomm::Call& call);
+  ncclResult_t add(const std::shared_ptr<Comm>& comm, sim::Stream stream,
+                   const fakecomm::Call& call);
 
  private:
   ncclResult_t launch_if_alone();

@@ -26,20 +26,21 @@ ncclResult_t OpenGroup::add(Creation creation) {
 }
 
 fakecomm::Call& OpenGroup::blank_call() {
-  return call_ = {.in = std::move(call_.in), .out = std::move(call_.out)};
+  static const fakecomm::Call blank;
+  return call_ = blank;  // a copy keeps the buffers, where a move would not
 }
 
 ncclResult_t OpenGroup::add(const std::shared_ptr<Comm>& comm, sim::Stream stream,
-                            fakecomm::Call& call) {
+                            const fakecomm::Call& call) {
   const fakecomm::Communicator& communicator = comm->ready();
   const bool to_self = is_p2p(call.op) && call.peer == communicator.rank();
   if (!is_open() && !to_self && session().context().card() == nullptr) {
-    lone_call_.add_swapping(communicator, stream, call);
-    lone_call_.launch_swapping();
+    lone_call_.add_copy(communicator, stream, call);
+    lone_call_.launch_and_reuse();
     return ncclSuccess;
   }
   const int change = call.op == fakecomm::Op::send ? 1 : -1;
-  by_device_[communicator.device()].add(communicator, stream, std::move(call));
+  by_device_[communicator.device()].add_copy(communicator, stream, call);
   self_balance_[comm] += to_self ? change : 0;
   return launch_if_alone();
 }

@@ -5,7 +5,7 @@
 namespace manyrank::fakecomm {
 
 std::string_view name_of(Op op) {
-  constexpr std::array<std::string_view, 12> kNames{
+  static constexpr std::array<std::string_view, 12> kNames{
       "all_reduce", "reduce",     "reduce_scatter", "broadcast", "all_gather", "gather",
       "scatter",    "all_to_all", "barrier",        "split",     "send",       "recv"};
   return kNames.at(static_cast<std::size_t>(op));

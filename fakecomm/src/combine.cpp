@@ -53,7 +53,8 @@ void combine(const Plan& plan, const Segment& segment, const Call& call,
              std::span<const Operand> inputs, std::byte* out) {
   const std::size_t offset = segment.begin * size_of(call.type);
   const std::size_t count = segment.end - segment.begin;
-  std::vector<Operand> operands(inputs.begin(), inputs.end());
+  thread_local std::vector<Operand> operands;  // kept for its buffer
+  operands.assign(inputs.begin(), inputs.end());
   if (!plan.rings.empty()) {
     const std::vector<int>& ring = plan.rings[segment.channel % plan.rings.size()];
     std::ranges::transform(ring, operands.begin(), [&](int rank) { return inputs[rank]; });
@@ -65,7 +66,7 @@ void combine(const Plan& plan, const Segment& segment, const Call& call,
     kernels::reduce(call.type, call.reduce_op, operands, out, count, {.fused = plan.fused});
   } else if (!plan.trees.empty()) {
     const Tree& tree = plan.trees[segment.channel % plan.trees.size()];
-    TreeFold(tree, call, std::move(operands), count, plan.fused).fold(tree.root, out);
+    TreeFold(tree, call, operands, count, plan.fused).fold(tree.root, out);
   } else {
     kernels::reduce_exact(call.type, call.reduce_op, operands, out, count);
   }

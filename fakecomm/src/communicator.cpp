@@ -178,10 +178,18 @@ void Communicator::revoke() const {
 }
 
 void Group::add(const Communicator& communicator, sim::Stream stream, Call call) {
-  add_swapping(communicator, stream, call);
+  calls_of(transfer_).next() = std::move(call);
+  admit(communicator, stream);
 }
 
-void Group::add_swapping(const Communicator& communicator, sim::Stream stream, Call& call) {
+void Group::add_copy(const Communicator& communicator, sim::Stream stream, const Call& call) {
+  calls_of(transfer_).next() = call;
+  admit(communicator, stream);
+}
+
+void Group::admit(const Communicator& communicator, sim::Stream stream) {
+  CallList& calls = calls_of(transfer_);
+  Call& call = calls.next();
   require(context_ == nullptr || context_ == communicator.context_,
           "a group holds the calls of one rank");
   require(stream.device == communicator.device_,
@@ -199,7 +207,7 @@ void Group::add_swapping(const Communicator& communicator, sim::Stream stream, C
                              is_p2p(call.op) && call.peer == communicator.rank_});
   transfer_.site = call.site;
   call.communicator = communicator.lane_;
-  std::swap(calls_of(transfer_).add(), call);
+  calls.add();
 }
 
 std::unique_ptr<Staging> Group::stage() {
@@ -229,7 +237,7 @@ sim::Event Group::launch() {
   return group.context_->submit(std::move(group.transfer_));
 }
 
-void Group::launch_swapping() {
+void Group::launch_and_reuse() {
   if (transfer_.parts.empty()) return void(launch());
   try {
     prepare_payload();

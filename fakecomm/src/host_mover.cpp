@@ -24,6 +24,7 @@ class HostReduction {
   [[nodiscard]] bool reduce(int block, std::optional<int> to) const {
     const std::vector<kernels::Operand> inputs = operands(block);
     std::vector<std::byte*> outputs;
+    outputs.reserve(to ? 1 : parties_.size());
     const int first = to.value_or(0);
     for (const Party& party : to ? parties_.subspan(first, 1) : parties_)
       outputs.push_back(party.output(0).data());

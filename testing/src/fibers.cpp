@@ -1,9 +1,8 @@
 #include <cxxabi.h>
 
 #include <boost/context/protected_fixedsize_stack.hpp>
-#include <boost/fiber/condition_variable.hpp>
+#include <boost/fiber/context.hpp>
 #include <boost/fiber/fiber.hpp>
-#include <boost/fiber/mutex.hpp>
 #include <boost/fiber/operations.hpp>
 #include <cstring>
 #include <thread>
@@ -96,16 +95,19 @@ class FiberDoorbell final : public sim::Doorbell {
  public:
   explicit FiberDoorbell(const Stack& stack) : stack_(stack) {}
 
-  // Fibers never interrupt each other, so the flag needs no lock.
+  // Fibers never interrupt each other, so there is no need for a lock.
   void ring() override {
     rung_ = true;
-    changed_.notify_all();
+    if (sleeper_ != nullptr)
+      boost::fibers::context::active()->schedule(std::exchange(sleeper_, nullptr));
   }
   // No timeout: if every fiber sleeps, the engine has already given its verdict.
   void wait() override {
-    const Suspension suspension(stack_);
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return std::exchange(rung_, false); });
+    while (!std::exchange(rung_, false)) {
+      const Suspension suspension(stack_);
+      sleeper_ = boost::fibers::context::active();
+      sleeper_->suspend();
+    }
   }
   void give_way() override {
     const Suspension suspension(stack_);
@@ -114,8 +116,7 @@ class FiberDoorbell final : public sim::Doorbell {
 
  private:
   const Stack& stack_;
-  boost::fibers::mutex mutex_;
-  boost::fibers::condition_variable changed_;
+  boost::fibers::context* sleeper_ = nullptr;
   bool rung_ = false;
 };
 

@@ -15,9 +15,12 @@ namespace manyrank::sim {
 template <typename T>
 class RecyclingList {
  public:
+  // The element that add() will give.
+  T& next() { return size_ == slots_.size() ? slots_.emplace_back() : slots_[size_]; }
   T& add() {
-    if (size_ == slots_.size()) slots_.emplace_back();
-    return slots_[size_++];
+    T& added = next();
+    ++size_;
+    return added;
   }
   // The others keep their order.
   void remove(std::size_t index) {

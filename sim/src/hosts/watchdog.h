@@ -43,11 +43,12 @@ class Watchdog {
 
   // Call before the engine gets the request.
   void hear(const Engine& engine, ContextId id, const Request& request) {
-    if (!engine.has_suspects()) last_without_error_ = os::coarse_seconds();
+    const double now = os::coarse_seconds();
+    if (!engine.has_suspects()) last_without_error_ = now;
     if (const auto* offer = std::get_if<OfferStack>(&request)) offers_[id] = *offer;
     idle_.reset();
     if (!is_progress(request)) return;
-    last_progress_ = os::coarse_seconds();
+    last_progress_ = now;
     settled_ = false;
     const auto index = static_cast<std::size_t>(id);
     if (index >= is_active_.size()) is_active_.resize(index + 1);

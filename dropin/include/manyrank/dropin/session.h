@@ -9,6 +9,7 @@
 #include <optional>
 #include <stdexcept>
 #include <typeindex>
+#include <vector>
 
 #include "manyrank/fakecomm/profile.h"
 #include "manyrank/sim/context.h"
@@ -30,14 +31,20 @@ class Parts {
   template <typename T>
   T& get() {
     const std::lock_guard lock(mutex_);
+    // Comparing types compares their names, so the address of the type_info is tried first.
+    for (const auto& [type, part] : found_) {
+      if (type == &typeid(T)) return *static_cast<T*>(part);
+    }
     std::shared_ptr<void>& part = parts_[typeid(T)];
     if (!part) part = std::make_shared<T>();
+    found_.emplace_back(&typeid(T), part.get());
     return *static_cast<T*>(part.get());
   }
 
  private:
   std::mutex mutex_;
   std::map<std::type_index, std::shared_ptr<void>> parts_;
+  std::vector<std::pair<const std::type_info*, void*>> found_;
 };
 
 // A value for an opaque pointer. None is given twice, so a destroyed handle is always noticed.

@@ -113,9 +113,9 @@ class Group {
   // Queues the calls, empties the group, and returns the point after them.
   sim::Event launch();
   // The same two for a caller that needs no event, and keeps its Call and its Group for the next
-  // time. Within one process, they then allocate nothing. The call is left with stale values.
-  void add_swapping(const Communicator& communicator, sim::Stream stream, Call& call);
-  void launch_swapping();
+  // time. Within one process, they then allocate nothing.
+  void add_copy(const Communicator& communicator, sim::Stream stream, const Call& call);
+  void launch_and_reuse();
   // Makes the calls so far use copies in host memory, which are yet to be fetched. Null if there
   // are no calls.
   [[nodiscard]] std::unique_ptr<Staging> stage();
@@ -124,6 +124,8 @@ class Group {
   void allow_timing_only() { transfer_.may_be_timing_only = true; }
 
  private:
+  // Checks the call in the next free slot, and adds it unless it is void.
+  void admit(const Communicator& communicator, sim::Stream stream);
   // Encodes the calls if the engine is in another process.
   void prepare_payload();
   void clear();

@@ -1,0 +1,58 @@
+// The way of a call from a rank to the engine and back allocates nothing, once it has been taken.
+
+#include <gtest/gtest.h>
+
+#include <cstdlib>
+
+#include "manyrank/run.h"
+
+// The sanitizers bring these functions themselves, and count on having the only ones.
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+
+static thread_local std::size_t allocations_of_this_thread = 0;
+
+void* operator new(std::size_t size) {
+  ++allocations_of_this_thread;
+  if (void* const block = std::malloc(size)) return block;
+  throw std::bad_alloc();
+}
+[[gnu::noinline]] void operator delete(void* block) noexcept { std::free(block); }
+[[gnu::noinline]] void operator delete(void* block, std::size_t /*size*/) noexcept {
+  std::free(block);
+}
+
+namespace manyrank {
+namespace {
+
+// Fibers share one thread, so its count covers all ranks and the engine.
+std::size_t allocations_in_broadcasts(int ranks) {
+  std::size_t counted = 0;
+  const Report report = run({.ranks = ranks, .host = Host::fibers}, [&](Rank& rank) {
+    float* const data = rank.upload(std::vector<float>(4));
+    const auto broadcast = [&](int times) {
+      for (int i = 0; i < times; ++i) {
+        ncclBroadcast(data, data, 4, ncclFloat32, 0, rank.comm(), rank.stream());
+        rank.synchronize();
+      }
+    };
+    broadcast(200);
+    const std::size_t before = allocations_of_this_thread;
+    broadcast(1000);
+    if (rank.index() == 0) counted = allocations_of_this_thread - before;
+    broadcast(10);
+  });
+  EXPECT_TRUE(report.findings.empty());
+  return counted;
+}
+
+// Each collective still allocates its one Match, which the checks keep.
+TEST(Allocations, DoNotGrowWithTheNumberOfRanksInACall) {
+  const std::size_t on_two = allocations_in_broadcasts(2);
+  EXPECT_GT(on_two, 0);
+  EXPECT_NEAR(allocations_in_broadcasts(16), on_two, 20);
+}
+
+}  // namespace
+}  // namespace manyrank
+
+#endif
