@@ -1,6 +1,6 @@
 // All ranks go through the schedule's ticks. After each they begin its transfers, the receives too,
-// in the order of the senders. One order for all means that no schedule can deadlock, even where a
-// send waits for its receive.
+// in the order of the senders. With one order for all, the schedule's own transfers cannot
+// deadlock, even where a send waits for its receive. Calls that the stages make still can.
 
 #include "manyrank/parallel/pipeline.h"
 
