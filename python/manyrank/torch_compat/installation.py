@@ -28,7 +28,6 @@ from manyrank.torch_compat import (
 from manyrank.torch_compat.world import World
 
 NOTICES = registry.Patches("a process connects to its job when it first uses a device")
-NOTICES.call("torch.cuda._lazy_call", registry.post_notices)
 
 _is_connected = False
 
@@ -72,6 +71,12 @@ def move_to(job: JobAddress) -> None:
     state.native().move_to_job(job.server, job.devices, job.node)
     cuda_variables.DEVICE_COUNT.set(job.devices if job.on_gpu else None)
     World.server = job.server
+
+
+@NOTICES.edit("torch.cuda._queued_calls")
+def _post_notices_at_first_use(calls: list[tuple[object, list[str]]]) -> None:
+    # torch.cuda._lazy_call does the same, but takes milliseconds to format the caller's stack.
+    calls.append((registry.post_notices, []))
 
 
 def _hardware(module: ModuleType, job: JobAddress) -> object:
