@@ -12,8 +12,8 @@ import psutil
 from manyrank import _core
 
 # Helpers that unlink their program's semaphores and shared memory once that program is gone.
-JANITORS = ("multiprocessing.resource_tracker", "torch_shm_manager")
-JANITOR_SECONDS = 2.0
+RESOURCE_TRACKERS = ("multiprocessing.resource_tracker", "torch_shm_manager")
+TRACKER_SECONDS = 2.0
 SLURM_SECONDS = 5.0
 # What a worker gets to notice that its program has ended.
 FOLLOW_SECONDS = 1.0
@@ -23,16 +23,16 @@ def clear_up() -> None:
     """This process must adopt orphans, so that no descendant can slip away."""
     this = psutil.Process()
     _release_slurm_jobs(this)
-    for spare_janitors in (True, False):
-        while doomed := [
+    for spare_trackers in (True, False):
+        while remaining := [
             process
             for process in this.children(recursive=True)
-            if not (spare_janitors and _is_janitor(process))
+            if not (spare_trackers and _is_resource_tracker(process))
         ]:
-            _kill(doomed)
-            if not psutil.wait_procs(set(doomed) & set(this.children()), timeout=5)[0]:
+            _kill(remaining)
+            if not psutil.wait_procs(set(remaining) & set(this.children()), timeout=5)[0]:
                 break  # what remains is not ours to kill
-        psutil.wait_procs(this.children(), timeout=JANITOR_SECONDS)
+        psutil.wait_procs(this.children(), timeout=TRACKER_SECONDS)
     _core.remove_openmp_leftovers(int(this.create_time()))
 
 
@@ -52,7 +52,7 @@ def _running_commands() -> list[str]:
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
             # A process that has ended has no words. A script's are its interpreter's, then its own.
-            if (words := process.cmdline()) and not _is_janitor(process):
+            if (words := process.cmdline()) and not _is_resource_tracker(process):
                 commands.append(" ".join([*map(os.path.basename, words[:2]), *words[2:]]))
     return commands
 
@@ -68,12 +68,12 @@ def _release_slurm_jobs(this: psutil.Process) -> None:
     psutil.wait_procs(asked, timeout=SLURM_SECONDS)
 
 
-def _is_janitor(process: psutil.Process) -> bool:
+def _is_resource_tracker(process: psutil.Process) -> bool:
     try:
         command = " ".join(process.cmdline())
     except psutil.Error:
         return False
-    return any(name in command for name in JANITORS)
+    return any(name in command for name in RESOURCE_TRACKERS)
 
 
 def _kill(processes: Iterable[psutil.Process]) -> None:

@@ -25,7 +25,7 @@ LONGEST_EXPLANATION = 16
 
 
 @dataclass(frozen=True)
-class Cargo:
+class BodyContext:
     """The test, and what surrounds it in pytest's process."""
 
     function: Callable[..., object]
@@ -51,7 +51,7 @@ class RankResult:
 
 @dataclass(frozen=True)
 class Body:
-    data: bytes  # `parts` pickles that share their objects, from the stubs to the Cargo
+    data: bytes  # `parts` pickles that share their objects, from the stubs to the BodyContext
     parts: int
     finder: FileFinder
     takes_rank: bool
@@ -65,32 +65,32 @@ class Body:
         util._reprcompare = self._explain
         value, skip = None, None
         with contextlib.ExitStack() as stack:
-            cargo = self._unpack(stack)
-            cargo.settings.enter(stack)
-            cargo.random_states.restore()
-            recorder = Recorder(cargo.warning_log, self.checks_log_calls)
-            for place in cargo.patches:
+            context = self._unpack(stack)
+            context.settings.enter(stack)
+            context.random_states.restore()
+            recorder = Recorder(context.warning_log, self.checks_log_calls)
+            for place in context.patches:
                 place.owner()  # imports are done first, as they were in pytest's process
-            for place, patch in cargo.patches.items():
+            for place, patch in context.patches.items():
                 stack.enter_context(place.patched(patch))
-            before = [[one.contents() for one in group] for group in cargo.watched]
-            undo_own_patches = _undoing(cargo.arguments.get("monkeypatch"))
+            before = [[one.contents() for one in group] for group in context.watched]
+            undo_own_patches = _undoing(context.arguments.get("monkeypatch"))
             stack.callback(warnings.resetwarnings)
-            cargo.filters.restore()
+            context.filters.restore()
             try:
-                value = cargo.function(
-                    **cargo.arguments, **({"rank": rank} if self.takes_rank else {})
+                value = context.function(
+                    **context.arguments, **({"rank": rank} if self.takes_rank else {})
                 )
             except pytest.skip.Exception as outcome:
                 skip = "skip", outcome.msg or ""
             except pytest.xfail.Exception as outcome:
                 skip = "xfail", outcome.msg or ""
-            if cargo.watched:
+            if context.watched:
                 undo_own_patches()
             gc.collect()  # as pytest does in the end, for exceptions in finalizers
             changes = [
-                _pack_changes(group, old, cargo.known)
-                for group, old in zip(cargo.watched, before, strict=True)
+                _pack_changes(group, old, context.known)
+                for group, old in zip(context.watched, before, strict=True)
             ]
         return RankResult(
             recorder.finish(),
@@ -101,14 +101,14 @@ class Body:
             notes_in(self.plugin_modules),
         )
 
-    def _unpack(self, stack: contextlib.ExitStack) -> Cargo:
+    def _unpack(self, stack: contextlib.ExitStack) -> BodyContext:
         """Stubs go into sys.modules first, since the other parts import the user's modules."""
         sys.meta_path.append(self.finder)
         unpacker = Unpacker(self.data)
         for place, stub in unpacker.load().items():
             stack.enter_context(place.patched(stub))
-        cargo: Cargo = [unpacker.load() for _ in range(1, self.parts)][-1]
-        return cargo
+        context: BodyContext = [unpacker.load() for _ in range(1, self.parts)][-1]
+        return context
 
     def _explain(self, op: str, left: object, right: object) -> str | None:
         """pytest explains a failed comparison only if it has a configuration."""

@@ -24,9 +24,9 @@ from manyrank.launch.forkserver.messages import Answer, Output
 from manyrank.launch.options import Interface, Kind, options_of
 from manyrank.marker import LAYOUT, WATCHER, events
 from manyrank.marker.body import Body, RankResult
+from manyrank.marker.packed_test import PackedTest
 from manyrank.marker.refusal import Refusal
 from manyrank.marker.setup_effects import SetupWatcher
-from manyrank.marker.shipment import Shipment
 
 OPTIONS = {option.name for option in options_of(Interface.KEYWORD)}
 _NOT_ASYNC = "the manyrank marker does not work on an async test"
@@ -103,12 +103,12 @@ class MarkedTest:
         watcher = self._config.pluginmanager.getplugin(WATCHER)
         assert isinstance(watcher, SetupWatcher)
         effects = watcher.effects_on(self._item)
-        shipment = Shipment(self._item, effects, bool(self._options.get("threads")))
+        packed = PackedTest(self._item, effects, bool(self._options.get("threads")))
         self._start_server(watcher.session_environment)
-        answer = self._call(shipment.body)
+        answer = self._call(packed.body)
         results = [pickle.loads(one.value) for one in answer.outcomes if one.value]
         is_found = self._judge_findings(answer)
-        shipment.bring_back(results)
+        packed.apply_changes(results)
         self._act_on(results)
         if self._expected and not is_found:
             _fail(f"The test expects {self._expected}, but that was not found.")

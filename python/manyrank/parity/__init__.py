@@ -3,7 +3,7 @@
 from typing import Any, Literal, Protocol
 
 
-class Recorder(Protocol):
+class TensorObserver(Protocol):
     def record(
         self,
         name: str,
@@ -17,7 +17,7 @@ class Recorder(Protocol):
 
 
 # The observer sets this in the ranks of `manyrank parity`. Elsewhere it stays None.
-active: Recorder | None = None
+active: TensorObserver | None = None
 
 
 def record(

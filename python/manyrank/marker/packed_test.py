@@ -12,7 +12,7 @@ import pytest
 
 from manyrank.launch.forkserver.packing import tests_by_value
 from manyrank.marker import events, patches, plugins
-from manyrank.marker.body import Body, Cargo, RankResult
+from manyrank.marker.body import Body, BodyContext, RankResult
 from manyrank.marker.contents import Missing, reachable
 from manyrank.marker.modules import FileFinder
 from manyrank.marker.patches import Change, Place
@@ -24,7 +24,7 @@ from manyrank.marker.setup_effects import Effects
 from manyrank.marker.teardowns import checking_teardowns
 
 
-class Shipment:
+class PackedTest:
     """Raises Refusal for whatever a rank would not see as the unmarked test does."""
 
     def __init__(self, item: pytest.Function, effects: Effects, uses_threads: bool) -> None:
@@ -34,12 +34,12 @@ class Shipment:
         explicit = patches.locate(effects.patches, stubs)
         assigned = patches.locate(effects.assignments, stubs)
         self._references = _originals(assigned) | _originals(explicit)
-        self._by_value = stubs | _namesakes(assigned | explicit)
+        self._by_value = stubs | _same_name_as_original(assigned | explicit)
         self._packer = Packer(self._references, self._by_value)
         with tests_by_value():
             assigned = {k: v for k, v in assigned.items() if not self._is_unsendable_cache(v)}
-            cargo = self._pack(assigned | explicit, effects, uses_threads)
-        self._watched, self._known = cargo.watched, cargo.known
+            context = self._pack(assigned | explicit, effects, uses_threads)
+        self._watched, self._known = context.watched, context.known
         self.body = Body(
             self._packer.data(),
             self._parts,
@@ -50,7 +50,7 @@ class Shipment:
             plugins.judging_modules(item.config),
         )
 
-    def bring_back(self, results: list[RankResult]) -> None:
+    def apply_changes(self, results: list[RankResult]) -> None:
         """A teardown runs once, so the ranks that have changed its objects must agree."""
         for result in results:
             plugins.refuse_new_notes(result.plugin_notes)
@@ -71,7 +71,9 @@ class Shipment:
                     if change:
                         watched.update(change)
 
-    def _pack(self, changes: dict[Place, Change], effects: Effects, uses_threads: bool) -> Cargo:
+    def _pack(
+        self, changes: dict[Place, Change], effects: Effects, uses_threads: bool
+    ) -> BodyContext:
         item = self._item
         stubs = {place: changes[place].value() for place in patches.made_before_imports(changes)}
         self._add(stubs, "a patch of sys.modules")
@@ -104,7 +106,7 @@ class Shipment:
         ]
         code = [one for one in copied.values() if issubclass(type(one), type | FunctionType)]
         known = [one.value for group in watched for one in group if one.value is not None] + code
-        cargo = Cargo(
+        context = BodyContext(
             item.obj,
             arguments,
             patches.globals_among(copied) | values,
@@ -115,8 +117,8 @@ class Shipment:
             watched,
             known if watched else [],
         )
-        self._add(cargo, "the test")
-        return cargo
+        self._add(context, "the test")
+        return context
 
     def _add(self, value: Any, title: str) -> Any:
         """Each part is packed by itself, so that a refusal can name it."""
@@ -146,7 +148,7 @@ def _originals(changes: dict[Place, Change]) -> dict[int, Any]:
     }
 
 
-def _namesakes(changes: dict[Place, Change]) -> set[int]:
+def _same_name_as_original(changes: dict[Place, Change]) -> set[int]:
     """Functions that have the name of what they replace, through functools.wraps or autospec."""
     return {
         id(value)
