@@ -13,7 +13,7 @@ from manyrank.launch.settings import MAX_RANKS
 
 Command = Callable[..., None]
 
-# How torchrun's nodes find each other, which they need not here.
+# torchrun's rendezvous options are accepted and ignored, since all nodes are on this machine.
 IGNORED = (
     "master-addr master-port node-rank local-addr rdzv-backend rdzv-endpoint rdzv-id rdzv-conf"
 )
@@ -62,7 +62,7 @@ OPTIONS: list[Callable[[Command], Command]] = [
 
 
 def resolve(options: dict[str, Any]) -> None:
-    """Leaves `ranks`, `nodes` and `hosts` in their place. Raises ValueError."""
+    """Replaces these options by the entries `ranks`, `nodes` and `hosts`. Raises ValueError."""
     ranks, nodes, text = options["ranks"], options["nodes"], options.pop("nproc_per_node")
     lists, file = options.pop("host_lists"), options.pop("hostfile")
     if options.pop("max_restarts"):

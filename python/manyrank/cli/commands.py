@@ -32,7 +32,7 @@ from manyrank.launch.settings import UsageError, refuse_serial, usage_errors
 from manyrank.parity import against_nccl
 from manyrank.parity import job as parity_job
 
-# Everything after the script or the command is its own.
+# Options after the script or the command belong to it, and not to manyrank.
 PASS_THROUGH = {"allow_interspersed_args": False}
 
 

@@ -87,7 +87,7 @@ def conform(
         _core.require_writable("recording", os.fsencode(file))
         place = Place.from_launcher()
         if place is None:
-            _record_on_one_card(
+            _record_on_one_gpu(
                 file.absolute(), sizes or WORLDS, recipe or "hosts", library, timeout
             )
         if sizes or recipe or not 2 <= place.ranks <= MOST_RANKS:
@@ -112,7 +112,7 @@ def _refuse_to_replace_other_files(file: Path) -> None:
     raise UsageError(f"{file} exists and is no recording of NCCL, so it will not be replaced")
 
 
-def _record_on_one_card(
+def _record_on_one_gpu(
     file: Path, sizes: tuple[int, ...], recipe: Recipe, library: str | None, timeout: float
 ) -> NoReturn:
     settings = make_settings(max(sizes), timeout=timeout, recipe=recipe, uses_torch=False)

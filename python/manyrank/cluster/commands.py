@@ -38,7 +38,7 @@ COUNT_OPTIONS = {
     "--nnodes": "--nnodes",
     "--num-machines": "--nnodes",
 }
-# Open MPI 4's spellings, which some builds of 5 take for the program.
+# Open MPI 4 accepts these with one dash. Some builds of 5 would take them for the program.
 _ONE_DASH = ("-bind-to", "-map-by", "-rank-by")
 
 
@@ -55,8 +55,9 @@ def prepare(words: Sequence[str]) -> list[str]:
 
 
 def settle_open_mpi(scratch: Path) -> None:
-    """A machine with N GPUs would have N cores, and an mpirun that is killed leaves its files.
+    """Lets Open MPI start more ranks than there are cores, and keeps its files in `scratch`.
 
+    A machine with N GPUs would have N cores, and an mpirun that is killed leaves its files behind.
     Of each pair, one variable is for Open MPI 4 and one for 5.
     """
     os.environ.setdefault("OMPI_MCA_rmaps_base_oversubscribe", "1")

@@ -10,7 +10,8 @@ from manyrank.cluster import slurm_lists
 from manyrank.cluster.slurm_lists import quoted
 
 LARGEST_FILE = 1 << 20
-# Both are far beyond the largest job. Files of PBS and LSF repeat a host's line for each slot.
+# Both limits are far beyond the largest job. The second is higher because the host files of PBS and
+# LSF repeat a host's line for each slot.
 MOST_NAMES = 8192
 MOST_WITH_REPEATS = 65536
 _NAME = re.compile(r"(?:[\w.-]+@)?(\w[\w.-]*)", re.ASCII)
@@ -28,7 +29,7 @@ class Host:
 
 
 def read_list(text: str) -> list[Mention]:
-    """Like server1:4,server2:4 or gpu[01-04]:8."""
+    """Reads a list like server1:4,server2:4 or gpu[01-04]:8."""
     mentions: list[Mention] = []
     for item in filter(None, map(str.strip, slurm_lists.items_of(text))):
         pattern, colon, slots = item.partition(":")
@@ -44,7 +45,7 @@ def read_list(text: str) -> list[Mention]:
 
 
 def read_file(path: Path) -> list[Mention]:
-    """Open MPI's, Horovod's, DeepSpeed's or Grid Engine's."""
+    """Reads a host file of Open MPI, Horovod, DeepSpeed or Grid Engine."""
     try:
         with open(path, "rb") as file:
             data = file.read(LARGEST_FILE + 1)

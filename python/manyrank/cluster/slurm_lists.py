@@ -13,7 +13,7 @@ _BRACKETS = re.compile(r"\[([^\[\]]*)\]")
 
 
 def quoted(text: str) -> str:
-    """For a message, which must stay short whatever the input."""
+    """Quotes the user's input for an error message, and shortens it if it is long."""
     return repr(text[:200]) + "..." * (len(text) > 200)
 
 
@@ -31,7 +31,10 @@ def items_of(text: str) -> list[str]:
 
 
 def expand(text: str) -> list[str]:
-    """The names are counted and measured before any is made."""
+    """The names that a list stands for.
+
+    A list that is too large is refused before it is expanded.
+    """
     names: list[str] = []
     too_many = f"names more than {MOST_NAMES} hosts"
     for item in items_of(text):
@@ -58,7 +61,7 @@ def expand(text: str) -> list[str]:
 
 
 def compress(names: Sequence[str]) -> str:
-    """As Slurm writes it, with the names in their order."""
+    """Writes the names as Slurm would, like gpu[01-04], and keeps their order."""
     items = []
     split = [re.fullmatch(r"(.*?)([0-9]*)", name, re.DOTALL).groups() for name in names]  # type: ignore[union-attr]
     for (stem, has_number), group in itertools.groupby(split, lambda one: (one[0], bool(one[1]))):

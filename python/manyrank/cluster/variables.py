@@ -16,7 +16,8 @@ Launcher = Literal["torchrun", "mpirun", "srun", "horovodrun"]
 
 AGENT_STORE_VARIABLE = "TORCHELASTIC_USE_AGENT_STORE"
 
-# A launcher's names for the rank, the size and the local rank. One may run inside a later one.
+# Each launcher's variables for the rank, the world size and the local rank. The first that is set
+# wins, since an earlier launcher may run inside a later one, as torchrun does under srun.
 PLACES = (
     ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
     ("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK"),
@@ -24,7 +25,7 @@ PLACES = (
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
 )
-# Equal on all ranks of one launch, and seldom on two launches.
+# Variables whose values are equal on all ranks of one launch, and seldom on two launches.
 LAUNCH_MARKS = (
     "TORCHELASTIC_RUN_ID TORCHELASTIC_RESTART_COUNT PMIX_NAMESPACE SLURM_JOB_ID SLURM_STEP_ID"
     " HOROVOD_GLOO_RENDEZVOUS_PORT"
@@ -56,13 +57,16 @@ def launch_mark() -> str:
 
 
 def forget_launchers() -> None:
-    """For a job that is started from within another launcher's."""
+    """Removes an outer launcher's rank variables, which the new job's ranks must not inherit."""
     for name in itertools.chain(*PLACES):
         os.environ.pop(name, None)
 
 
 class Launch:
-    """`port` is that of the store, which torchrun holds for its ranks."""
+    """The variables of one launch.
+
+    `port` is that of the store that torchrun holds for its ranks.
+    """
 
     def __init__(self, launcher: Launcher, hosts: Sequence[Host], port: int) -> None:
         self._launcher, self._hosts, self._port = launcher, hosts, port

@@ -22,7 +22,7 @@ from manyrank.gpu.conform import one_card
 from manyrank.gpu.real_nccl import Recipe
 
 SECONDS_IN_ALL = 540
-# The steps in order, each with its share of the time. If it runs out, what is lost is worth least.
+# The steps, each with its share of the time. The least valuable come last, in case time runs out.
 SHARES = {
     "machine": 4,
     "nccl_3": 5,

@@ -11,16 +11,16 @@ import psutil
 
 from manyrank import _core
 
-# Helpers that unlink their program's semaphores and shared memory once that program is gone.
+# Processes that unlink their program's semaphores and shared memory once that program is gone.
 RESOURCE_TRACKERS = ("multiprocessing.resource_tracker", "torch_shm_manager")
 TRACKER_SECONDS = 2.0
 SLURM_SECONDS = 5.0
-# What a worker gets to notice that its program has ended.
+# The time that a worker process gets to notice that its program has ended.
 FOLLOW_SECONDS = 1.0
 
 
 def clear_up() -> None:
-    """This process must adopt orphans, so that no descendant can slip away."""
+    """Kills all descendants. Call adopt_orphans() early, or an orphaned one would be missed."""
     this = psutil.Process()
     _release_slurm_jobs(this)
     for spare_trackers in (True, False):
@@ -51,14 +51,18 @@ def _running_commands() -> list[str]:
     commands = []
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            # A process that has ended has no words. A script's are its interpreter's, then its own.
+            # A process that has ended has an empty command line. A script's command line starts
+            # with its interpreter and its own path, which are shortened here.
             if (words := process.cmdline()) and not _is_resource_tracker(process):
                 commands.append(" ".join([*map(os.path.basename, words[:2]), *words[2:]]))
     return commands
 
 
 def _release_slurm_jobs(this: psutil.Process) -> None:
-    """srun's tasks are not our descendants, and one that is killed keeps its allocation."""
+    """Asks each srun to stop.
+
+    Its tasks are not our descendants, and SIGKILL would leave its allocation in place.
+    """
     asked = []
     for process in this.children(recursive=True):
         with contextlib.suppress(psutil.Error):

@@ -38,14 +38,18 @@ def variables_for(words: Sequence[str], on_gpu: bool = False) -> dict[str, str]:
         if is_real and " " in str(LIBRARIES):
             raise UsageError(f"the loader cannot preload from {LIBRARIES}, which has a space in it")
         names = [ONE_CARD] * on_gpu + sorted(needed - {STAND_INS[1]} if is_real else needed)
-        # By name, since the loader splits this list at spaces; it then searches as for the program.
+        # The loader splits LD_PRELOAD at spaces. If the folder has one, the library goes by its
+        # bare name, which the loader looks up on the search path.
         paths = (name if " " in str(LIBRARIES) else str(LIBRARIES / name) for name in names)
         variables["LD_PRELOAD"] = ":".join(filter(None, [os.environ.get("LD_PRELOAD"), *paths]))
     return variables
 
 
 def _needs_own_cxx_library(variables: dict[str, str]) -> bool:
-    """A build by conda's compiler has one. It must not replace a system's that is new enough."""
+    """Whether the stand-ins need the libstdc++ that a build by conda's compiler comes with.
+
+    It is used only if the system's is too old for them.
+    """
     if not (LIBRARIES / "libstdc++.so.6").exists():
         return False
     # A program has loaded its C++ library before the stand-ins can ask for theirs.
@@ -75,7 +79,7 @@ def _stand_ins_needed(program: str) -> list[str]:
 
             if names("libc10.so"):
                 return []
-            # The runtime's table of error names is in a program only if the runtime is.
+            # A program contains the runtime's error names only if it contains the runtime.
             if names("cudaErrorInsufficientDriver") and names("libcuda.so.1"):
                 raise UsageError(
                     f"{program} has the CUDA runtime linked in statically, which is nvcc's default,"

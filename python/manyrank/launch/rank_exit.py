@@ -1,4 +1,7 @@
-"""What a script can notice of Python's finalization, without the time to unload torch."""
+"""Repeats the steps of Python's finalization that a script can notice.
+
+The real finalization would also unload torch, which takes longer than a small test.
+"""
 
 import atexit
 import contextlib
@@ -14,19 +17,23 @@ from collections.abc import Iterable
 from types import FunctionType, ModuleType
 from typing import Any
 
-# What a finalizer is likely to need, and what has nothing to finalize.
+# Globals of these types stay: finalizers are likely to need them, or they have no finalizer.
 KEPT = (ModuleType, FunctionType, type, str, bytes, int, float, type(None))
 # In these folders, only globals that have a finalizer are released.
 INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 
 
 def shut_down(inherited: Iterable[str]) -> None:
-    """In Python's own order. `inherited` names the modules that the host had imported."""
+    """Takes the steps in Python's own order.
+
+    `inherited` names the modules that were imported before the fork, which are left alone.
+    """
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     flush_files()
     sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
-    # Python would stop its daemon threads here. These go on, and may miss their globals.
+    # Python would stop daemon threads here. Ours go on and may fail for lack of their globals, so
+    # their exceptions are hidden.
     threading.excepthook = lambda arguments: None
     packages = set(inherited) - {"__main__", "__mp_main__"}
     finalize([name for name in sys.modules if name.partition(".")[0] not in packages])
@@ -36,7 +43,8 @@ def finalize(names: Iterable[str]) -> None:
     """Drops these modules, so that their objects are finalized while their globals still exist."""
     namespaces = [_drop(name) for name in names]
     gc.collect()
-    # The others are still referred to, perhaps by a hook or a cache in torch.
+    # A module that has survived the collection is still referred to, perhaps by a hook or a cache
+    # in torch.
     for namespace in reversed(namespaces):
         if marker := namespace():
             _release_objects(marker.members)
@@ -69,7 +77,7 @@ def _drop(name: str) -> "weakref.ref[_Namespace]":
 
 
 def _release_objects(members: dict[str, Any]) -> None:
-    """The latest first, since an object's finalizer mostly uses what was made before it."""
+    """Drops a module's globals, the newest first, since a finalizer mostly uses older objects."""
     is_installed = str(members.get("__file__")).startswith(INSTALLED)
     for name in reversed(list(members)):
         kind = type(members.get(name))

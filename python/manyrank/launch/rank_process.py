@@ -54,7 +54,8 @@ def live(job: ForkingJob, setups: list[RankSetup], host: int) -> NoReturn:
         try:
             os._exit(status)
         finally:
-            # os._exit has a hook in Python. A second Ctrl-C there must not return into the host.
+            # manyrank wraps os._exit in Python code. A second Ctrl-C in that wrapper must not make
+            # this child return into its parent's code.
             posix._exit(status)
 
 
@@ -65,7 +66,7 @@ def report(error: BaseException) -> None:
     if not getattr(sys.excepthook, "__module__", "").startswith(("manyrank", "torch")):
         with contextlib.suppress(Exception, SystemExit):  # the first error is the one to report
             sys.excepthook(type(error), error, error.__traceback__)
-    # The report ends the job, and the rank has only so long to exit.
+    # Reporting the error ends the job and starts the rank's time limit, so flush first.
     rank_exit.flush_files()
     failures.report(error, with_traceback=True)
 
@@ -129,7 +130,8 @@ def _become_rank(job: ForkingJob, setup: RankSetup, descriptors: dict[int, int])
         new = io.TextIOWrapper(raw, old.encoding, old.errors, write_through=True)
         setattr(sys, name, new)
         setattr(sys, f"__{name}__", new)
-    # Ranks that start with equal seeds would hide a missing broadcast. A serial run must repeat.
+    # Forked ranks would share their seeds, which would hide a missing broadcast. In a serial run,
+    # the new seeds follow from the job's, so that the run can be repeated.
     controls = job.settings.controls
     random.seed(f"{controls.seed} {setup.rank}" if controls.serial else None)
     torch.default_generator.manual_seed(random.getrandbits(63))

@@ -55,7 +55,10 @@ class RanksJob(Job):
         return writer_to(fd, self._write_errors.append) if self.forked_ranks > 1 else None
 
     def terminal(self) -> tuple[int, int]:
-        """The descriptors of a debugger. Called in the child, before its output is moved."""
+        """The input and output for breakpoint().
+
+        Called in the child before output is redirected.
+        """
         return 0, os.dup(1)
 
     def uses_virtual_devices(self) -> bool:
@@ -80,7 +83,7 @@ class RanksJob(Job):
             os.environ.setdefault("OMP_NUM_THREADS", "1")
         forget_launchers()
         if self.uses_virtual_devices():
-            os.environ.pop(card.VISIBLE_VARIABLE, None)  # it speaks of this machine's real GPUs
+            os.environ.pop(card.VISIBLE_VARIABLE, None)  # it is about this machine's real GPUs
         self.load_torch()
         from torch.distributed import TCPStore
 
@@ -104,7 +107,8 @@ class RanksJob(Job):
     def child_exited(self, pid: int, status: int) -> None:
         for rank in self._ranks[pid]:
             if self.settings.threads and status == 0:
-                # Each thread reports its own end. One that has not was cut short by another.
+                # Each thread reports its own exit. One that has not was ended by another's
+                # os._exit().
                 self.server.rank_vanished(rank)
             else:
                 self.server.rank_exited(rank, status)
@@ -112,7 +116,7 @@ class RanksJob(Job):
     def conclude(self, report: _core.Report) -> None:
         for relay in (*self._stdouts, *self._stderrs):
             relay.drain()
-        # Unended lines are kept apart from what follows them, and otherwise left as they are.
+        # A last line without a newline gets one only if more output follows it.
         unended = [relay for relay in self._stdouts if relay.has_partial_line]
         for relay in unended:
             relay.flush(b"" if relay is unended[-1] else b"\n")
@@ -160,7 +164,7 @@ class RanksJob(Job):
 
 
 def preload(*names: str) -> None:
-    # A collection in a rank would write to every object's page, and so copy it.
+    # A garbage collection in a rank would write to every object, and so copy all shared pages.
     gc.disable()
     if missing := [name for name in names if name not in sys.modules]:
         for name in missing:

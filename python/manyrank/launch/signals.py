@@ -10,7 +10,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Stopped(BaseException):
-    """The host got one of the stop signals. `report` is what there was to say by then."""
+    """The host process got a stop signal. `report` holds the findings up to then."""
 
     def __init__(self, number: int) -> None:
         self.number = number

@@ -1,7 +1,8 @@
 """The two processes above a job.
 
-The front is the one the user started. Its child, the host, runs the engine and starts the ranks.
-Each adopts orphans and clears up if the other is killed, so no single SIGKILL leaves anything.
+The front process is the one that the user started. Its child, the host process, runs the engine
+and starts the ranks. Each adopts orphans and clears up if the other is killed, so no single SIGKILL
+leaves anything behind.
 """
 
 import contextlib
@@ -34,7 +35,10 @@ def raise_file_limit() -> None:
 
 
 def supervise(work: Work, settings: Settings, scratch: Path | None = None) -> NoReturn:
-    """Does the work in the host, shows its report and exits with its status. Removes `scratch`."""
+    """Does the work in a new host process, shows its report and exits with its status.
+
+    Removes the folder `scratch` at the end.
+    """
     raise_file_limit()
     _core.adopt_orphans()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, no exit status is kept
@@ -104,7 +108,7 @@ def _work_and_show(work: Work, settings: Settings) -> int:
 
 
 def _show(report: _core.Report, settings: Settings) -> int:
-    """Returns the exit status."""
+    """Writes the report to its files and to standard error. Returns the exit status."""
     trouble = report.write(settings.core)
     with contextlib.suppress(OSError):
         sys.stderr.buffer.write(report.to_text() + trouble)

@@ -129,7 +129,10 @@ class Body:
 
 
 def _undoing(patcher: object) -> Callable[[], None]:
-    """Undoes what is patched from now on, which a teardown must not take for a leak."""
+    """Returns a function that undoes the monkeypatches made from now on.
+
+    A teardown that checks for leaks must not see them.
+    """
     if not isinstance(patcher, pytest.MonkeyPatch):
         return lambda: None
     attributes, items = len(patcher._setattr), len(patcher._setitem)

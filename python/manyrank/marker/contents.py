@@ -42,7 +42,7 @@ class Missing:
 
 @dataclass(frozen=True)
 class Contents:
-    items: list[Any] | None  # a dict's are its keys and values in turn
+    items: list[Any] | None  # for a dict, its keys and values in turn
     data: Any  # of a tensor, an array or a buffer, as plain values
     attributes: dict[str, Any]
 
@@ -51,7 +51,7 @@ class Contents:
         return cls(_items(value), _data(value), _attributes(value))
 
     def since(self, old: "Contents") -> "Contents | None":
-        """Only what differs from `old`, or None if nothing does."""
+        """The part of these contents that differs from `old`, or None if nothing does."""
         now, then = self.items or [], old.items or []
         has_same_items = len(now) == len(then) and all(map(_is_same, now, then))
         change = Contents(
@@ -77,8 +77,11 @@ def changed(old: dict[Any, Any], new: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def is_mutable(value: object) -> bool:
-    """False for code, and for values like a device or a path, whose copy is as good as they are."""
-    kind = type(value)  # a mock lies to isinstance
+    """Whether a copy of the value could come to differ from it.
+
+    False for code, and for values like a device or a path.
+    """
+    kind = type(value)  # isinstance would believe a mock's __class__
     if issubclass(kind, _VALUES) or kind.__module__ in _MODULES_OF_VALUES:
         return False
     if any(_is_a(value, module, name) for module, name in _LIBRARY_VALUES):
@@ -88,7 +91,10 @@ def is_mutable(value: object) -> bool:
 
 
 def reachable(roots: Iterable[object], without: object = None) -> dict[int, Any]:
-    """By id. It ends at modules, at installed classes and functions, and at pytest's objects."""
+    """The objects that `roots` lead to, by id.
+
+    The search stops at modules, at installed classes and functions, and at pytest's objects.
+    """
     found: dict[int, Any] = {}
     waiting = list(roots)
     while waiting:
@@ -162,7 +168,7 @@ def _put_data(value: Any, data: Any) -> None:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    """A function's include the variables of its closure."""
+    """An object's attributes by name. For a function, they include the variables of its closure."""
     kind, found = type(value), {}
     if issubclass(kind, type | ModuleType):
         return {name: held for name, held in vars(value).items() if not name.startswith("__")}

@@ -1,4 +1,4 @@
-"""Warnings, log records and stray exceptions: noted in the ranks, and issued again in pytest's."""
+"""Records a rank's warnings, log records and stray exceptions, and reissues them in pytest."""
 
 import logging
 import re
@@ -27,7 +27,10 @@ class ShownWarning:
 
 @dataclass
 class Events:
-    """Plain values only, so that pytest's process can always read them."""
+    """What a rank has recorded.
+
+    It has only plain values, so pytest's process can always load it.
+    """
 
     warnings: list[ShownWarning] = field(default_factory=list)
     records: list[dict[str, Any]] = field(default_factory=list)
@@ -36,7 +39,10 @@ class Events:
 
 
 class WarningFilters:
-    """As they are when this object is made. Categories go by name, so a rank imports nothing."""
+    """A snapshot of the warning filters.
+
+    Categories are kept by name, so that a rank need not import them.
+    """
 
     def __init__(self) -> None:
         self._filters: list[tuple[Any, ...]] = [
@@ -177,7 +183,7 @@ def reissue(ranks: list[Events], config: pytest.Config) -> None:
 
 
 def merged(ranks: Iterable[list[T]], key: Callable[[T], Hashable]) -> Iterator[T]:
-    """Each item as often as on the rank that has it most often."""
+    """Merges the ranks' lists. An item comes as often as on the rank that has it most often."""
     given: Counter[Hashable] = Counter()
     for items in ranks:
         own: Counter[Hashable] = Counter()
@@ -194,7 +200,7 @@ def _name_of(kind: type) -> ClassName:
 
 
 def _category_named(names: tuple[ClassName, ...]) -> type[Warning]:
-    """The first that this process has, and that needs nothing but a text to be printed."""
+    """The first of the named categories that this process has, and that can be made from a text."""
     kinds: list[type[Warning]] = [Warning]
     for kind in kinds:
         kinds += kind.__subclasses__()

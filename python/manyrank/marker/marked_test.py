@@ -32,7 +32,7 @@ OPTIONS = {option.name for option in options_of(Interface.KEYWORD)}
 _NOT_ASYNC = "the manyrank marker does not work on an async test"
 _REDIRECTING_FIXTURES = {"capsys", "capsysbinary", "capfd", "capfdbinary", "capteesys"}
 
-# The options that choose a fork server or load modules into it, of the jobs so far.
+# For the jobs so far: the options that choose a fork server, or load modules into it.
 _started_servers: set[tuple[Any, ...]] = set()
 
 
@@ -66,7 +66,10 @@ def layouts_of(marker: pytest.Mark) -> list[Layout]:
 
 
 def layout_of(item: Any) -> Layout:
-    """From the marker, or else from the test's own parameters `world_size` and `nodes`."""
+    """The test's ranks and nodes: from the marker, or from its parameters of those meanings.
+
+    The parameters are called `world_size` and `nodes`.
+    """
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     marker = item.get_closest_marker("manyrank")
     nodes = marker.kwargs.get("nodes", parameters.get("nodes", 1))
@@ -145,7 +148,7 @@ class MarkedTest:
         _fail(f"{error}\n\nThe test expects {self._expected}." if self._expected else str(error))
 
     def _fail_for_other_exceptions(self, answer: Answer) -> None:
-        """The expected error excuses the exceptions that it raises, which are RuntimeErrors."""
+        """Fails for an exception in a rank, unless it is the expected finding's RuntimeError."""
         __tracebackhide__ = True
         if self._expected == "rank-failed":
             return
@@ -206,7 +209,11 @@ class MarkedTest:
             pytest.skip(f"it needs {self._layout.ranks} GPUs, and there are {api.gpu_count()}")
 
     def _start_server(self, environment: dict[str, str]) -> None:
-        """Variables that are set for this test must not stay with the server's Python and torch."""
+        """Starts the fork server under the session's environment.
+
+        Otherwise its Python and torch would keep the variables that a fixture has set for this test
+        only.
+        """
         names = ("backend", "on", "preload")
         options = {name: self._options[name] for name in names if name in self._options}
         if (key := tuple(map(str, options.items()))) in _started_servers:
@@ -248,7 +255,10 @@ class MarkedTest:
 
     @contextlib.contextmanager
     def _terminal(self) -> Iterator[tuple[int, int]]:
-        """The real one, for breakpoint(). A worker of pytest-xdist has none."""
+        """Yields the terminal behind pytest's capture, for breakpoint().
+
+        An xdist worker has none.
+        """
         manager = self._config.pluginmanager.getplugin("capturemanager")
         streams = sys.stdin, sys.stdout, sys.stderr
         if manager:
@@ -265,7 +275,7 @@ class MarkedTest:
 
 
 def _print_again(captured: dict[tuple[int, int], bytearray]) -> None:
-    """For a fixture that reads the output. Lines that the ranks have in common come once."""
+    """Prints the ranks' output for a fixture like capsys. Lines that ranks share come once."""
     for fd in (1, 2):
         ranks = [bytes(captured[key]).splitlines(True) for key in sorted(captured) if key[1] == fd]
         lines = list(events.merged(ranks, lambda line: line))

@@ -13,7 +13,7 @@ _NEVER_THE_USERS = sys.stdlib_module_names | {"__main__", "manyrank", "torch"}
 
 
 def is_users(module_name: object) -> bool:
-    """True for test modules too."""
+    """Whether the module is the user's own code, and is not installed. Test modules count."""
     module = sys.modules.get(module_name) if isinstance(module_name, str) else None
     return type(module) is ModuleType and _is_users(module_name, vars(module).get("__file__"))
 
@@ -25,7 +25,7 @@ def own_modules() -> list[ModuleType]:
 
 @functools.lru_cache(maxsize=1)
 def _own_among(names: tuple[str, ...], ids: tuple[int, ...]) -> list[ModuleType]:
-    """`ids` renews the cache when a module is replaced."""
+    """`ids` is only part of the cache's key, so that replacing a module renews the result."""
     modules = [(name, sys.modules[name]) for name in names if is_users(name)]
     return [one for name, one in modules if one.__name__ == name and not is_test_module(name, one)]
 
@@ -37,7 +37,10 @@ def _is_users(name: str, file: str | None) -> bool:
 
 
 def is_stub(module: object) -> bool:
-    """Made by hand. A submodule of a C extension has no loader either, but its package has."""
+    """Whether the module was made by hand, and not imported.
+
+    A submodule of a C extension has no loader either, but its package has one.
+    """
     if not has_no_loader(module) or "__file__" in vars(module):
         return False
     name = str(vars(module).get("__name__")).partition(".")[0]
@@ -52,7 +55,10 @@ def has_no_loader(module: object) -> bool:
 
 
 class FileFinder:
-    """A last resort for imports in a rank: the files that pytest's process has its modules from."""
+    """Lets a rank import a user's module from the file that pytest's process has loaded it from.
+
+    It comes last in sys.meta_path.
+    """
 
     def __init__(self) -> None:
         self._files = {module.__name__: module.__file__ for module in own_modules()}

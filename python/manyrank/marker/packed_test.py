@@ -25,7 +25,10 @@ from manyrank.marker.teardowns import checking_teardowns
 
 
 class PackedTest:
-    """Raises Refusal for whatever a rank would not see as the unmarked test does."""
+    """A marked test, pickled for the ranks.
+
+    Raises Refusal if a rank could not see something as the unmarked test does.
+    """
 
     def __init__(self, item: pytest.Function, effects: Effects, uses_threads: bool) -> None:
         self._item, self._parts = item, 0
@@ -51,7 +54,10 @@ class PackedTest:
         )
 
     def apply_changes(self, results: list[RankResult]) -> None:
-        """A teardown runs once, so the ranks that have changed its objects must agree."""
+        """Applies the ranks' changes to the objects that teardowns check.
+
+        A teardown runs once, so the ranks that have changed its objects must agree.
+        """
         for result in results:
             plugins.refuse_new_notes(result.plugin_notes)
         for index, teardown in enumerate(self._teardowns):
@@ -121,7 +127,7 @@ class PackedTest:
         return context
 
     def _add(self, value: Any, title: str) -> Any:
-        """Each part is packed by itself, so that a refusal can name it."""
+        """Packs one part. Parts are packed one by one, so that a refusal can give the `title`."""
         try:
             self._packer.dump(value)
         except Exception as error:
@@ -130,7 +136,10 @@ class PackedTest:
         return value
 
     def _is_unsendable_cache(self, change: Change) -> bool:
-        """Like a connection that a library opens at first use. Each rank will open its own."""
+        """Whether the change fills an empty variable with a value that cannot be pickled.
+
+        An example is a connection that a library opens at first use. Each rank will open its own.
+        """
         if change.original is None or change.original is Missing:
             with contextlib.suppress(Exception):
                 Packer(self._references, self._by_value).dump(change.value())
@@ -140,7 +149,10 @@ class PackedTest:
 
 
 def _originals(changes: dict[Place, Change]) -> dict[int, Any]:
-    """A patch that calls the function that it has replaced must call the rank's own."""
+    """The places of the replaced functions, by id.
+
+    A patch that calls the function that it has replaced must call the rank's own.
+    """
     return {
         id(change.original): place
         for place, change in changes.items()
@@ -159,7 +171,7 @@ def _same_name_as_original(changes: dict[Place, Change]) -> set[int]:
 
 
 def _shares_objects(value: object, objects: dict[int, Any]) -> bool:
-    """Only objects that can collect something count, and not constants like a dtype."""
+    """Whether `value` leads to a container among `objects`. Constants like a dtype do not count."""
     return any(
         key in objects and issubclass(type(one), list | dict | set | deque | io.StringIO)
         for key, one in reachable([value]).items()

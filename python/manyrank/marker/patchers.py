@@ -1,4 +1,4 @@
-"""Keeps the list of patchers that neither monkeypatch nor unittest.mock keeps."""
+"""Tracks all patchers of monkeypatch and unittest.mock, since neither keeps a list of them."""
 
 import functools
 import gc
@@ -33,7 +33,10 @@ class Patchers:
             kind.__init__ = construct
 
     def changes(self, plugins: set[str]) -> Iterator[Change]:
-        """Without code that `plugins` put in place at startup, which needs their configuration."""
+        """The patches in force, but for those that `plugins` made at startup.
+
+        Those need the plugin's configuration, which a rank does not have.
+        """
         for key, patcher in list(self._known.items()):
             for change in _changes_by(patcher):
                 if not (key in self._early and is_defined_in(plugins, change.value())):

@@ -34,7 +34,7 @@ class Change:
 
 @dataclass(frozen=True)
 class Place:
-    """The same attribute or item, in a form that a rank can look up."""
+    """Names the attribute or item of a Change, in a form that a rank can look up."""
 
     module: str
     path: tuple[str, ...]  # the attributes that lead from the module to the owner
@@ -55,7 +55,7 @@ class Place:
         return owner
 
     def original(self) -> Any:
-        """In a rank: what is here without the patch, which another thread may have made."""
+        """The unpatched value in a rank, even if another rank's thread has applied the patch."""
         owner = self.owner()
         if _users[id(owner), self.key]:
             held = _originals[id(owner), self.key]
@@ -64,7 +64,7 @@ class Place:
 
     @contextlib.contextmanager
     def patched(self, value: object) -> Iterator[None]:
-        """In a rank. If the ranks are threads, the last one to leave puts the original back."""
+        """Applies the patch in a rank. Among threads, the last to leave restores the original."""
         owner = self.owner()
         spot = id(owner), self.key
         if not _users[spot]:
@@ -99,7 +99,11 @@ def stubs_among(changes: Iterable[Change]) -> set[int]:
 
 
 def locate(changes: Iterable[Change], stubs: set[int]) -> dict[Place, Change]:
-    """Leaves out what is not held by a module: the test can have only a copy, which is patched."""
+    """Finds the place of each change.
+
+    An object that no module holds is left out: a rank can only get a copy of it, which is already
+    patched.
+    """
     wanted = [
         change for change in changes if _may_be_global(change.owner) and not _is_import(change)
     ]
@@ -112,7 +116,11 @@ def locate(changes: Iterable[Change], stubs: set[int]) -> dict[Place, Change]:
 
 
 def globals_among(copied: dict[int, Any]) -> dict[Place, Any]:
-    """After `from library import REGISTRY`, the test and the library must share one object."""
+    """The globals of the user's modules whose values were copied for the test.
+
+    After `from library import REGISTRY`, the test and the library must share one object in a rank
+    too.
+    """
     return {
         Place(module.__name__, (), name): value
         for module in own_modules()
@@ -134,20 +142,26 @@ def made_before_imports(changes: dict[Place, Change]) -> list[Place]:
 
 
 def _is_import(change: Change) -> bool:
-    """One of the user's modules, put into sys.modules by hand. A rank loads it only at need."""
+    """Whether the change only adds a user's module to sys.modules. A rank imports that itself."""
     return change.owner is sys.modules and any(
         module is change.value() and module.__name__ == change.key for module in own_modules()
     )
 
 
 def _may_be_global(owner: Any) -> bool:
-    """The environment is sent with every job, and pytest's own patches are of no use to a rank."""
+    """Whether a patch of `owner` may have to be repeated in a rank.
+
+    The environment is sent with every job, and pytest's own patches are of no use there.
+    """
     home = owner.__name__ if isinstance(owner, ModuleType) else getattr(owner, "__module__", "")
     return owner is not os.environ and str(home).partition(".")[0] not in ("pytest", "_pytest")
 
 
 def _paths_to(owners: dict[int, Any], stubs: set[int]) -> dict[int, tuple[str, tuple[str, ...]]]:
-    """Looks at every module's globals, and two attributes deeper in the user's own modules."""
+    """For each owner's id, a module and the attributes that lead from it to the owner.
+
+    It searches every module's globals, and two attributes deeper in the user's own modules.
+    """
     found: dict[int, tuple[str, tuple[str, ...]]] = {}
     if not owners:
         return found
@@ -170,7 +184,7 @@ def _paths_to(owners: dict[int, Any], stubs: set[int]) -> dict[int, tuple[str, t
                 if depth and is_settings_holder(value):
                     search(name, (*path, key), Contents.of(value).attributes, depth - 1)
 
-    # A class is looked for at its home first, so that a rank imports no more than it needs.
+    # A class is first looked for in the module that defines it, so that a rank imports less.
     homes = [str(getattr(owner, "__module__", "")) for owner in owners.values()]
     for name in [*(home for home in homes if home in modules), *modules]:
         if len(found) < len(owners):
@@ -179,6 +193,6 @@ def _paths_to(owners: dict[int, Any], stubs: set[int]) -> dict[int, tuple[str, t
 
 
 def is_settings_holder(value: Any) -> bool:
-    """A class of the user's, an instance of one, or a plain namespace."""
+    """Whether the value is a class of the user's, an instance of one, or a plain namespace."""
     kind = value if issubclass(type(value), type) else type(value)
     return is_users(kind.__module__) or (kind is not value and kind.__name__.endswith("Namespace"))

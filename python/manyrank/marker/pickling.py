@@ -64,7 +64,7 @@ class Packer(FunctionPickler):
 
 
 class ChangePacker(Packer):
-    """Equal changes give equal bytes, whichever rank and device they are on."""
+    """Pickles equal changes to equal bytes, whichever rank and device they are on."""
 
     def reducer_override(self, value: Any) -> Any:
         torch = sys.modules["torch"]
@@ -74,7 +74,7 @@ class ChangePacker(Packer):
 
 
 class Unpacker(pickle.Unpickler):
-    """A reference is a place, or an index into `known`."""
+    """Loads a Packer's parts. It resolves a reference as a Place, or as an index into `known`."""
 
     def __init__(self, data: bytes, known: list[Any] | None = None) -> None:
         super().__init__(io.BytesIO(data))

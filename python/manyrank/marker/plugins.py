@@ -13,7 +13,7 @@ from manyrank.marker.contents import Contents, reachable
 from manyrank.marker.modules import is_users
 from manyrank.marker.refusal import Refusal
 
-# Those that run after a test's body, and can fail it.
+# The hooks that run after a test's body, and can fail the test.
 _JUDGING_HOOKS = ("pyfunc_call", "runtest_call", "runtest_makereport", "runtest_teardown")
 
 # The texts that a plugin has collected, by the module that holds them.
@@ -31,7 +31,10 @@ def plugin_packages(config: pytest.Config) -> set[str]:
 
 
 def is_defined_in(packages: set[str], value: object) -> bool:
-    """A wrapper has the __module__ of what it wraps, so a function goes by its globals."""
+    """Whether the value's code is in one of the packages.
+
+    A function is judged by its globals, since a wrapper copies the __module__ of what it wraps.
+    """
     space = value.__globals__ if type(value) is FunctionType else None
     return _package(space.get("__name__", "") if space else _home_of(value)) in packages
 
@@ -51,7 +54,7 @@ def notes_in(modules: list[str]) -> Notes:
 
 
 def refuse_new_notes(notes: Notes) -> None:
-    """`notes` are a rank's. What pytest's process has too is merely part of the plugin."""
+    """Refuses the test if a plugin holds texts in a rank that it lacks in pytest's process."""
     for name, known in notes_in([name for name in notes if notes[name]]).items():
         if new := notes[name] - known:
             raise Refusal(

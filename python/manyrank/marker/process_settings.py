@@ -17,7 +17,10 @@ from manyrank.marker.refusal import Refusal
 
 @dataclass(frozen=True)
 class Setting:
-    """Both functions take the module. It has no setting to carry unless pytest has imported it."""
+    """One setting, with functions that get and put it, given its module.
+
+    It is carried to the ranks only if pytest's process has imported that module.
+    """
 
     module: str
     get: Callable[[Any], Any]
@@ -45,7 +48,10 @@ def _attribute(module: str, path: str) -> Setting:
 
 
 def _hooks(module: str, name: str) -> Setting:
-    """They join the rank's own hooks, under negative ids so that they replace none."""
+    """A dict of global hooks.
+
+    A rank adds them under negative ids, so that they replace none of its own.
+    """
 
     def add(owner: Any, hooks: dict[int, object]) -> None:
         getattr(owner, name).update({-1 - key: hook for key, hook in hooks.items()})
@@ -68,7 +74,7 @@ _BACKEND_FLAGS = (
     " cuda.matmul.allow_fp16_reduced_precision_reduction cuda.matmul.allow_fp16_accumulation"
     " cuda.matmul.allow_bf16_reduced_precision_reduction"
 )
-# Each inherits from those before it.
+# The order matters: setting one also sets the more specific ones after it.
 _PRECISIONS = (
     "generic.all cuda.all cuda.matmul cuda.conv cuda.rnn"
     " mkldnn.all mkldnn.matmul mkldnn.conv mkldnn.rnn"
@@ -144,7 +150,7 @@ SETTINGS = [
 
 
 class ProcessSettings:
-    """As they are when this object is made."""
+    """A snapshot of the process's settings, taken when this object is made."""
 
     def __init__(self) -> None:
         self._values = {
@@ -188,7 +194,7 @@ def settings_read_by(names: tuple[str, ...]) -> dict[str, Any]:
 
 
 def put_settings(values: dict[str, Any]) -> None:
-    """Takes the keys of settings_read_by()."""
+    """Restores values under the keys that settings_read_by() returns."""
     for key, value in values.items():
         if key.startswith("="):
             setting = SETTINGS[int(key[1:])]

@@ -66,7 +66,7 @@ def seeded_by(function: object) -> Seeded:
 
 
 class RandomStates:
-    """As they are when this object is made."""
+    """A snapshot of the seeded generators' states, taken when this object is made."""
 
     def __init__(self, seeded: Seeded) -> None:
         self._states = {

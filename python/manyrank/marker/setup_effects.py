@@ -83,7 +83,7 @@ class SetupWatcher:
 
 @contextlib.contextmanager
 def _watching_assignments(fixture: Any, changes: list[Change]) -> Iterator[None]:
-    """Those to the user's own modules by any code, and those to other modules by the fixture."""
+    """Records any code's assignments to the user's modules, and the fixture's to other modules."""
     named = [Change(owner, name) for owner, name in _assignable_by(inspect.unwrap(fixture))]
     values = [change.value() for change in named]
     members = [(owner, holder, _members(owner)) for owner, holder in _holders_of_settings()]
@@ -102,7 +102,10 @@ def _watching_assignments(fixture: Any, changes: list[Change]) -> Iterator[None]
 
 
 def _holders_of_settings() -> Iterator[tuple[Any, Change | None]]:
-    """A list or a set comes with the variable that holds it, since it is sent whole."""
+    """The objects in the user's modules that may hold settings.
+
+    A list or a set comes with the variable that holds it, since it is sent whole.
+    """
     waiting: list[tuple[Any, int]] = [(module, 2) for module in own_modules()]
     seen = set()
     for owner, depth in waiting:
@@ -142,7 +145,10 @@ def _assignable_by(function: Any) -> Iterator[tuple[Any, str]]:
 
 
 def _top_level_effects(module: ModuleType) -> Effects:
-    """They happened before a marked test was known to exist, so they are read from the source."""
+    """The effects of a test file's top level, read from its source.
+
+    They happened before any marked test was collected, so nothing has watched them.
+    """
     effects = Effects()
     for node in _top_level_nodes(module.__file__):
         if isinstance(node, ast.Call):

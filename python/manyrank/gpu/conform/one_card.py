@@ -1,4 +1,4 @@
-"""A recording with no launcher: each size of world in turn, all its ranks on one card."""
+"""A recording with no launcher: each size of world in turn, with all its ranks on one GPU."""
 
 import math
 from pathlib import Path

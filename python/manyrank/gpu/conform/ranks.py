@@ -1,4 +1,4 @@
-"""The worker of one world on one card. It forks the ranks, and joins their outputs case by case."""
+"""The worker of one world on one GPU. It forks the ranks, and joins their outputs case by case."""
 
 import multiprocessing
 import os
@@ -40,7 +40,11 @@ def main() -> None:
 
 
 def _next_from_each(pipes: Sequence[Connection]) -> list[Any]:
-    """A rank that has answered is not watched, so its crash in the next case spares this one."""
+    """The next answer of each rank.
+
+    A rank that has answered is no longer watched, so its crash in the next case does not fail this
+    one.
+    """
     answers: dict[int, Any] = {}
     while silent := [pipe for rank, pipe in enumerate(pipes) if rank not in answers]:
         rank = pipes.index(wait(silent)[0])

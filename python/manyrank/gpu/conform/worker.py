@@ -72,7 +72,8 @@ class Worker:
         """Each case finishes before the next starts, so that a hang or a crash has a name."""
         cuda = self._cuda
         sizes = [case.output_size(self._rank, self._ranks) for case in chosen]
-        # All first: these calls wait for the device, and ranks that share one take turns on it.
+        # All buffers are made before the first case, because these calls wait for the device, and
+        # ranks that share a GPU take turns on it.
         inputs = [cuda.upload(case.input(self._rank, self._ranks)) for case in chosen]
         targets = [cuda.allocate(size) for size in sizes]
         for case, source, target, size in zip(chosen, inputs, targets, sizes, strict=True):

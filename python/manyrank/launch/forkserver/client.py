@@ -93,7 +93,10 @@ def environment() -> dict[str, str]:
 
 
 def _start(command: list[str], fd: int) -> "subprocess.Popen[bytes]":
-    """The server ends with the thread that starts it, so that must be one that stays."""
+    """Starts the server from a thread that outlives it.
+
+    Linux sends the server's parent-death signal as soon as the starting thread ends.
+    """
     started: Future[subprocess.Popen[bytes]] = Future()
 
     def start(stays: bool) -> None:

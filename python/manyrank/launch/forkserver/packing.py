@@ -20,7 +20,10 @@ def pack_function(function: object) -> bytes:
 
 @contextlib.contextmanager
 def tests_by_value() -> Iterator[None]:
-    """Test modules go by value: a rank could not import them as pytest has, with its assertions."""
+    """Pickles test modules by value.
+
+    A rank that imported one would miss pytest's rewritten assertions.
+    """
     known = cloudpickle.list_registry_pickle_by_value()
     tests = [
         module
@@ -42,7 +45,7 @@ def pack_result(value: object) -> bytes:
 
 
 def is_test_module(name: str, module: object) -> bool:
-    """pytest rewrites its plugins too, but those are installed."""
+    """Whether pytest has rewritten the module's assertions, and it is no installed plugin."""
     members = vars(module) if type(module) is type(sys) else {}
     file = members.get("__file__") or ""
     return (
@@ -88,7 +91,7 @@ class FunctionPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _operator_name(value: Any) -> str | None:
-    """Such as "aten", "aten.add" or "aten.add.Tensor". None of these can be pickled as it is."""
+    """The name under torch.ops, like "aten.add.Tensor", of an object that pickle cannot handle."""
     ops = sys.modules["torch._ops"]
     if isinstance(value, ops._OpNamespace):
         return str(value.name)
