@@ -5,42 +5,57 @@ set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 build=$2
 
+# configure_and_build SOURCE FOLDER 'TARGET...' OPTION...
 configure_and_build() {
-  local source=$1 folder=$2 target=$3 output
+  local source=$1 folder=$2 targets output
+  read -ra targets <<<"$3"
   shift 3
-  output=$({ cmake -S "$source" -B "$folder" -G Ninja -DCMAKE_UNITY_BUILD=ON "$@" && cmake --build "$folder" --target "$target"; } 2>&1) ||
+  output=$({ cmake -S "$source" -B "$folder" -G Ninja "$@" &&
+    cmake --build "$folder" --parallel "$(nproc)" --target "${targets[@]}"; } 2>&1) ||
     { printf '%s\n' "$output"; return 1; }
 }
 
-sanitize() {
-  local folder=$build/${1%%,*}
+# build_sanitized SANITIZERS 'TARGET...' OPTION...
+build_sanitized() {
   echo "== -fsanitize=$1" >&2
-  configure_and_build "$root" "$folder" manyrank_tests -DMANYRANK_TESTS=ON -DMANYRANK_CUDA=OFF -DCMAKE_BUILD_TYPE=None \
-    -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=$1 -fno-sanitize-recover=all"
+  configure_and_build "$root" "$build/${1%%,*}" "$2" -DMANYRANK_TESTS=ON -DMANYRANK_CUDA=OFF \
+    -DCMAKE_BUILD_TYPE=Sanitize -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=$1 -fno-sanitize-recover=all" "${@:3}"
+}
+
+run_sanitized() {
   # ThreadSanitizer cannot cope with the address randomisation of newer kernels.
   local fixed=(setarch -R)
   "${fixed[@]}" true 2>/dev/null || fixed=()
-  "${fixed[@]}" "$folder/tests/cpp/manyrank_tests" --gtest_brief=1 --gtest_filter="$2"
+  "${fixed[@]}" "$@" --gtest_brief=1
 }
 
+# use_package EXAMPLES FOLDER OPTION...
 use_package() {
-  local folder=$1
-  shift
-  configure_and_build "$root/examples/cpp" "$folder" all "$@"
-  "$folder/ring_test" --gtest_brief=1
-  [[ $(MANYRANK_DEVICES=4 "$folder/average_simulated") == *"device 3: 1.5" ]]
+  configure_and_build "$1" "$2" all "${@:3}"
+  "$2/ring_test" --gtest_brief=1
+  [[ $(MANYRANK_DEVICES=4 "$2/average_simulated") == *"device 3: 1.5" ]]
 }
 
 if [[ $1 == sanitizers ]]; then
   # The longest reductions are left out: they are slow here, and take no path that the others do not.
-  sanitize address,undefined '-*SeveralLoops*'
-  TSAN_OPTIONS=halt_on_error=1 sanitize thread '-*SeveralLoops*:Kernels*'
+  build_sanitized address,undefined 'manyrank_tests manyrank_torch_tests' -DMANYRANK_TORCH=ON
+  run_sanitized "$build/address/tests/cpp/manyrank_tests" --gtest_filter='-*SeveralLoops*'
+  run_sanitized "$build/address/tests/torch/manyrank_torch_tests"
+  build_sanitized thread manyrank_tests
+  TSAN_OPTIONS=halt_on_error=1 run_sanitized "$build/thread/tests/cpp/manyrank_tests" \
+    --gtest_filter='-*SeveralLoops*:Kernels*'
 else
+  # Beside the main build, its commands are the same, and so the compiler cache has their results.
+  package=$build-package
+  installed=-DCMAKE_PREFIX_PATH=$package/prefix
   echo "== find_package" >&2
-  rm -rf "$build/package/prefix"
-  configure_and_build "$root" "$build/package/build" install -DMANYRANK_CUDA=ON \
-    -DCMAKE_INSTALL_PREFIX="$build/package/prefix"
-  use_package "$build/package/found" -DCMAKE_PREFIX_PATH="$build/package/prefix"
+  rm -rf "$package/prefix"
+  configure_and_build "$root" "$package" install -DMANYRANK_CUDA=ON -DMANYRANK_TORCH=ON \
+    -DCMAKE_INSTALL_PREFIX="$package/prefix"
+  use_package "$root/examples/cpp" "$package/found" "$installed"
+  echo "== The release's examples and headers" >&2
+  use_package "$root/tests/released/examples/cpp" "$package/released" "$installed"
+  configure_and_build "$root/tests/released" "$package/headers" all "$installed"
   echo "== add_subdirectory" >&2
-  use_package "$build/package/added" -DMANYRANK_SOURCE="$root" -DMANYRANK_CUDA=OFF -DCMAKE_BUILD_TYPE=Release
+  use_package "$root/examples/cpp" "$package/added" -DMANYRANK_SOURCE="$root" -DMANYRANK_CUDA=OFF
 fi
