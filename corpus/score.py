@@ -12,6 +12,7 @@ import sys
 import tempfile
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -30,13 +31,20 @@ NAMES_THE_CAUSE = re.compile(
 )
 
 
-def findings_of(case: Case, fixed: bool) -> list[dict[str, Any]]:
+def _start_manyrank(*words: str) -> None:
+    _call("manyrank", *words)
+
+
+def findings_of(
+    case: Case, fixed: bool, start_manyrank: Callable[..., object] = _start_manyrank
+) -> list[dict[str, Any]]:
+    """`start_manyrank` runs the command with the words that it is given, in the project's root."""
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.json")
         if case.needs_parity or case.joins:
             command = "parity" if case.needs_parity else "run"
             options = f"{command} -n {case.ranks} --nodes {case.nodes} --report".split()
-            _call("manyrank", *options, str(report), *_module(case, fixed))
+            start_manyrank(*options, str(report), *_module(case, fixed))
         else:
             with contextlib.suppress(manyrank.FindingError):
                 _run(case, fixed, report=report)

@@ -1,5 +1,6 @@
 """Tests that start manyrank as a user does."""
 
+import functools
 import json
 import os
 import re
@@ -13,7 +14,9 @@ from pathlib import Path
 
 import psutil
 import pytest
+from command_server import CommandServer, can_serve
 
+TIMEOUT = 300
 PREAMBLE = """\
 import os, signal, sys, time
 import torch
@@ -62,14 +65,20 @@ class Outcome:
 
 
 class Shell:
-    """Runs commands in a temporary folder, and knows their descendants by a mark."""
+    """Runs commands in a temporary folder, and knows their descendants by a mark.
 
-    def __init__(self, folder):
+    With a `server`, call() has it fork a plain `manyrank run` or `manyrank parity`. Any other
+    command, any with variables of its own, and all that start() starts are new processes.
+    """
+
+    def __init__(self, folder, server=None):
         self.folder = folder
+        self.server = server
         self.mark = uuid.uuid4().hex
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
         self.environment = os.environ | {"PATH": path, "TEST_MARK": self.mark}
         self.environment["MANYRANK_REPORT"] = "report.json"
+        self._plain_environment = dict(self.environment)
 
     def write(self, body, name="script.py"):
         (self.folder / name).write_text(PREAMBLE + textwrap.dedent(body))
@@ -98,13 +107,20 @@ class Shell:
         )
 
     def finish(self, process, typed=None):
-        out, err = process.communicate(typed, timeout=300)
+        out, err = process.communicate(typed, timeout=TIMEOUT)
+        return self._outcome(process.returncode, out, err)
+
+    def _outcome(self, status, out, err):
         report = self.folder / "report.json"
         parsed = json.loads(report.read_text()) if report.exists() else None
         report.unlink(missing_ok=True)
-        return Outcome(process.returncode, out, err, parsed)
+        return Outcome(status, out, err, parsed)
 
     def call(self, *words, **variables):
+        words = [str(word) for word in words]
+        is_plain = self.environment | variables == self._plain_environment
+        if self.server and is_plain and can_serve(words):
+            return self._outcome(*self.server.call(words, self.folder, self.environment, TIMEOUT))
         return self.finish(self.start(*words, **variables))
 
     def run(self, ranks, body, *options):
@@ -118,6 +134,7 @@ class Shell:
                 for process in psutil.process_iter(["environ"])
                 if (process.info["environ"] or {}).get("TEST_MARK") == self.mark
             ]
+            marked += self.server.survivors() if self.server else []
             if not marked or time.monotonic() > deadline:
                 return marked
             time.sleep(0.05)
@@ -128,10 +145,18 @@ def is_abandoned(name):
     return os.path.exists(f"/dev/shm/{name}") and not (openmp and psutil.pid_exists(int(openmp[1])))
 
 
+@pytest.fixture(scope="session")
+def command_server():
+    server = CommandServer()
+    yield server
+    server.stop()
+
+
 @pytest.fixture
-def shell(tmp_path):
+def shell(tmp_path, request, command_server):
     """Every test also checks that nothing is left behind."""
-    shell = Shell(tmp_path)
+    is_fresh = request.node.get_closest_marker("fresh") or os.environ.get("TEST_FRESH")
+    shell = Shell(tmp_path, None if is_fresh else command_server)
     shared_memory = set(os.listdir("/dev/shm"))
     yield shell
     survivors = shell.survivors()
@@ -143,6 +168,22 @@ def shell(tmp_path):
     while left := [name for name in new if is_abandoned(name)]:
         assert time.monotonic() < deadline, left
         time.sleep(0.05)
+
+
+@pytest.fixture
+def corpus_findings(command_server):
+    """corpus.score.findings_of, with its commands forked from the server."""
+    from corpus import score
+
+    environment = Shell(score.ROOT).environment
+    del environment["MANYRANK_REPORT"]
+
+    def start_manyrank(*words):
+        command_server.call(["manyrank", *words], score.ROOT, environment, TIMEOUT)
+
+    if os.environ.get("TEST_FRESH"):
+        return score.findings_of
+    return functools.partial(score.findings_of, start_manyrank=start_manyrank)
 
 
 @pytest.fixture(scope="session")

@@ -67,6 +67,7 @@ def test_a_low_limit_on_open_files_works_or_is_refused(shell):
     assert "ulimit -Hn 128" in refused.err
 
 
+@pytest.mark.fresh
 def test_device_memory_takes_no_room_in_dev_shm(shell):
     body = """
         import shutil

@@ -5,20 +5,20 @@ from corpus.score import findings_of, is_named, on_gloo
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_the_bug_is_named_and_its_twin_passes(case):
-    finding = findings_of(case, fixed=False)[0]
+def test_the_bug_is_named_and_its_twin_passes(case, corpus_findings):
+    finding = corpus_findings(case, fixed=False)[0]
     assert (finding["kind"], finding["ranks"]) == (case.kind, case.blamed), finding["message"]
     assert is_named(case, finding), finding["message"]
-    assert findings_of(case, fixed=True) == []
+    assert corpus_findings(case, fixed=True) == []
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_twenty_runs_give_one_finding(case):
+def test_twenty_runs_give_one_finding(case, corpus_findings):
     first = findings_of(case, fixed=False)[0]
     assert is_named(case, first)
     for _ in range(19):
-        assert findings_of(case, fixed=False)[0] == first
+        assert corpus_findings(case, fixed=False)[0] == first
 
 
 def test_gloo_is_scored_by_what_it_says():

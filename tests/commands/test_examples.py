@@ -51,6 +51,7 @@ def test_the_bubbles_example_gives_its_warning_and_a_page(shell):
     assert '"cat":"backward"' in (shell.folder / "r.html").read_text()
 
 
+@pytest.mark.fresh
 def test_the_planted_bug_is_named(shell):
     script = EXAMPLES / "planted_bug.py"
     outcome = shell.call("manyrank", "run", "-n", 4, script)

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from corpus.play import CASES
-from corpus.score import ROOT, findings_of
+from corpus.score import ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -26,9 +26,9 @@ def compare(name, lines):
     assert lines == (GOLDEN / name).read_text().splitlines()
 
 
-def lines_of(case):
+def lines_of(case, findings):
     yield f"== {case.name}"
-    for finding in findings_of(case, fixed=False):
+    for finding in findings:
         sites = " ".join(f"{site['rank']}:{site['line']}" for site in finding["sites"])
         yield f"{finding['severity']} {finding['kind']} ranks={finding['ranks']} sites={sites}"
         # Parity's measurements depend on the CPU and on a random seed.
@@ -36,9 +36,10 @@ def lines_of(case):
         yield from message.splitlines()
 
 
-def test_the_findings_of_the_corpus(monkeypatch):
+def test_the_findings_of_the_corpus(monkeypatch, corpus_findings):
     monkeypatch.chdir(ROOT)
-    compare("corpus.txt", [line for case in CASES.values() for line in lines_of(case)])
+    blocks = [lines_of(case, corpus_findings(case, fixed=False)) for case in CASES.values()]
+    compare("corpus.txt", [line for block in blocks for line in block])
 
 
 def test_a_trace(shell):

@@ -71,6 +71,7 @@ def test_the_examples_pass(shell, words):
     assert_passed(shell.call("manyrank", "parity", *options, EXAMPLES / script))
 
 
+@pytest.mark.fresh
 def test_a_sum_where_a_mean_was_meant_shows_through_adam(shell):
     body = """
         model = mlp()
@@ -169,6 +170,7 @@ def test_a_hang_is_reported_and_is_no_pass(shell):
 
 
 @pytest.mark.slow
+@pytest.mark.fresh
 def test_memory_does_not_grow_with_the_steps(shell):
     body = """
         import resource

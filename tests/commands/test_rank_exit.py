@@ -56,6 +56,7 @@ ENDINGS = {
         *((ending, "threads") for ending in ENDINGS if ending != "is interrupted"),
     ],
 )
+@pytest.mark.fresh  # the order of finalizers depends on what the collector has seen
 def test_handlers_finish_and_objects_are_finalized(shell, host, ending):
     shell.write(LIBRARY, "library.py")
     script = SCRIPT.format(ending=ENDINGS[ending])

@@ -6,6 +6,7 @@ import socket
 import pytest
 
 
+@pytest.mark.fresh
 def test_ranks_get_torchruns_variables_and_their_arguments(shell):
     script = shell.write(
         """
@@ -25,6 +26,7 @@ def test_ranks_get_torchruns_variables_and_their_arguments(shell):
     assert outcome.err == "manyrank: no findings in 4 NCCL calls on 4 ranks\n"
 
 
+@pytest.mark.fresh
 def test_a_module_runs_and_its_files_are_flushed(shell):
     (shell.folder / "package").mkdir()
     shell.write(
@@ -42,6 +44,7 @@ def test_a_module_runs_and_its_files_are_flushed(shell):
     assert "nothing was checked" in outcome.err
 
 
+@pytest.mark.fresh
 def test_unseeded_ranks_draw_different_numbers(shell):
     outcome = shell.run(
         3,
@@ -54,6 +57,7 @@ def test_unseeded_ranks_draw_different_numbers(shell):
     assert len(set(outcome.out.split())) == 12
 
 
+@pytest.mark.fresh
 def test_output_comes_in_whole_lines(shell):
     outcome = shell.run(
         3,
@@ -151,6 +155,7 @@ def test_a_failing_script_gives_status_one(shell, body, words):
         ("exec --devices 2 -- no-such-command", "no command 'no-such-command'"),
     ],
 )
+@pytest.mark.fresh
 def test_bad_input_is_refused(shell, words, cause):
     shell.write("print('ran')")
     outcome = shell.call("manyrank", *words.split())
