@@ -13,6 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+# Targets that are checked with another, so that LibTorch's headers are read once for them.
+PARTS = {"manyrank_torch_device": "manyrank_torch", "manyrank_torch_other": "manyrank_torch"}
 
 
 def system_includes(compiler: str) -> list[str]:
@@ -48,7 +50,7 @@ def main(build: Path) -> int:
     groups = defaultdict(list)
     for entry in json.loads((build / "compile_commands.json").read_text()):
         target = entry["command"].split("CMakeFiles/")[1].split(".dir")[0]
-        groups[target].append(entry)
+        groups[PARTS.get(target, target)].append(entry)
     units, flags = [], []
     for target, entries in groups.items():
         units.append(build / f"tidy_{target}.cpp")
