@@ -37,10 +37,11 @@ use_package() {
 }
 
 if [[ $1 == sanitizers ]]; then
-  # The longest reductions are left out: they are slow here, and take no path that the others do not.
+  # The longest tests are left out: they are slow here, and take no path that the others do not.
   build_sanitized address,undefined 'manyrank_tests manyrank_torch_tests' -DMANYRANK_TORCH=ON
   run_sanitized "$build/address/tests/cpp/manyrank_tests" --gtest_filter='-*SeveralLoops*'
-  run_sanitized "$build/address/tests/torch/manyrank_torch_tests"
+  run_sanitized "$build/address/tests/torch/manyrank_torch_tests" \
+    --gtest_filter='-*TwentySeeds*:*CatchesATenth*'
   build_sanitized thread manyrank_tests
   TSAN_OPTIONS=halt_on_error=1 run_sanitized "$build/thread/tests/cpp/manyrank_tests" \
     --gtest_filter='-*SeveralLoops*:Kernels*'

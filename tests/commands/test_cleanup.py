@@ -16,6 +16,7 @@ BUSY = """
     print(rank, os.getpid(), os.environ["MANYRANK_JOB"].split(":")[0], flush=True)
     dist.barrier() if rank == 0 else time.sleep(1000)
     """
+BLOWS = ["ctrl-c", "kill rank", "kill launcher", "kill host"]
 LAUNCHERS = {
     "run": "manyrank run -n 2",
     "exec": "manyrank exec --devices 2 -- torchrun --nproc-per-node 2 --rdzv-backend c10d"
@@ -23,8 +24,14 @@ LAUNCHERS = {
 }
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
-@pytest.mark.parametrize("blow", ["ctrl-c", "kill rank", "kill launcher", "kill host"])
+@pytest.mark.parametrize(
+    ("launcher", "blow"),
+    [
+        *(("run", blow) for blow in BLOWS),
+        ("exec", BLOWS[0]),
+        *(pytest.param("exec", blow, marks=pytest.mark.slow) for blow in BLOWS[1:]),
+    ],
+)
 def test_nothing_is_left(shell, launcher, blow):
     process = shell.start(*LAUNCHERS[launcher].split(), shell.write(BUSY))
     _, (_, sleeper, socket) = sorted(process.stdout.readline().split() for _ in range(2))

@@ -117,10 +117,15 @@ def test_breakpoints_take_turns_and_stop_the_watchdog(shell, host):
 @pytest.mark.parametrize(
     "words",
     [
-        "8 parallel3d.py",
+        "4 ddp.py",
         *(
             pytest.param(words, marks=pytest.mark.slow)
-            for words in ["4 ddp.py", "4 fsdp1.py", "4 moe.py", "4 checkpoint.py --save saved"]
+            for words in [
+                "8 parallel3d.py",
+                "4 fsdp1.py",
+                "4 moe.py",
+                "4 checkpoint.py --save saved",
+            ]
         ),
     ],
 )

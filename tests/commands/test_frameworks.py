@@ -20,10 +20,10 @@ ACCELERATE = f"{EXEC} accelerate launch --multi_gpu --main_process_port PORT"
 
 QUICK = [
     ("run -H a:2,b:2 --as horovodrun", "horovod"),
-    (f"{MPIRUN} python", "horovod"),
     ("run -n 4", "accelerate fsdp"),
 ]
 SLOW = [
+    (f"{MPIRUN} python", "horovod"),
     ("parity -n 4", "horovod"),
     ("run -n 4", "accelerate fsdp2"),
     (ACCELERATE, "accelerate ddp"),

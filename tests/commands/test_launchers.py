@@ -55,7 +55,7 @@ def test_spawn_with_the_variable(shell):
     ("fault", "kind", "ranks", "status", "site"),
     [
         ("if rank: return", "deadlock", [0, 1], 3, (0, "call")),
-        ("1 / (1 - rank)", "rank-failed", [1], 1, (1, "fault")),
+        pytest.param("1 / (1 - rank)", "rank-failed", [1], 1, (1, "fault"), marks=pytest.mark.slow),
     ],
 )
 def test_findings_with_the_variable(shell, fault, kind, ranks, status, site):

@@ -46,7 +46,8 @@ def words_of(name):
     return name.partition("test_")[2].partition("[")[0].partition("_")[::2]
 
 
-@pytest.mark.parametrize("host", [[], pytest.param(["--manyrank-threads"], marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("host", [[], ["--manyrank-threads"]])
 def test_the_marker_changes_no_outcome(shell, host):
     _, plain = run_suite(shell, "alike.py")
     assert {name: one for name, one in plain.items() if one[0] != words_of(name)[0]} == {}

@@ -75,6 +75,7 @@ def test_cpp_ranks_equal_the_cpu(played, built):
     assert "collectives equal the CPU's" in outcome.out
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     not (shutil.which("nvcc") or Path("/usr/local/cuda/bin/nvcc").exists()), reason="no nvcc"
 )
@@ -93,10 +94,11 @@ def test_marked_tests(played):
 @pytest.mark.parametrize(
     ("ranks", "name"),
     [
-        (8, "parallel3d"),
+        (4, "ddp"),
+        pytest.param(8, "parallel3d", marks=pytest.mark.slow),
         *(
             pytest.param(4, name, marks=pytest.mark.slow)
-            for name in "ddp fsdp1 fsdp2 tensor_parallel pipeline moe checkpoint".split()
+            for name in "fsdp1 fsdp2 tensor_parallel pipeline moe checkpoint".split()
         ),
     ],
 )

@@ -52,12 +52,12 @@ def assert_passed(outcome, tensors=None):
 @pytest.mark.parametrize(
     "words",
     [
-        "-n 8 --reference '--pp 1 --tp 1' parallel3d.py",
         "-n 4 fsdp1.py",
-        "-n 4 --against gloo parallel3d.py",
         *(
             pytest.param(words, marks=pytest.mark.slow)
             for words in [
+                "-n 8 --reference '--pp 1 --tp 1' parallel3d.py",
+                "-n 4 --against gloo parallel3d.py",
                 "-n 4 ddp.py",
                 "-n 4 fsdp2.py",
                 "-n 4 tensor_parallel.py",
@@ -81,6 +81,14 @@ def test_a_sum_where_a_mean_was_meant_shows_through_adam(shell):
     assert "at step 1, the gradient of 0.weight" in finding["message"]
     assert "4.0 times the reference, the world size: a sum where a mean" in finding["message"]
     assert shell.sites(finding) == [(rank, shell.line("step")) for rank in range(4)]
+
+
+def test_the_references_own_arguments_come_last(shell):
+    body = "open(f'words{size}', 'w').write(repr(sys.argv[1:])); train(DDP(mlp()))"
+    outcome = parity(shell, 2, body, "--reference", "b 'c d'", arguments=["a"])
+    assert_passed(outcome)
+    assert (shell.folder / "words1").read_text() == "['a', 'b', 'c d']"
+    assert (shell.folder / "words2").read_text() == "['a']"
 
 
 def test_a_learning_rate_that_follows_the_world_size(shell):

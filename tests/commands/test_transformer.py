@@ -5,6 +5,7 @@ import socket
 
 import pytest
 
+THREE_D = "8 --pp 2 --tp 2 --zero 3 --clip 0.5"
 LAYOUTS = [
     "3",
     "5 --clip 0.5",
@@ -18,7 +19,7 @@ LAYOUTS = [
     "5 --pp 5 --schedule 1f1b --microbatches 7",
     "3 --pp 3 --schedule interleaved --microbatches 6",
     "6 --tp 2 --zero 2",
-    "8 --pp 2 --tp 2 --zero 3 --clip 0.5",
+    THREE_D,
     "12 --pp 2 --tp 2 --zero 1 --schedule interleaved",
 ]
 TYPES = ["float64", "float32 --optimizer adam", "bfloat16 --optimizer adam"]
@@ -55,23 +56,36 @@ def assert_parity(outcome, dtype="float64"):
         assert float(re.search(r"by at most (\S+)", outcome.out)[1]) <= 1e-12
 
 
-@pytest.mark.parametrize("dtype", TYPES)
-@pytest.mark.parametrize("layout", LAYOUTS)
+def cases(is_quick):
+    return [
+        pytest.param(layout, dtype, marks=() if is_quick(layout, dtype) else pytest.mark.slow)
+        for layout in LAYOUTS
+        for dtype in TYPES
+    ]
+
+
+@pytest.mark.parametrize(
+    ("layout", "dtype"),
+    cases(
+        lambda layout, dtype: (
+            int(layout.split()[0]) in (3, 6, 8) if dtype == "float64" else layout == "3 --tp 3"
+        )
+    ),
+)
 def test_the_simulator_matches_one_device(shell, transformer, layout, dtype):
     words = f"--ranks {layout} --dtype {dtype} --check records".split()
     assert_parity(shell.call(transformer, *words), dtype)
 
 
 @pytest.mark.parametrize(
-    "dtype", [TYPES[0], *(pytest.param(one, marks=pytest.mark.slow) for one in TYPES[1:])]
+    ("layout", "dtype"), cases(lambda layout, dtype: (layout, dtype) == (THREE_D, "float64"))
 )
-@pytest.mark.parametrize("layout", LAYOUTS)
 def test_real_gloo_matches_one_device(shell, transformer, layout, dtype):
     ranks, *words = f"{layout} --dtype {dtype} --comm gloo --check records".split()
     assert_parity(as_slurm_tasks(shell, ranks, transformer, *words), dtype)
 
 
-@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("stage", [*(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2)), 3])
 def test_mixed_precision(shell, transformer, stage):
     words = f"--ranks 3 --zero {stage} --dtype mixed --optimizer adam --check records".split()
     assert_parity(shell.call(transformer, *words), "mixed")
