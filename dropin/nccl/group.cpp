@@ -26,8 +26,8 @@ ncclResult_t OpenGroup::add(Creation creation) {
 }
 
 fakecomm::Call& OpenGroup::blank_call() {
-  static const fakecomm::Call blank;
-  return call_ = blank;  // a copy keeps the buffers, where a move would not
+  static const auto* const blank = new fakecomm::Call();  // exit handlers make calls too
+  return call_ = *blank;  // a copy keeps the buffers, where a move would not
 }
 
 ncclResult_t OpenGroup::add(const std::shared_ptr<Comm>& comm, sim::Stream stream,

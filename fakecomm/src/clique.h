@@ -19,7 +19,7 @@ struct Posted {
   const Split* split = nullptr;  // if the call is one
 };
 
-// By peer, and none is empty.
+// Sends or receives that wait, by peer. A queue is removed when it becomes empty.
 using PeerQueues = sim::RecyclingMap<int, sim::Fifo<Posted>>;
 
 struct Member {

@@ -13,7 +13,7 @@ namespace manyrank::fakecomm {
 // function returns. On the card it is queued.
 class DataMover {
  public:
-  // The mover for all memory of the same job.
+  // Chooses by where one context's memory lies, which is the same for all contexts of a job.
   static std::unique_ptr<DataMover> make(const sim::AddressSpace* memory);
 
   virtual ~DataMover() = default;

@@ -31,18 +31,21 @@ class Network final : public sim::Fabric {
     std::visit([&](auto& what) { start(engine, transfer, request, std::move(what)); }, payload);
   }
 
+  [[nodiscard]] bool takes_objects() const override { return true; }
+
   void cancel(TransferId transfer) override {
     rendezvous_.leave(transfer);
-    if (!active_[transfer.context].contains(transfer.ticket)) return;
-    Active& active = active_[transfer.context].remove(transfer.ticket);
+    const Active* const active = active_[transfer.context].find(transfer.ticket);
+    if (active == nullptr) return;
     // A lane has one started transfer at a time, so all that these members posted is its.
-    for (const Endpoint& endpoint : std::exchange(active.endpoints, {})) {
+    for (const Endpoint& endpoint : active->endpoints) {
       Member& member = endpoint.member();
       if (!member.collectives.empty()) --endpoint.clique->arrived;
       member.collectives.clear();
       member.sends = {};
       member.receives = {};
     }
+    deactivate(transfer);
   }
 
   void sever(Engine& engine, sim::ContextId context, sim::LaneId lane) override {
@@ -145,7 +148,9 @@ class Network final : public sim::Fabric {
   }
 
   void deactivate(TransferId transfer) {
-    active_[transfer.context].remove(transfer.ticket).endpoints.clear();
+    Active& done = active_[transfer.context].remove(transfer.ticket);
+    done.endpoints.clear();
+    done.decoded = std::vector<Call>();
   }
 
   void post_all(Engine& engine, TransferId transfer, std::span<const Call> calls) {

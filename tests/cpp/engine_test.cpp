@@ -126,6 +126,10 @@ TEST_F(EngineTest, ARankIsInOneStateAtATime) {
   EXPECT_TRUE(a.seated && !a.running && !a.has_free_thread() && a.transfers.at(Ticket{1}).started);
   EXPECT_TRUE(engine.context(kB).finished);
   EXPECT_TRUE(engine.context(kC).halted);
+  EXPECT_EQ(&engine.context(kA).transfers.at(Ticket{1}),
+            &engine.context(kA).transfers.at(Ticket{1}));
+  engine.handle(kA, Exit{});
+  EXPECT_TRUE(a.finished);
 }
 
 TEST_F(EngineTest, SourceLinesComeFromTheHostAndOnlyForAFinding) {

@@ -13,7 +13,7 @@ class PerContext {
  public:
   T& operator[](ContextId context) {
     const auto index = static_cast<std::size_t>(context);
-    while (values_.size() <= index) values_.push_back(std::make_unique<T>());
+    if (index >= values_.size()) grow_to(index);
     return *values_[index];
   }
   const T& operator[](ContextId context) const {
@@ -22,6 +22,10 @@ class PerContext {
   }
 
  private:
+  [[gnu::noinline]] void grow_to(std::size_t index) {
+    while (values_.size() <= index) values_.push_back(std::make_unique<T>());
+  }
+
   std::vector<std::unique_ptr<T>> values_;
   T untouched_{};
 };

@@ -41,7 +41,7 @@ class RecyclingList {
   std::size_t size_ = 0;
 };
 
-// Sorted by key. A reference to a value stays valid, and after its removal so until the next add().
+// Sorted by key. A removed value stays readable until the next add().
 template <typename Key, typename Value>
 class RecyclingMap {
  public:

@@ -28,7 +28,7 @@ class ContextTable {
   ContextTable(int launched, std::function<Site(const Site&)> source_line);
 
   ContextId add();
-  // Change `rank` and `state` only through the next two functions.
+  // Change `rank` and `state` only through identify() and set_state().
   Record& operator[](ContextId id) { return records_.at(static_cast<std::size_t>(id)); }
   const Record& operator[](ContextId id) const { return records_.at(static_cast<std::size_t>(id)); }
   void identify(ContextId id, const Identify& self);

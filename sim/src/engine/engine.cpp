@@ -4,37 +4,10 @@
 
 #include <fmt/format.h>
 
+#include "engine/context_copies.h"
 #include "engine/request_router.h"
 
 namespace manyrank::sim {
-namespace {
-
-ContextState copy_of(JobState& job, ContextId id) {
-  const ContextTable::Record& record = job.contexts[id];
-  ContextState copy{.rank = record.rank,
-                    .seated = job.contexts.is_launched(id),
-                    .finished = record.state == RankState::finished,
-                    .running = job.contexts.is_running_rank(id),
-                    .threads = record.threads,
-                    .memory = record.memory,
-                    .sites = record.sites,
-                    .transfers = {job.transfers.of(id).begin(), job.transfers.of(id).end()},
-                    .waits = {job.held.of(id).begin(), job.held.of(id).end()},
-                    .news = job.transfers.completions(id),
-                    .checked_calls = record.checked_calls,
-                    .last_site = record.last_site,
-                    .halted = record.state == RankState::halted,
-                    .attempt = job.recovery.attempt_of(id),
-                    .excused = job.recovery.is_excused(id),
-                    .struck = job.held.has_fault_fired(id),
-                    .broken = job.transfers.broken(id)};
-  for (const auto& [ticket, transfer] : copy.transfers) {
-    for (const LaneId lane : transfer.request.lanes) copy.lane_tails[lane] = ticket;
-  }
-  return copy;
-}
-
-}  // namespace
 
 // Each part uses only those before it.
 struct Engine::Parts {
@@ -45,7 +18,7 @@ struct Engine::Parts {
   Scheduler scheduler{job, checks};
   Verdict verdict{job, findings, checks, scheduler, gathers};
   RankErrors errors{job, findings, checks, verdict};
-  std::map<ContextId, ContextState> copies;
+  ContextCopies copies{job};
 };
 
 Engine::Engine(std::unique_ptr<Fabric> fabric, int seats, const std::optional<Controls>& controls,
@@ -69,18 +42,23 @@ Engine& Engine::operator=(Engine&& other) noexcept {
 
 Engine::~Engine() = default;
 
+Engine::Parts& Engine::change() {
+  parts_->copies.note_change();
+  return *parts_;
+}
+
 // For hosts.
 
 ContextId Engine::add_context() { return parts_->job.contexts.add(); }
 
 void Engine::attach(ContextId id, std::shared_ptr<AddressSpace> memory) {
-  parts_->job.contexts[id].memory = std::move(memory);
+  change().job.contexts[id].memory = std::move(memory);
 }
 
 void Engine::handle(ContextId id, Request request) { handle_swapping(id, request); }
 
 void Engine::handle_swapping(ContextId id, Request& request) {
-  Parts& parts = *parts_;
+  Parts& parts = change();
   if (state_of(id) == RankState::finished) return;
   std::visit(RequestRouter{id, parts.job, parts.checks, parts.scheduler, parts.errors}, request);
   parts.scheduler.start_ready_transfers();
@@ -90,6 +68,7 @@ void Engine::handle_swapping(ContextId id, Request& request) {
   if (!parts.job.contexts.has_running_ranks()) {
     parts.verdict.look_for_deadlock(/*trust_bystanders=*/true);
   }
+  change().copies.update();
 }
 
 std::vector<std::pair<ContextId, Reply>> Engine::take_replies() {
@@ -102,18 +81,18 @@ void Engine::deliver_replies(const std::function<void(ContextId, Reply&)>& deliv
   parts_->job.held.deliver_replies(deliver);
 }
 
-void Engine::settle() { parts_->verdict.look_for_deadlock(/*trust_bystanders=*/false); }
+void Engine::settle() { change().verdict.look_for_deadlock(/*trust_bystanders=*/false); }
 
 void Engine::settle(const std::set<ContextId>& active) {
-  parts_->verdict.look_for_deadlock_beside(active);
+  change().verdict.look_for_deadlock_beside(active);
 }
 
 void Engine::give_up(const std::exception& error) {
-  parts_->verdict.end_with({internal_error(fmt::format("the engine failed: {}", error.what()))});
+  change().verdict.end_with({internal_error(fmt::format("the engine failed: {}", error.what()))});
 }
 
 void Engine::declare_stall(double seconds, bool even_if_idle) {
-  parts_->verdict.declare_stall(seconds, even_if_idle);
+  change().verdict.declare_stall(seconds, even_if_idle);
 }
 
 void Engine::add_stacks(std::string stacks) {
@@ -121,11 +100,11 @@ void Engine::add_stacks(std::string stacks) {
 }
 
 bool Engine::has_suspects() const { return parts_->findings.has_errors(); }
-void Engine::decide() { parts_->verdict.decide(); }
+void Engine::decide() { change().verdict.decide(); }
 std::optional<ContextId> Engine::turn() const { return parts_->scheduler.turn(); }
-void Engine::lend_turn() { parts_->scheduler.lend_turn(); }
+void Engine::lend_turn() { change().scheduler.lend_turn(); }
 bool Engine::is_paused() const { return parts_->job.pauses > 0; }
-void Engine::conclude() { parts_->verdict.conclude(); }
+void Engine::conclude() { change().verdict.conclude(); }
 bool Engine::aborted() const { return parts_->job.has_verdict(); }
 const Report& Engine::report() const { return parts_->job.report; }
 
@@ -139,7 +118,7 @@ Report Engine::full_report() const {
 // For the fabric, which may ask at once whether an error has ended the job.
 
 void Engine::finish(TransferId transfer, Bytes result) {
-  parts_->scheduler.finish(transfer, std::move(result));
+  change().scheduler.finish(transfer, std::move(result));
 }
 
 void Engine::matched(Match match) {
@@ -149,17 +128,17 @@ void Engine::matched(Match match) {
 
 void Engine::report(Finding finding) {
   parts_->findings.add_error(std::move(finding));
-  parts_->verdict.decide_unless_gathering();
+  change().verdict.decide_unless_gathering();
 }
 
 void Engine::report(Remark remark) {
   parts_->findings.add_error(std::move(remark));
-  parts_->verdict.decide_unless_gathering();
+  change().verdict.decide_unless_gathering();
 }
 
 bool Engine::weigh(Remark remark, Severity usual) {
   const bool is_error = parts_->findings.classify(std::move(remark), usual);
-  parts_->verdict.decide_unless_gathering();
+  change().verdict.decide_unless_gathering();
   return is_error;
 }
 
@@ -169,18 +148,18 @@ void Engine::note_overflow(ContextId id, const Remark& remark) {
 
 void Engine::claim_device(ContextId id, int rank, int node, int device) {
   parts_->checks.publish(event::DeviceClaimed{id, rank, node, device});
-  parts_->verdict.decide_unless_gathering();
+  change().verdict.decide_unless_gathering();
 }
 
 void Engine::mark_broken(TransferId transfer) {
   parts_->job.transfers.mark_broken(transfer);
-  parts_->scheduler.release(transfer.context);
+  change().scheduler.release(transfer.context);
 }
 
 bool Engine::wants_timeline() const { return parts_->job.controls.wants_timeline(); }
 
 void Engine::count_checked_call(ContextId id) {
-  ++parts_->job.contexts[id].checked_calls;
+  ++change().job.contexts[id].checked_calls;
   ++parts_->job.report.checked_calls;
 }
 
@@ -206,10 +185,7 @@ std::optional<ContextId> Engine::find_rank(const std::string& world, int rank) c
 int Engine::rank_of(ContextId id) const { return parts_->job.contexts[id].rank; }
 RankState Engine::state_of(ContextId id) const { return parts_->job.contexts[id].state; }
 
-const ContextState& Engine::context(ContextId id) const {
-  return parts_->copies[id] = copy_of(parts_->job, id);
-}
-
+const ContextState& Engine::context(ContextId id) const { return parts_->copies.of(id); }
 std::size_t Engine::context_count() const { return parts_->job.contexts.size(); }
 bool Engine::is_on_gpu() const { return parts_->job.controls.on_gpu; }
 bool Engine::admits_newcomers() const { return parts_->job.contexts.admits_newcomers(); }

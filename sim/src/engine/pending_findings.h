@@ -24,7 +24,8 @@ class PendingFindings {
   }
   // For what can be said only at the job's end, about the time before its verdict.
   bool classify_even_if_closed(Remark remark, Severity usual);
-  // Usually an error, from which any other may have followed. The first is the whole verdict.
+  // A mistake from which any other may have followed. If the rules leave it an error, the first
+  // such remark replaces all other errors in the verdict.
   void add_root_cause(const Remark& remark);
   void add_error(Remark remark, bool by_signal = false);
   void add_error(Finding finding) { errors_.push_back({std::move(finding)}); }

@@ -46,7 +46,9 @@ void Scheduler::release(ContextId id) {
   job_.held.answer(id, turns_.may_run(id));
   ContextTable::Record& context = job_.contexts[id];
   if (context.state == RankState::finished) {
-    if (job_.transfers.of(id).empty()) context.memory.reset();
+    if (!job_.transfers.of(id).empty()) return;
+    context.memory.reset();
+    retired_.push_back(id);
   } else if (context.state != RankState::halted) {
     const RankState state = job_.held.has_free_thread(id) ? RankState::running : RankState::held;
     if (state != context.state) job_.contexts.set_state(id, state);
@@ -57,6 +59,9 @@ void Scheduler::release_after_request(ContextId id) {
   turns_.end_turn_if_over(id);
   release(id);
   if (turns_.is_turn_free() && !job_.has_verdict()) pass_turn();
+  // Not before now, since the fabric may still have been reading one of their requests.
+  for (const ContextId context : retired_) job_.transfers.retire(context);
+  retired_.clear();
 }
 
 void Scheduler::lend_turn() {

@@ -34,6 +34,7 @@ class Scheduler {
   JobState& job_;
   const Checks& checks_;
   SerialTurns turns_;
+  std::vector<ContextId> retired_;  // finished, with no transfer left
 };
 
 }  // namespace manyrank::sim

@@ -22,6 +22,8 @@ class TransferGraph {
   std::optional<TransferId> start_next();
   // Its request stays readable until the next add().
   void finish(TransferId transfer, Bytes result);
+  // Frees the buffers that are kept for the next transfers of a context that will have none.
+  void retire(ContextId context) { queues_[context] = {}; }
   // A failed communicator keeps the transfer from finishing.
   void mark_broken(TransferId transfer) {
     queues_[transfer.context].broken.insert(transfer.ticket);

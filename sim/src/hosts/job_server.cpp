@@ -168,7 +168,7 @@ class JobServer::Impl {
   }
 
   void handle(ContextId id, Request request) {
-    watchdog_.hear(engine_, id, request);
+    watchdog_.hear(id, request);
     // The requests behind this one have been read already, and still need their replies.
     guarded([&] { engine_.handle(id, std::move(request)); });
   }

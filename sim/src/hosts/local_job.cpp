@@ -88,6 +88,7 @@ class LocalJob::Impl {
         card_(controls.on_gpu ? std::make_shared<CardShare>(Card::get()) : nullptr),
         ledger_(topology.devices()),
         engine_(std::move(fabric), topology.devices(), controls),
+        passes_objects_(engine_.fabric().takes_objects()),
         watchdog_(stall_seconds, false, &stack_of_thread),
         mailboxes_(topology.devices()) {
     std::shared_ptr<AddressSpace> space = std::make_shared<LocalSpace>(heap_);
@@ -112,7 +113,7 @@ class LocalJob::Impl {
     const bool polls = !Watchdog::is_progress(request);
     {
       const std::lock_guard lock(mutex_);
-      watchdog_.hear(engine_, static_cast<ContextId>(rank), request);
+      watchdog_.hear(static_cast<ContextId>(rank), request);
       try {
         engine_.handle_swapping(static_cast<ContextId>(rank), request);
         if (polls || engine_.has_suspects()) watchdog_.check(engine_);
@@ -181,7 +182,7 @@ class LocalJob::Impl {
     bool collect_swapping(WaitId id, Reply& reply) override {
       return job_.collect(rank_, id, reply);
     }
-    [[nodiscard]] bool passes_objects() const override { return true; }
+    [[nodiscard]] bool passes_objects() const override { return job_.passes_objects_; }
 
    private:
     Impl& job_;
@@ -203,6 +204,7 @@ class LocalJob::Impl {
   std::vector<std::atomic<std::int64_t>> ledger_;
   std::mutex mutex_;
   Engine engine_;
+  bool passes_objects_;
   Watchdog watchdog_;
   std::vector<Mailbox> mailboxes_;
 };

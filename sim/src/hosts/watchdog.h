@@ -42,13 +42,11 @@ class Watchdog {
   void start() { last_progress_ = last_look_ = os::coarse_seconds(); }
 
   // Call before the engine gets the request.
-  void hear(const Engine& engine, ContextId id, const Request& request) {
-    const double now = os::coarse_seconds();
-    if (!engine.has_suspects()) last_without_error_ = now;
+  void hear(ContextId id, const Request& request) {
     if (const auto* offer = std::get_if<OfferStack>(&request)) offers_[id] = *offer;
     idle_.reset();
     if (!is_progress(request)) return;
-    last_progress_ = now;
+    last_progress_ = os::coarse_seconds();
     settled_ = false;
     const auto index = static_cast<std::size_t>(id);
     if (index >= is_active_.size()) is_active_.resize(index + 1);
@@ -58,12 +56,17 @@ class Watchdog {
   void check(Engine& engine) {
     const double now = os::coarse_seconds();
     if (engine.aborted()) return;
-    if (!engine.has_suspects() || engine.is_paused()) last_without_error_ = now;
+    // The time runs from here, since the request with the error may itself have been slow.
+    if (!engine.has_suspects() || engine.is_paused()) {
+      error_seen_at_.reset();
+    } else if (!error_seen_at_) {
+      error_seen_at_ = now;
+    }
     if (engine.is_paused()) {
       last_progress_ = last_look_ = now;
       return;
     }
-    if (now - last_without_error_ >= kGatherSeconds) engine.decide();
+    if (error_seen_at_ && now - *error_seen_at_ >= kGatherSeconds) engine.decide();
     watch_turn(engine, now);
     look_at_quiet_contexts(engine, now);
     const double quiet = now - last_progress_;
@@ -118,7 +121,7 @@ class Watchdog {
   ReadStack read_stack_;
   std::map<ContextId, OfferStack> offers_;
   double last_progress_ = os::coarse_seconds();
-  double last_without_error_ = os::coarse_seconds();
+  std::optional<double> error_seen_at_;
   std::optional<std::pair<double, double>> idle_;  // since when, and the CPU time then
   bool settled_ = false;
   double last_look_ = os::coarse_seconds();

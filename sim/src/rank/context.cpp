@@ -1,5 +1,4 @@
-// A context's public face. Each function takes the lock, and hands its work to one of the parts in
-// this folder.
+// A context's public face. It has the lock, and hands all work to the parts in this folder.
 
 #include "manyrank/sim/context.h"
 

@@ -26,7 +26,8 @@ class PendingTransfers {
 
   // Holds the thread while one of the streams is full, and now and then asks what has finished.
   void make_room(Lock& lock, std::span<const Stream> streams);
-  // Sends a transfer that starts after the event. Takes its payload, object and accesses.
+  // Sends a transfer that starts after the event. Takes its payload, object and accesses, and
+  // leaves in their place those of an earlier transfer, for reuse.
   void submit(Ticket ticket, Transfer& transfer, const Event& after);
   // Sends one that is on no stream.
   Ticket submit_exchange(Submit request);

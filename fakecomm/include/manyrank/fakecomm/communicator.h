@@ -113,7 +113,7 @@ class Group {
   // Queues the calls, empties the group, and returns the point after them.
   sim::Event launch();
   // The same two for a caller that needs no event, and keeps its Call and its Group for the next
-  // time. Within one process, they then allocate nothing.
+  // time. Within one process, the call then reaches the engine with no allocation.
   void add_copy(const Communicator& communicator, sim::Stream stream, const Call& call);
   void launch_and_reuse();
   // Makes the calls so far use copies in host memory, which are yet to be fetched. Null if there

@@ -95,8 +95,8 @@ class Engine {
   void attach(ContextId id, std::shared_ptr<AddressSpace> memory);
   void handle(ContextId id, Request request);
   std::vector<std::pair<ContextId, Reply>> take_replies();
-  // The same two without allocating. Contents are swapped, so that each side gets buffers to reuse:
-  // the request is left with stale values, and `deliver` may leave any in the reply.
+  // The same two for a host that reuses its buffers. Contents are swapped and not copied: the
+  // request is left with stale values, and `deliver` may leave any in the reply.
   void handle_swapping(ContextId id, Request& request);
   void deliver_replies(const std::function<void(ContextId, Reply&)>& deliver);
   // Nothing has happened for a while. Ranks that can never go on are now reported even if others
@@ -149,7 +149,7 @@ class Engine {
   // -1 for a process that is no rank, such as a launcher.
   [[nodiscard]] int rank_of(ContextId id) const;
   [[nodiscard]] RankState state_of(ContextId id) const;
-  // The copy is made by this call, and lasts until the next one for that context.
+  // A copy, which each request then brings up to date. That is slow, unlike the two above.
   [[nodiscard]] const ContextState& context(ContextId id) const;
   [[nodiscard]] std::size_t context_count() const;
   [[nodiscard]] bool is_on_gpu() const;
@@ -158,6 +158,10 @@ class Engine {
 
  private:
   struct Parts;
+
+  // The parts, for a function that may change what context() shows.
+  Parts& change();
+
   std::unique_ptr<Parts> parts_;
 };
 

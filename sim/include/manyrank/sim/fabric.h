@@ -36,6 +36,9 @@ class Fabric {
   // The fabric answers with Engine::finish or Engine::report, now or in a later start(). The
   // request stays valid while the transfer is unfinished, and at least until this call returns.
   virtual void start(Engine& engine, TransferId transfer, const Submit& request) = 0;
+  // Whether start() can read Submit::object in place of a payload. It may then point into the
+  // request until the transfer has finished.
+  [[nodiscard]] virtual bool takes_objects() const { return false; }
   // Forgets a started transfer.
   virtual void cancel(TransferId transfer) = 0;
   // That member fails. Each call that needs it, now or later, gets Engine::mark_broken.

@@ -33,7 +33,7 @@ class Link {
   virtual std::optional<Reply> collect(WaitId id) = 0;
 
   // The same two for a caller that reuses its buffers. Within one process they swap contents with
-  // the engine, and allocate nothing: the request is left with stale values.
+  // the engine, so the request is left with stale values.
   virtual void post_swapping(Request& request) { post(std::move(request)); }
   virtual bool collect_swapping(WaitId id, Reply& reply) {
     std::optional<Reply> collected = collect(id);
