@@ -82,7 +82,7 @@ def _post_notices_at_first_use(calls: list[tuple[object, list[str]]]) -> None:
 def _hardware(module: ModuleType, job: JobAddress) -> object:
     if not job.on_gpu:
         return module.Hardware.virtual_devices
-    return module.Hardware.real_card if job.is_on_real_card else module.Hardware.played_card
+    return module.Hardware.real_card if job.is_on_real_card else module.Hardware.emulated_gpu
 
 
 def _install_virtual_devices() -> None:

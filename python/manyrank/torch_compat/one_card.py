@@ -80,7 +80,7 @@ PATCHES.call("torch.cuda._lazy_call", _share_the_card)
 @PATCHES.wrap("torch._C._accelerator_synchronizeDevice")
 def _synchronize(synchronize: Callable[..., None], *args: Any) -> None:
     """A collective's result waits in host memory, and a sync must copy it back to the GPU."""
-    native().land_all()
+    native().finish_copy_backs()
     synchronize(*args)
 
 

@@ -61,7 +61,7 @@ void bind_job(py::module_& module) {
 
   py::enum_<Hardware>(module, "Hardware")
       .value("virtual_devices", Hardware::virtual_devices)
-      .value("played_card", Hardware::emulated_gpu)
+      .value("emulated_gpu", Hardware::emulated_gpu)
       .value("real_card", Hardware::real_card);
 
   module.def("install", [module](PythonRuntime::Prefixes prefixes, Hardware hardware) mutable {
@@ -190,7 +190,7 @@ void bind_distributed(py::module_& module) {
   using Options = c10d::Backend::Options;
   module.def("bridge_gloo", &bridge_gloo);
   module.def("group_title", &group_title);
-  module.def("land_all", [] { PendingCopyBacks::get().finish_all(); }, WithoutGil());
+  module.def("finish_copy_backs", [] { PendingCopyBacks::get().finish_all(); }, WithoutGil());
   module.def("new_options", [](std::chrono::milliseconds timeout) {
     return c10::make_intrusive<Options>("nccl", timeout);
   });

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "manyrank/sim/os.h"
+#include "manyrank/sim/settings.h"
 
 namespace manyrank::sim {
 namespace {
@@ -16,11 +17,11 @@ namespace {
 Card* open_card() {
   const std::filesystem::path own = os::locate_code(reinterpret_cast<void*>(&Card::get)).first;
   const std::string file =
-      Card::is_played() ? "libcudart.so.13" : own.parent_path() / "libmanyrank_cuda.so";
+      is_gpu_emulated() ? "libcudart.so.13" : own.parent_path() / "libmanyrank_cuda.so";
   void* const library = dlopen(file.c_str(), RTLD_NOW);
   void* const open = library != nullptr ? dlsym(library, "manyrank_open_card") : nullptr;
   if (open == nullptr) {
-    throw NoGpu(Card::is_played()
+    throw NoGpu(is_gpu_emulated()
                     ? "MANYRANK_CARD=virtual needs manyrank's own libcudart.so.13"
                     : "this manyrank has no CUDA kernels: build it again where nvcc is on PATH");
   }
@@ -32,10 +33,7 @@ Card* open_card() {
 
 }  // namespace
 
-bool Card::is_played() {
-  const char* const value = std::getenv("MANYRANK_CARD");
-  return value != nullptr && std::string_view(value) == "virtual";
-}
+bool Card::is_played() { return is_gpu_emulated(); }
 
 Card& Card::get() {
   static Card* const card = open_card();
