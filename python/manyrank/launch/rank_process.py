@@ -79,7 +79,7 @@ def _live_alone(job: ForkingJob, setup: RankSetup) -> int:
         real_nccl.enter(job.settings.recipe, setup.rank)
     if torch_compat.is_installed():
         installation.connect(setup.address)
-        torch_compat.native().take_seat(setup.rank, setup.address.node, setup.address.devices)
+        torch_compat.native().become_rank(setup.rank, setup.address.node, setup.address.devices)
         failures.claim_rank()
         failures.offer_stack()
         torch_compat.native().take_turn()

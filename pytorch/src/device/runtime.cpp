@@ -83,7 +83,7 @@ void forget_parent() {
   self.emulated_gpu = nullptr;
   self.thread_rank_devices = 0;
   thread_rank = nullptr;
-  self.address.seat.reset();
+  self.address.rank.reset();
   self.main_thread = std::this_thread::get_id();
   self.bad_fork = self.used_devices;
   if (!self.bad_fork) self.counted_threads = {{pthread_self(), true}};
@@ -155,14 +155,14 @@ void configure(JobAddress address, std::shared_ptr<sim::LanguageRuntime> languag
 void choose_hardware(Hardware hardware) { process().hardware = hardware; }
 bool is_on_card() { return process().hardware != Hardware::virtual_devices; }
 
-void take_seat(int seat, int node, int devices) {
+void become_rank(int rank, int node, int devices) {
   process().globals.devices_on_node = devices;
-  process().address.seat = seat;
+  process().address.rank = rank;
   process().address.node = node;
 }
 
-std::shared_ptr<sim::Context> join_as(int seat, int node) {
-  return std::make_shared<sim::Context>(sim::join_job(process().address.server, node, seat),
+std::shared_ptr<sim::Context> join_as(int rank, int node) {
+  return std::make_shared<sim::Context>(sim::join_job(process().address.server, node, rank),
                                         process().language);
 }
 
@@ -202,7 +202,7 @@ sim::Context& job_context() {
   if (self.context == nullptr) {
     const JobAddress& address = self.address;
     self.context =
-        new sim::Context(sim::join_job(address.server, address.node, address.seat), self.language);
+        new sim::Context(sim::join_job(address.server, address.node, address.rank), self.language);
   }
   return *self.context;
 }

@@ -23,7 +23,7 @@ struct JobAddress {
   std::string server;
   int devices = 0;  // of this node
   int node = 0;
-  std::optional<int> seat;
+  std::optional<int> rank;  // if the job's host has started this process as one
 };
 
 // What holds the tensors. On a card, real or emulated by a virtual device, the process has that one
@@ -69,9 +69,9 @@ class ThreadRank {
 // Must come before everything else, unless ranks are threads. Joins nothing yet, so the process can
 // still fork ranks, and can be configured again for another job.
 void configure(JobAddress address, std::shared_ptr<sim::LanguageRuntime> language);
-void take_seat(int seat, int node, int devices);
+void become_rank(int rank, int node, int devices);
 // A context of its own in the configured job, for a ThreadRank.
-std::shared_ptr<sim::Context> join_as(int seat, int node);
+std::shared_ptr<sim::Context> join_as(int rank, int node);
 // Follows CUDA_VISIBLE_DEVICES until the first use of a device, or the next function, fixes them.
 int device_count();
 const std::vector<int>& fix_visible_devices();

@@ -88,7 +88,7 @@ void bind_job(py::module_& module) {
     return py::cpp_function(
         [language](const std::string& file) { return static_cast<int>(language->grade(file)); });
   });
-  module.def("take_seat", &take_seat);
+  module.def("become_rank", &take_seat);
   module.def("has_joined", [] { return job_context_if_joined() != nullptr; });
   module.def("identify", [](std::string world, int rank, int size) {
     job_context().post(sim::Identify{std::move(world), rank, size});
@@ -143,7 +143,7 @@ void bind_job(py::module_& module) {
   module.attr("STACK_SIGNAL") = sim::os::stack_signal();
   // For the rest of the process, since its tensors may outlive the thread.
   module.def("become_thread_rank",
-             [](int seat, int node, int devices) { new ThreadRank(join_as(seat, node), devices); });
+             [](int rank, int node, int devices) { new ThreadRank(join_as(rank, node), devices); });
 }
 
 // Collects what the context hears of while a function runs, for tests of the access reports.

@@ -117,8 +117,8 @@ Report run_torch(const Options& options, const std::function<void(TorchRank&)>& 
                                                      options.timeout_seconds, controls);
     sim::run_threads(*job, options.ranks, [&](int index) {
       const auto entry = std::make_shared<RankInJob>(job, index);
-      pytorch::ThreadRank seat({entry, &entry->context});
-      seat.globals.profile = options.profile;
+      pytorch::ThreadRank thread_rank({entry, &entry->context});
+      thread_rank.globals.profile = options.profile;
       entry->context.post(sim::Identify{kWorld, index, options.ranks});
       entry->context.offer_stack();
       const auto device = static_cast<c10::DeviceIndex>(index % topology.devices_per_node);
