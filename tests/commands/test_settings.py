@@ -91,7 +91,7 @@ def test_only_the_reader_names_a_setting_in_cpp():
         for path in sources
         if path.suffix in (".cpp", ".h", ".cu") and quoted.search(path.read_text())
     ]
-    assert set(naming) - {"sim/src/memory/card.cpp"} == {"sim/include/manyrank/sim/variables.h"}
+    assert set(naming) == {"sim/include/manyrank/sim/variables.h"}
 
 
 def test_the_defaults():

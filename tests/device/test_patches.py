@@ -10,7 +10,7 @@ import torch
 
 import manyrank
 from manyrank.cli import patch_audit
-from manyrank.torch_compat import registry
+from manyrank.torch_compat import native, registry
 
 PACKAGE = Path(manyrank.__file__).parent
 SOURCES = {str(path.relative_to(PACKAGE)): path.read_text() for path in PACKAGE.rglob("*.py")}
@@ -19,6 +19,10 @@ MUTATORS = {"update", "add", "append", "extend", "insert", "pop", "clear", "setd
 
 def test_every_patch_fits_this_torch():
     assert patch_audit.audit()["misfits"] == []
+
+
+def test_every_op_that_is_listed_in_cpp_exists():
+    assert native().unknown_listed_ops() == []
 
 
 def test_the_doctor_imports_every_module_that_declares_patches():

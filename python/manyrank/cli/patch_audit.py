@@ -3,6 +3,8 @@
 import importlib
 import json
 
+from manyrank.build import extension
+
 # Importing these declares every patch, and applies none.
 MODULES = (
     "torch",
@@ -12,13 +14,23 @@ MODULES = (
 )
 
 
+def _unknown_ops() -> list[str]:
+    """Those that the C++ part lists by name. It is not compiled just for this."""
+    try:
+        if not extension.is_whole(extension.cached_binary()):
+            return []
+    except extension.BuildError:  # the doctor has a row for that
+        return []
+    return [f"{op} is missing (listed in C++)" for op in extension.load().unknown_listed_ops()]
+
+
 def audit() -> dict[str, object]:
     for name in MODULES:
         importlib.import_module(name)
     registry = importlib.import_module("manyrank.torch_compat.registry")
     return {
         "patches": len(registry.declared()),
-        "misfits": registry.misfits(),
+        "misfits": registry.misfits() + _unknown_ops(),
         "untested": registry.untested_release(),
     }
 

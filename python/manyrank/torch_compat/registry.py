@@ -223,6 +223,8 @@ def untested_release() -> str:
 
 def post_notices() -> None:
     """Tells the job what does not fit. If there is anything, this process connects to the job."""
+    if RELEASE > NEWEST_TESTED and native().unknown_listed_ops():
+        _notices.add(MISFIT_NOTICE)
     for text in filter(None, (untested_release(), *_notices)):
         with contextlib.suppress(RuntimeError):  # this thread is no rank, or the job is gone
             native().notice(text)
