@@ -88,7 +88,7 @@ void bind_job(py::module_& module) {
     return py::cpp_function(
         [language](const std::string& file) { return static_cast<int>(language->grade(file)); });
   });
-  module.def("become_rank", &take_seat);
+  module.def("become_rank", &become_rank);
   module.def("has_joined", [] { return job_context_if_joined() != nullptr; });
   module.def("identify", [](std::string world, int rank, int size) {
     job_context().post(sim::Identify{std::move(world), rank, size});
