@@ -48,11 +48,12 @@ if [[ $1 == sanitizers ]]; then
 else
   # Beside the main build, its commands are the same, and so the compiler cache has their results.
   package=$build-package
+  compiler=$(sed -n 's/^CMAKE_CXX_COMPILER:[A-Z]*=//p' "$build/CMakeCache.txt")
   installed=-DCMAKE_PREFIX_PATH=$package/prefix
   echo "== find_package" >&2
   rm -rf "$package/prefix"
   configure_and_build "$root" "$package" install -DMANYRANK_CUDA=ON -DMANYRANK_TORCH=ON \
-    -DCMAKE_INSTALL_PREFIX="$package/prefix"
+    -DCMAKE_CXX_COMPILER="$compiler" -DCMAKE_INSTALL_PREFIX="$package/prefix"
   use_package "$root/examples/cpp" "$package/found" "$installed"
   echo "== The release's examples and headers" >&2
   use_package "$root/tests/released/examples/cpp" "$package/released" "$installed"
