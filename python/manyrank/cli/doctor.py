@@ -137,7 +137,10 @@ def _gpu() -> str:
 
 def _kernels() -> str:
     if not (extension.NATIVE / "libmanyrank_cuda.so").exists():
-        raise Missing("not built\nOnly C++ ranks on a GPU need them: reinstall with nvcc on PATH.")
+        raise Missing(
+            "not built\nOnly C++ ranks on a GPU need them: reinstall with nvcc on PATH, on a"
+            " machine with a GPU or with -Ccmake.define.MANYRANK_CUDA=ON."
+        )
     return "built, for C++ ranks on a GPU"
 
 

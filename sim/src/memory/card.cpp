@@ -21,9 +21,9 @@ Card* open_card() {
   void* const library = dlopen(file.c_str(), RTLD_NOW);
   void* const open = library != nullptr ? dlsym(library, "manyrank_open_card") : nullptr;
   if (open == nullptr) {
-    throw NoGpu(is_gpu_emulated()
-                    ? "MANYRANK_CARD=virtual needs manyrank's own libcudart.so.13"
-                    : "this manyrank has no CUDA kernels: build it again where nvcc is on PATH");
+    throw NoGpu(is_gpu_emulated() ? "MANYRANK_CARD=virtual needs manyrank's own libcudart.so.13"
+                                  : "this manyrank has no CUDA kernels: build it again with nvcc "
+                                    "on PATH, on a machine with a GPU or with MANYRANK_CUDA=ON");
   }
   std::string why;
   Card* const card = reinterpret_cast<Card* (*)(std::string&)>(open)(why);
