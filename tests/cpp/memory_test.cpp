@@ -40,6 +40,29 @@ TEST(Heap, BlocksNeverOverlapAndFreeSpaceMergesAgain) {
   EXPECT_EQ(heap.allocate(kSize), heap.base());
 }
 
+// A page that has gone back to the system reads as zero.
+TEST(Heap, KeepsThePagesOfTheLatestLargeBlocksAndNeverDropsALiveOne) {
+  constexpr std::size_t kSize = Heap::kMostKeptBytes / 2;
+  constexpr std::byte kMark{7};
+  Heap heap(os::Mapping({}, 8 * kSize), 0);
+  std::vector<std::byte*> blocks(5);
+  for (std::byte*& block : blocks) *(block = heap.allocate(kSize)) = kMark;
+
+  heap.free(blocks[0], kSize);
+  ASSERT_EQ(heap.allocate(kSize / 2), blocks[0]);
+  blocks[0][kSize / 2] = kMark;
+  for (const int index : {1, 2, 3}) heap.free(blocks[index], kSize);
+  EXPECT_EQ(*blocks[0], kMark);
+  EXPECT_EQ(blocks[0][kSize / 2], std::byte{});
+  EXPECT_EQ(*blocks[1], std::byte{});
+  EXPECT_EQ(*blocks[2], kMark);
+  EXPECT_EQ(*blocks[3], kMark);
+
+  heap.trim();
+  EXPECT_EQ(*blocks[3], std::byte{});
+  EXPECT_EQ(*blocks[4], kMark);
+}
+
 TEST(DeviceMemory, CountsRoundedBytesAndKeepsThePeak) {
   run_clean({}, [](Context& context, int /*rank*/) {
     std::byte* const first = context.allocate(0, 1000);

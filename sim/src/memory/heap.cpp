@@ -1,14 +1,9 @@
 #include "manyrank/sim/heap.h"
 
+#include <algorithm>
 #include <cstdint>
 
 namespace manyrank::sim {
-namespace {
-
-// Smaller blocks keep their pages, since faulting them in again costs more than they are worth.
-constexpr std::size_t kDiscardFrom = std::size_t{64} << 20U;
-
-}  // namespace
 
 Heap::Heap(os::Mapping mapping, std::size_t reserved) : mapping_(std::move(mapping)) {
   add_gap(reserved, mapping_.size() - reserved);
@@ -21,14 +16,18 @@ std::byte* Heap::allocate(std::size_t size) {
   const auto [gap_size, offset] = *fit;
   remove_gap(offset, gap_size);
   if (gap_size > size) add_gap(offset + size, gap_size - size);
+  // The block begins where its gap does, so it can take only the front of a kept range.
+  for (Range& range : kept_) {
+    if (range.begin >= offset) range.begin = std::max(range.begin, offset + size);
+  }
+  std::erase_if(kept_, [](const Range& range) { return range.begin >= range.end; });
   return base() + offset;
 }
 
 void Heap::free(std::byte* block, std::size_t size) {
   auto offset = static_cast<std::size_t>(block - base());
-  if (size >= kDiscardFrom) mapping_.discard(offset, size);
-
   const std::lock_guard lock(mutex_);
+  if (size >= kLargeBlock) keep_pages({offset, offset + size});
   if (const auto next = gaps_.find(offset + size); next != gaps_.end()) {
     size += next->second;
     remove_gap(next->first, next->second);
@@ -44,8 +43,21 @@ void Heap::free(std::byte* block, std::size_t size) {
   add_gap(offset, size);
 }
 
+void Heap::keep_pages(Range freed) {
+  const auto size_of = [](Range range) { return range.end - range.begin; };
+  if (size_of(freed) > kMostKeptBytes) return mapping_.discard(freed.begin, size_of(freed));
+  kept_.push_back(freed);
+  std::size_t total = 0;
+  for (const Range range : kept_) total += size_of(range);
+  for (; total > kMostKeptBytes; kept_.erase(kept_.begin())) {
+    mapping_.discard(kept_.front().begin, size_of(kept_.front()));
+    total -= size_of(kept_.front());
+  }
+}
+
 void Heap::trim() {
   const std::lock_guard lock(mutex_);
+  kept_.clear();
   for (const auto& [offset, size] : gaps_) mapping_.discard(offset, size);
 }
 

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <set>
 #include <utility>
+#include <vector>
 
 #include "manyrank/sim/os.h"
 
@@ -13,7 +14,8 @@ namespace manyrank::sim {
 // The address range that a process sets aside for device memory.
 inline constexpr std::size_t kHeapReservation = std::size_t{1} << 40U;
 
-// A best-fit allocator over one mapping. Thread-safe.
+// A best-fit allocator over one mapping. Like a GPU's caching allocator, it keeps the pages of
+// freed blocks, since faulting them in again would cost more than most ops on them. Thread-safe.
 class Heap {
  public:
   // PyTorch's CUDA allocator rounds and aligns to this too.
@@ -21,6 +23,10 @@ class Heap {
   static std::size_t rounded(std::size_t size) {
     return (size + kGranule - 1) / kGranule * kGranule;
   }
+
+  // Of freed blocks from kLargeBlock on, it keeps only the pages of the latest, up to this total.
+  static constexpr std::size_t kLargeBlock = std::size_t{64} << 20U;
+  static constexpr std::size_t kMostKeptBytes = std::size_t{512} << 20U;
 
   // Leaves the first `reserved` bytes of the mapping to the caller.
   Heap(os::Mapping mapping, std::size_t reserved);
@@ -35,6 +41,12 @@ class Heap {
   [[nodiscard]] bool contains(const void* pointer, std::size_t size = 1) const;
 
  private:
+  struct Range {
+    std::size_t begin = 0;
+    std::size_t end = 0;
+  };
+
+  void keep_pages(Range freed);
   void add_gap(std::size_t offset, std::size_t size);
   void remove_gap(std::size_t offset, std::size_t size);
 
@@ -42,6 +54,7 @@ class Heap {
   std::mutex mutex_;
   std::map<std::size_t, std::size_t> gaps_;                     // offset to size
   std::set<std::pair<std::size_t, std::size_t>> gaps_by_size_;  // size, offset
+  std::vector<Range> kept_;  // what is still free of large freed blocks, oldest first
 };
 
 }  // namespace manyrank::sim
