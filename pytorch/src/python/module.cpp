@@ -160,6 +160,29 @@ auto accesses_during(const py::function& body) {
   return heard;
 }
 
+// For a kernel that Python runs itself. Each access is an address, a size and whether it writes.
+void announce(const std::string& name, c10::DeviceIndex device,
+              const std::vector<std::tuple<std::uint64_t, std::uint64_t, bool>>& given) {
+  std::vector<sim::Access> accesses;
+  accesses.reserve(given.size());
+  for (const auto& [begin, size, writes] : given) {
+    accesses.push_back({sim::Address{begin}, size, writes});
+  }
+  device_context().access(current_stream(device), name, accesses);
+}
+
+// The first address, the size and the device of the live block that holds an address.
+using Block = std::tuple<std::uint64_t, std::size_t, int>;
+std::optional<Block> block_of(std::uint64_t address) {
+  return device_owner().with_memory([&](const sim::DeviceMemory& memory) -> std::optional<Block> {
+    const std::span<const std::byte> block =
+        memory.block_of(sim::pointer_at(sim::Address{address}));
+    if (block.empty()) return std::nullopt;
+    return Block{static_cast<std::uint64_t>(sim::address_of(block.data())), block.size(),
+                 memory.device_of(block.data())};
+  });
+}
+
 void bind_device(py::module_& module) {
   module.def("route_new_ops", [](const py::function& define) { route_new_ops(define); });
   module.def("unknown_listed_ops", [] {
@@ -183,6 +206,8 @@ void bind_device(py::module_& module) {
     return reinterpret_cast<THPEvent*>(start.ptr())
         ->event.elapsedTime(reinterpret_cast<THPEvent*>(end.ptr())->event);
   });
+  module.def("announce", &announce);
+  module.def("block_of", &block_of);
   module.def("accesses_during", &accesses_during);
 }
 

@@ -88,10 +88,16 @@ bool DeviceMemory::is_uncharged(const void* block) const {
 }
 
 int DeviceMemory::device_of(const void* pointer) const {
+  const std::span<const std::byte> block = block_of(pointer);
+  return block.empty() ? -1 : blocks_.at(block.data()).device;
+}
+
+std::span<const std::byte> DeviceMemory::block_of(const void* pointer) const {
   const auto after = blocks_.upper_bound(pointer);
-  if (after == blocks_.begin()) return -1;
+  if (after == blocks_.begin()) return {};
   const auto& [start, block] = *std::prev(after);
-  return address_of(pointer) < address_of(start) + block.requested ? block.device : -1;
+  if (address_of(pointer) >= address_of(start) + block.requested) return {};
+  return {static_cast<const std::byte*>(start), block.requested};
 }
 
 std::uint64_t DeviceMemory::available(int device) const {

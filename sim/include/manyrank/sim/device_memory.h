@@ -73,6 +73,8 @@ class DeviceMemory {
   [[nodiscard]] bool is_uncharged(const void* block) const;
   // The device of the block that holds this byte, or -1.
   [[nodiscard]] int device_of(const void* pointer) const;
+  // The bytes that were asked for, of the block that holds this one. Empty if there is none.
+  [[nodiscard]] std::span<const std::byte> block_of(const void* pointer) const;
   [[nodiscard]] Heap& heap() const { return *heap_; }
   [[nodiscard]] std::uint64_t available(int device) const;
   MemoryStats& stats(int device) { return stats_.at(device); }
