@@ -12,6 +12,11 @@
 
 namespace manyrank::pytorch {
 
+// Takes the place of an op's CPU kernel. It pops the arguments and pushes the results, all of which
+// are on the CPU. `device` is the op's.
+using HostKernel = void (*)(const c10::OperatorHandle& op, torch::jit::Stack& stack,
+                            c10::DeviceIndex device);
+
 // How an op on the device differs from the plain rule: all tensors on one device, no host sync.
 struct OpTraits {
   bool mixes_devices = false;  // may take tensors of several devices, and of the CPU
@@ -20,8 +25,9 @@ struct OpTraits {
   bool syncs = false;          // the host needs a result
   bool floats_only = false;    // the CPU kernel takes integers, but CUDA's does not
   bool picks = false;  // uses part of self: (self, dim, index), (self, rows), (self, indices)
-  bool checks_finite = false;  // is a loss scaler's check
-  std::vector<UseRule> uses;   // where they are not what the schema declares
+  bool checks_finite = false;   // is a loss scaler's check
+  HostKernel kernel = nullptr;  // if any; a generator argument reaches it as a device generator
+  std::vector<UseRule> uses;    // where they are not what the schema declares
 };
 
 // A use of a tensor that depends on whether a flag in device memory is nonzero.

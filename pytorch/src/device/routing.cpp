@@ -8,6 +8,7 @@
 
 #include "device/install.h"
 #include "device/kernels.h"
+#include "device/widened.h"
 
 namespace manyrank::pytorch {
 namespace {
@@ -31,7 +32,7 @@ std::map<std::string, Way> special_ways() {
   add({Route::resize}, "resize_");
   add({Route::record}, "record_stream");
   // Composites that would pick a backend by device.
-  add({Route::host}, "convolution _convolution convolution_backward");
+  add({Route::host, {.kernel = &run_widened}}, "convolution _convolution convolution_backward");
   add({Route::host, {.mixes_devices = true}}, "_ctc_loss.Tensor _ctc_loss_backward.Tensor");
   add({Route::host, {.mixes_devices = true, .copies = true}}, "copy_");
   add({Route::host, {.indexes = true, .picks = true}},
@@ -44,9 +45,10 @@ std::map<std::string, Way> special_ways() {
   add({Route::host, {.syncs = true}},
       "_local_scalar_dense equal nonzero nonzero.out masked_select masked_select.out bincount "
       "_unique _unique2 unique_dim unique_consecutive");
-  add({Route::host, {.floats_only = true}},
+  add({Route::host, {.floats_only = true, .kernel = &run_widened}},
       "mm mm.out addmm addmm.out addmm_ bmm bmm.out baddbmm baddbmm.out baddbmm_ addmv addmv.out "
       "dot");
+  add({Route::host, {.kernel = &run_widened}}, "addbmm addbmm.out addbmm_ addmv_");
   return ways;
 }
 

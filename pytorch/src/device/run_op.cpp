@@ -48,7 +48,8 @@ class OpRunner {
     announce();
     if (op_.generator_argument) {
       c10::IValue& given = op_.arguments[*op_.generator_argument];
-      given = draw_cpu_generator(given.isNone() ? default_generator(device_) : given.toGenerator());
+      if (given.isNone()) given = default_generator(device_);
+      if (op_.traits->kernel == nullptr) given = draw_cpu_generator(given.toGenerator());
     }
     stack.insert(stack.end(), std::move_iterator(op_.arguments.begin()),
                  std::move_iterator(op_.arguments.end()));
@@ -92,7 +93,12 @@ class OpRunner {
     const DivertCpuAllocations divert(device_);
     const c10::impl::ExcludeDispatchKeyGuard plain(
         c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
-    op_.handle.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+    if (op_.traits->kernel == nullptr) {
+      return op_.handle.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+    }
+    // To the profiler and to parity it is one op, as it is on a GPU.
+    const at::DisableRecordFunctionGuard unobserved;
+    op_.traits->kernel(op_.handle, stack, device_);
   }
 
   void bring_back(std::span<c10::IValue> results) {
