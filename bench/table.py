@@ -18,7 +18,7 @@ SHARED_MEMORY = "--mca btl self,vader --mca pml ob1".split()
 MALLOC_KEEPS_MEMORY = "MALLOC_ARENA_MAX=1 MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=-1".split()
 RUN = "manyrank run -n".split()
 UNITS = {"s": 1, "ms": 1e3, "us": 1e6, "MiB": 1}
-PARTS = ("example", "python", "jax", "cpp", "layer", "mesh", "wide", "test", "growth")
+PARTS = ("example", "python", "jax", "cpp", "layer", "step", "mesh", "wide", "test", "growth")
 
 
 class Row(NamedTuple):
@@ -101,6 +101,20 @@ class Table:
         for width, target in ((256, 1.1), (32, 1.5)):
             ((theirs, ours),) = self._turns(partial(printed, *RUN, 1, HERE / "layer.py", width))
             yield Row(f"A layer's step, width {width}", ours, "CPU tensors", theirs, "ms", target)
+
+    def step(self) -> Iterator[Row]:
+        times = labelled(*RUN, 1, HERE / "step.py")
+        for case, target in {
+            "float32": 1.1,
+            "bfloat16": 1.4,
+            "float16": 1.4,
+            "2,048 tokens": 1.15,
+            "tiny tensors": 1.6,
+            "large temporaries": 0.7,
+        }.items():
+            ours, theirs = times[case], times[f"{case} on the CPU"]
+            yield Row(f"A Llama block, {case}", ours, "float32 on the CPU", theirs, "ms", target)
+        yield Row("  its time in the system", times["system"], "all", times["all"], "s", 0.1)
 
     def mesh(self) -> Iterator[Row]:
         few, many = self._turns(self._cpp("step_on_mesh/1024"), self._cpp("step_on_mesh/16384"))

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 # Small whole numbers: every partial sum is exact in float32, but most are not in 16 bits.
 PRODUCTS = {
     "mm": (torch.mm, (8, 600), (600, 5)),
+    "mm, large": (torch.mm, (64, 600), (600, 48)),
+    "linear, large": (F.linear, (64, 600), (48, 600), (48,)),
     "mm, transposed": (lambda a, b: a.t() @ b.t(), (600, 8), (5, 600)),
     "mm with out=": (lambda a, b: torch.mm(a, b, out=a.new_empty(0)), (8, 600), (600, 5)),
     "linear": (F.linear, (2, 8, 600), (5, 600), (5,)),

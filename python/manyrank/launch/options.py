@@ -90,7 +90,13 @@ _ALL = (
         "Run on virtual GPUs, on real ones over NCCL, or on the CPU over Gloo.  [default: virtual]",
         choices=get_args(Backend),
     ),
-    Option("preload", _IN_TESTS, "Modules to import once, and not in each rank.", Kind.LIST),
+    Option(
+        "preload",
+        _SCRIPTS | _IN_TESTS,
+        "Modules to import once, and not in each rank.",
+        Kind.LIST,
+        "MODULE",
+    ),
     Option(
         "threads",
         Interface.RUN | _IN_TESTS,

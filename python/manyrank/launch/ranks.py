@@ -8,6 +8,8 @@ import sys
 import warnings
 import weakref
 from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
 
 from manyrank import _core, torch_compat
 from manyrank.build import extension
@@ -19,7 +21,7 @@ from manyrank.job_address import JobAddress, published_job
 from manyrank.launch.job import Job
 from manyrank.launch.rank_setup import RankSetup
 from manyrank.launch.relay import Relay, Writer, writer_to
-from manyrank.launch.settings import Settings, usage_errors
+from manyrank.launch.settings import Settings, UsageError, usage_errors
 
 # What most training scripts import, at once or with their first optimizer step.
 PRELOADED = (
@@ -72,6 +74,9 @@ class RanksJob(Job):
         preload(*PRELOADED_ON_GPU if job.is_on_real_card else PRELOADED)
         from manyrank.torch_compat import installation
 
+        # The engine is not serving yet, so a module that used a device would wait for it forever.
+        installation.move_to(replace(job, server=""))
+        _preload_for_user(self.settings.preload)
         installation.move_to(job)
         if self.settings.recipe and job.is_on_real_card:
             major, minor, patch, *_ = sys.modules["torch"].cuda.nccl.version()
@@ -173,6 +178,17 @@ def preload(*names: str) -> None:
         for finalizer in weakref.finalize._registry:  # type: ignore[attr-defined]
             finalizer.atexit = False
         gc.freeze()
+
+
+def _preload_for_user(names: Sequence[str]) -> None:
+    for name in names:
+        try:
+            preload(name)
+        except Exception as error:
+            raise UsageError(
+                f"cannot preload {name!r}, which must be installed, and must not use a GPU when it"
+                f" is imported: {type(error).__name__}: {error}"
+            ) from None
 
 
 def _rank_setups(settings: Settings, server: str, port: int) -> list[RankSetup]:

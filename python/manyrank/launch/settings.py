@@ -47,6 +47,7 @@ class Settings:
     hosts: Sequence[Host] = ()  # if the nodes have names; the topology has room for the largest
     launcher: Launcher = "torchrun"
     explore: int = 0  # seeds to try
+    preload: Sequence[str] = ()  # modules that the job's host imports before it forks the ranks
 
     @classmethod
     def from_core(cls, core: _core.Settings) -> "Settings":
@@ -70,6 +71,7 @@ def make_settings(
     *,
     threads: bool = False,
     explore: int | None = None,
+    preload: Sequence[str] = (),
     recipe: Recipe | None = None,
     hosts: Sequence[Host] = (),
     launcher: Launcher = "torchrun",
@@ -98,6 +100,7 @@ def make_settings(
         hosts=hosts,
         launcher=launcher,
         explore=explore or 0,
+        preload=tuple(name for names in preload for name in names.replace(",", " ").split()),
     )
     if recipe:
         if options.get("on") == "cpu" or settings.controls.serial or settings.controls.has_faults:

@@ -12,15 +12,6 @@ KERNELS = Patches("the op has no CPU kernel that can do the work of its CUDA ker
 aten = torch.ops.aten
 
 
-@KERNELS.kernel("native_dropout")
-def native_dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
-    """The CPU kernel takes no generator, so it would draw from the CPU's."""
-    if train is False:
-        return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    keep = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p)
-    return x * keep * (0.0 if p == 1 else 1 / (1 - p)), keep
-
-
 def _add_softmax(forward: str, backward: str, gradient_name: str) -> None:
     """CPU kernels refuse to widen half to float. The out= forms are routed to them as usual."""
 

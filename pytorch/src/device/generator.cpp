@@ -4,12 +4,15 @@
 #include <ATen/EmptyTensor.h>
 
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #include "device/runtime.h"
 
 namespace manyrank::pytorch {
 namespace {
+
+constexpr std::uint64_t kOffsetStep = 4;
 
 class DeviceGenerator final : public c10::GeneratorImpl {
  public:
@@ -40,22 +43,13 @@ class DeviceGenerator final : public c10::GeneratorImpl {
     return bytes.getIntrusivePtr();
   }
 
-  // The output function of SplitMix64, so that neighbouring states give unrelated seeds.
-  std::uint64_t draw_seed() {
+  PhiloxState advance(std::uint64_t words) {
     const std::lock_guard lock(mutex_);
-    state_.offset += kOffsetStep;
-    std::uint64_t mixed = state_.seed + 0x9E3779B97F4A7C15U * state_.offset;
-    mixed = (mixed ^ (mixed >> 30U)) * 0xBF58476D1CE4E5B9U;
-    mixed = (mixed ^ (mixed >> 27U)) * 0x94D049BB133111EBU;
-    return mixed ^ (mixed >> 31U);
+    return std::exchange(state_, {state_.seed, state_.offset + words});
   }
 
  private:
-  static constexpr std::uint64_t kOffsetStep = 4;
-  struct State {
-    std::uint64_t seed;
-    std::uint64_t offset;
-  };
+  using State = PhiloxState;
 
   DeviceGenerator* clone_impl() const override {
     auto* const copy = new DeviceGenerator(device_.index());
@@ -83,11 +77,21 @@ const at::Generator& default_generator(c10::DeviceIndex device) {
   return globals.generators.at(resolve_device(device));
 }
 
-at::Generator draw_cpu_generator(const at::Generator& generator) {
+PhiloxState reserve_words(const at::Generator& generator, std::uint64_t words) {
   TORCH_CHECK(generator.device().is_cuda(),
               "Expected a 'cuda' device type for generator but found '", generator.device().type(),
               "'");
-  return at::detail::createCPUGenerator(generator.get<DeviceGenerator>()->draw_seed());
+  return generator.get<DeviceGenerator>()->advance(words);
+}
+
+// The output function of SplitMix64 makes the seed, so that neighbouring states give unrelated
+// ones.
+at::Generator draw_cpu_generator(const at::Generator& generator) {
+  const PhiloxState state = reserve_words(generator, kOffsetStep);
+  std::uint64_t mixed = state.seed + 0x9E3779B97F4A7C15U * (state.offset + kOffsetStep);
+  mixed = (mixed ^ (mixed >> 30U)) * 0xBF58476D1CE4E5B9U;
+  mixed = (mixed ^ (mixed >> 27U)) * 0x94D049BB133111EBU;
+  return at::detail::createCPUGenerator(mixed ^ (mixed >> 31U));
 }
 
 }  // namespace manyrank::pytorch

@@ -1,5 +1,7 @@
 #include "device/widened.h"
 
+#include <ATen/Context.h>
+
 #include <span>
 
 namespace manyrank::pytorch {
@@ -23,6 +25,25 @@ std::optional<at::ScalarType> narrow_type_of(std::span<const c10::IValue> argume
   return found;
 }
 
+bool has_bfloat16_instructions() {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx512bf16") != 0;
+#else
+  return false;
+#endif
+}
+
+// On such a CPU, oneDNN multiplies large matrices in the same way, in half the time.
+bool is_for_onednn(const c10::FunctionSchema& schema, std::span<const c10::IValue> arguments) {
+  constexpr std::int64_t kLeastProducts = std::int64_t{1} << 20U;
+  const bool adds = schema.name() == "aten::addmm";
+  if (!adds && schema.name() != "aten::mm") return false;
+  const at::Tensor& left = arguments[adds ? 1 : 0].toTensor();
+  const at::Tensor& right = arguments[adds ? 2 : 1].toTensor();
+  return right.dim() == 2 && left.numel() * right.size(1) >= kLeastProducts &&
+         has_bfloat16_instructions() && at::hasMKLDNN() && at::globalContext().userEnabledMkldnn();
+}
+
 }  // namespace
 
 void run_widened(const c10::OperatorHandle& op, torch::jit::Stack& stack,
@@ -31,7 +52,9 @@ void run_widened(const c10::OperatorHandle& op, torch::jit::Stack& stack,
   const c10::DispatchKeySet cpu(c10::DispatchKey::CPU);
   const std::span<c10::IValue> arguments = std::span(stack).last(schema.arguments().size());
   const std::optional<at::ScalarType> narrow = narrow_type_of(arguments);
-  if (!narrow) return op.redispatchBoxed(cpu, &stack);
+  if (!narrow || (narrow == at::kBFloat16 && is_for_onednn(schema, arguments))) {
+    return op.redispatchBoxed(cpu, &stack);
+  }
 
   at::Tensor target;  // of an op in place, or with out=
   for (std::size_t index = 0; index < arguments.size(); ++index) {

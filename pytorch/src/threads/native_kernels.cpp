@@ -1,7 +1,6 @@
 #include "threads/native_kernels.h"
 
 #include <ATen/ops/_scaled_dot_product_attention_math.h>
-#include <ATen/ops/empty_like.h>
 #include <ATen/ops/zeros_like.h>
 #include <torch/library.h>
 
@@ -22,13 +21,6 @@ at::Tensor plain_attention(const at::Tensor& q, const at::Tensor& k, const at::T
                                                             std::nullopt, scale, grouped));
 }
 
-std::tuple<at::Tensor, at::Tensor> device_dropout(const at::Tensor& x, double p,
-                                                  std::optional<bool> train) {
-  if (!train.value_or(true)) p = 0;
-  const at::Tensor keep = at::empty_like(x, at::kBool).bernoulli_(1 - p);
-  return {x.mul(keep).mul(p == 1 ? 0 : 1 / (1 - p)), keep};
-}
-
 }  // namespace
 
 void install_native_kernels() {
@@ -38,7 +30,6 @@ void install_native_kernels() {
   for (const auto key : {c10::DispatchKey::AutogradCUDA, c10::DispatchKey::CUDA}) {
     aten->impl("scaled_dot_product_attention", torch::dispatch(key, TORCH_FN(plain_attention)));
   }
-  aten->impl("native_dropout", torch::dispatch(c10::DispatchKey::CUDA, TORCH_FN(device_dropout)));
 }
 
 }  // namespace manyrank::pytorch
