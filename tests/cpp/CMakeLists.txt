@@ -18,3 +18,10 @@ foreach(source examples/cpp/average.cpp examples/cpp/reduction_error.cpp
   add_executable(manyrank_${name} EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/${source})
   target_link_libraries(manyrank_${name} PRIVATE manyrank::testing GTest::gtest_main)
 endforeach()
+
+find_path(MANYRANK_CURAND_INCLUDE curand_kernel.h HINTS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES include)
+if(MANYRANK_CURAND_INCLUDE) # a target only for clang-tidy and editors: its test compiles it
+  add_library(manyrank_curand_reference OBJECT EXCLUDE_FROM_ALL ../device/curand_reference.cpp)
+  target_include_directories(manyrank_curand_reference SYSTEM PRIVATE
+    ${MANYRANK_CURAND_INCLUDE} ${MANYRANK_CURAND_INCLUDE}/cccl)
+endif()

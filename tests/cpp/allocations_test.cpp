@@ -25,31 +25,33 @@ namespace manyrank {
 namespace {
 
 // Fibers share one thread, so its count covers all ranks and the engine.
-std::size_t allocations_in_broadcasts(int ranks) {
+std::size_t allocations_in_all_reduces(int ranks) {
   std::size_t counted = 0;
   const Report report = run({.ranks = ranks, .host = Host::fibers}, [&](Rank& rank) {
-    float* const data = rank.upload(std::vector<float>(4));
-    const auto broadcast = [&](int times) {
+    const float* const in = rank.upload(std::vector<float>(4));
+    float* const out = rank.upload(std::vector<float>(4));
+    const auto all_reduce = [&](int times) {
       for (int i = 0; i < times; ++i) {
-        ncclBroadcast(data, data, 4, ncclFloat32, 0, rank.comm(), rank.stream());
+        ncclAllReduce(in, out, 4, ncclFloat32, ncclSum, rank.comm(), rank.stream());
         rank.synchronize();
       }
     };
-    broadcast(200);
+    all_reduce(5000);  // until every buffer that circulates has grown
     const std::size_t before = allocations_of_this_thread;
-    broadcast(1000);
+    all_reduce(1000);
     if (rank.index() == 0) counted = allocations_of_this_thread - before;
-    broadcast(10);
+    all_reduce(10);
   });
   EXPECT_TRUE(report.findings.empty());
   return counted;
 }
 
-// Each collective still allocates its one Match, which the checks keep.
+// Each collective as a whole still allocates, for its arithmetic and for the Match that checks
+// keep.
 TEST(Allocations, DoNotGrowWithTheNumberOfRanksInACall) {
-  const std::size_t on_two = allocations_in_broadcasts(2);
+  const std::size_t on_two = allocations_in_all_reduces(2);
   EXPECT_GT(on_two, 0);
-  EXPECT_NEAR(allocations_in_broadcasts(16), on_two, 20);
+  EXPECT_NEAR(allocations_in_all_reduces(16), on_two, 20);
 }
 
 }  // namespace

@@ -30,6 +30,7 @@ def offset():
 
 @pytest.fixture(autouse=True)
 def seeded():
+    torch.cuda.init()
     torch.manual_seed(SEED)
     torch.cuda.default_generators[0].set_offset(OFFSET)
 

@@ -136,11 +136,16 @@ const AccessLog::Use* AccessLog::last_conflict(Log& log, const Access& access, S
 
 // Keeps the last of equal uses, unless the host has waited for it.
 void AccessLog::tidy(Log& log, Step known_to_host) {
+  log.index.clear();
+  std::erase_if(log.uses, [&](const Use& use) { return use.step <= known_to_host; });
+  if (log.uses.size() <= kShortLog / 2) {
+    log.tidy_at = kShortLog;
+    return;
+  }
   std::set<std::tuple<Address, std::uint64_t, bool, Pattern>> seen;
   std::size_t indexed = 0;
   std::vector<Use> kept;
   for (Use& use : log.uses | std::views::reverse) {
-    if (use.step <= known_to_host) break;
     const Access& access = use.access;
     const bool keeps = is_indexed(access)
                            ? ++indexed <= kMostIndexedUses
@@ -151,7 +156,6 @@ void AccessLog::tidy(Log& log, Step known_to_host) {
   }
   std::ranges::reverse(kept);
   log.uses = std::move(kept);
-  log.index.clear();
   log.tidy_at = kShortLog + 2 * log.uses.size();
 }
 
