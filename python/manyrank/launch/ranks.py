@@ -9,7 +9,6 @@ import warnings
 import weakref
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import replace
 
 from manyrank import _core, torch_compat
 from manyrank.build import extension
@@ -75,7 +74,7 @@ class RanksJob(Job):
         from manyrank.torch_compat import installation
 
         # The engine is not serving yet, so a module that used a device would wait for it forever.
-        installation.move_to(replace(job, server=""))
+        installation.move_to(JobAddress("", job.devices, job.node, job.on_gpu))
         _preload_for_user(self.settings.preload)
         installation.move_to(job)
         if self.settings.recipe and job.is_on_real_card:
