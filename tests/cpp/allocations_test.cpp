@@ -30,17 +30,14 @@ std::size_t allocations_in_all_reduces(int ranks) {
   const Report report = run({.ranks = ranks, .host = Host::fibers}, [&](Rank& rank) {
     const float* const in = rank.upload(std::vector<float>(4));
     float* const out = rank.upload(std::vector<float>(4));
-    const auto all_reduce = [&](int times) {
-      for (int i = 0; i < times; ++i) {
-        ncclAllReduce(in, out, 4, ncclFloat32, ncclSum, rank.comm(), rank.stream());
-        rank.synchronize();
-      }
-    };
-    all_reduce(5000);  // until every buffer that circulates has grown
-    const std::size_t before = allocations_of_this_thread;
-    all_reduce(1000);
-    if (rank.index() == 0) counted = allocations_of_this_thread - before;
-    all_reduce(10);
+    std::size_t before = 0;
+    // One loop, since the first call from each line allocates its site.
+    for (int call = 0; call < 1500; ++call) {
+      if (call == 400) before = allocations_of_this_thread;
+      if (call == 1400 && rank.index() == 0) counted = allocations_of_this_thread - before;
+      ncclAllReduce(in, out, 4, ncclFloat32, ncclSum, rank.comm(), rank.stream());
+      rank.synchronize();
+    }
   });
   EXPECT_TRUE(report.findings.empty());
   return counted;
