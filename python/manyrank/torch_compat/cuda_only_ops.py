@@ -30,11 +30,38 @@ _add_softmax("_softmax", "_softmax_backward_data", "grad_input")
 _add_softmax("_log_softmax", "_log_softmax_backward_data", "out")
 
 
+def _widened(operands: Sequence[Tensor], out_dtype: torch.dtype) -> list[Tensor]:
+    """Checks the types as CUDA does. The last two operands are the factors."""
+    *addend, left, right = operands
+    is_narrow = left.dtype in (torch.float16, torch.bfloat16)
+    if left.dtype != right.dtype:
+        raise RuntimeError(
+            f"mat1 and mat2 must have the same dtype, but got {left.dtype} and {right.dtype}"
+        )
+    if out_dtype != left.dtype and not (is_narrow and out_dtype == torch.float32):
+        raise RuntimeError("out_dtype must be the same as input dtype or fp32 for fp16/bf16 inputs")
+    if addend and addend[0].dtype not in (out_dtype, left.dtype):
+        raise RuntimeError("self dtype must match either out_dtype or mat1 dtype")
+    return [operand.float() if is_narrow else operand for operand in operands]
+
+
 def _add_widening_product(name: str, operands: int) -> None:
+    """The forms with out_dtype. Narrow operands are summed in float32, and rounded once."""
+
     @KERNELS.kernel(f"{name}.dtype")
     def product(*args: Any, **scales: Any) -> Tensor:
-        wide = [tensor.float() for tensor in args[:operands]]
-        return getattr(aten, name)(*wide, **scales).to(args[operands])
+        out_dtype = args[operands]
+        return getattr(aten, name)(*_widened(args[:operands], out_dtype), **scales).to(out_dtype)
+
+    @KERNELS.kernel(f"{name}.dtype_out")
+    def product_into(*args: Any, out: Tensor, **scales: Any) -> Tensor:
+        if out.dtype != args[operands]:
+            raise RuntimeError("out_dtype must be the same as the dtype of the provided out tensor")
+        wide = _widened(args[:operands], out.dtype)
+        if wide[-1].dtype == out.dtype:
+            return getattr(aten, name).out(*wide, **scales, out=out)
+        result = getattr(aten, name)(*wide, **scales)
+        return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
 
 
 for _name, _operands in (("mm", 2), ("bmm", 2), ("addmm", 3), ("baddbmm", 3)):
