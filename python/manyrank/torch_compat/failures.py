@@ -19,7 +19,7 @@ import torch
 
 from manyrank import _core, internal_error
 from manyrank.cluster.variables import own_rank
-from manyrank.torch_compat import registry, state
+from manyrank.torch_compat import poison, registry, state
 from manyrank.torch_compat.state import native
 
 # Holds the launcher's rank once a process has taken it as its own; its children inherit both.
@@ -32,6 +32,8 @@ AT_EXIT = registry.Patches("a rank's exit handlers must run after a finding")
 _grade: Callable[[bytes], int]
 # The id of the process that has claimed the launcher's rank, if it is this one or an ancestor.
 _claiming_process = 0
+# Whether device memory is host memory, which can be searched for poison.
+_looks_for_poison = False
 
 
 def file_prefixes() -> list[tuple[bytes, Any]]:
@@ -53,9 +55,9 @@ def file_prefixes() -> list[tuple[bytes, Any]]:
     ]
 
 
-def install(grade: Callable[[bytes], int]) -> None:
-    global _grade
-    _grade = grade
+def install(grade: Callable[[bytes], int], on_gpu: bool = False) -> None:
+    global _grade, _looks_for_poison
+    _grade, _looks_for_poison = grade, not on_gpu
     if (rank := own_rank()) is not None and rank != os.environ.get(CLAIM_VARIABLE):
         claim_rank()
         if rank.isdecimal() and not state.hosts_job and not state.ranks_connect:
@@ -91,6 +93,18 @@ def offer_stack_if_main() -> None:
         offer_stack()
 
 
+def note_poison(error: BaseException) -> str:
+    """If poison is the likely cause of the error, adds a note that says so, and returns it."""
+    notes = getattr(error, "__notes__", [])
+    with contextlib.suppress(Exception):  # the error must be reported, whatever it holds
+        if known := [note for note in notes if note.endswith(poison.ADVICE)]:
+            return str(known[0])
+        if _looks_for_poison and (hint := poison.hint_for(error, is_users_file)):
+            error.add_note(hint)
+            return hint
+    return ""
+
+
 def report(error: BaseException, with_traceback: bool = False) -> None:
     """Does nothing in a process that is no rank, or whose job is gone."""
     is_ours = isinstance(error, _core.InternalError) or internal_error.is_own_bug(error)
@@ -100,6 +114,8 @@ def report(error: BaseException, with_traceback: bool = False) -> None:
     summary = type(error).__name__
     with contextlib.suppress(Exception):  # of the error's own __str__
         summary = f"{summary}: {error}".strip().splitlines()[0]
+    if hint := note_poison(error):
+        summary = f"{summary} ({hint})"
     details = "".join(traceback.format_exception(error)) if with_traceback else ""
     with contextlib.suppress(RuntimeError, ValueError):
         if not native().has_joined():
@@ -165,6 +181,7 @@ def _hook_exceptions() -> None:
     def excepthook(
         kind: type[BaseException], error: BaseException, frames: TracebackType | None
     ) -> None:
+        note_poison(error)
         show(kind, error, frames)
         interactive = hasattr(sys, "ps1") or sys.flags.inspect
         if not interactive and not isinstance(error, KeyboardInterrupt):

@@ -46,7 +46,7 @@ def install(module: ModuleType, job: JobAddress) -> None:
         one_card.install()
     if not (job.on_gpu and state.ranks_connect):
         connect(job)
-    failures.install(grade)
+    failures.install(grade, job.on_gpu)
     module.count_idle_threads_with(idle_threads.count)
     rank_children.install()
     if STAND_INS not in sys.path:
