@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Generator
 from typing import Any
 
@@ -90,6 +91,8 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
 def pytest_runtest_makereport(
     call: pytest.CallInfo[None],
 ) -> Generator[None, Any, None]:
+    if call.excinfo and (failures := sys.modules.get("manyrank.torch_compat.failures")):
+        failures.note_poison(call.excinfo.value)
     report = (yield).get_result()
     if call.excinfo and call.excinfo.errisinstance(Refusal) and hasattr(report, "wasxfail"):
         report.outcome = "failed"

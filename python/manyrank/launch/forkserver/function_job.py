@@ -65,6 +65,7 @@ class FunctionJob(RanksJob):
 
     def run_rank(self, rank: int) -> int:
         from manyrank.launch import rank_process
+        from manyrank.torch_compat import failures
 
         sys.path[:] = self._request.path
         if self._request.backend == "virtual":
@@ -80,6 +81,7 @@ class FunctionJob(RanksJob):
         except KeyboardInterrupt:
             raise
         except BaseException as error:
+            failures.note_poison(error)
             outcome = _outcome_of(error)
             self._keep(rank, outcome)
             if outcome.skip:
