@@ -8,8 +8,17 @@ from typing import Any
 
 import torch
 
+from manyrank.torch_compat import (
+    cuda_build,
+    memory_history,
+    memory_pools,
+    memory_watch,
+    sensors,
+    staging,
+    symmetric_memory,
+)
+from manyrank.torch_compat.cuda_runtime import RUNTIME
 from manyrank.torch_compat.cuda_variables import DEFAULT_GENERATORS
-from manyrank.torch_compat.refusals import NO_GPU, refusal
 from manyrank.torch_compat.registry import Patches
 from manyrank.torch_compat.state import native
 from manyrank.torch_compat.streams import Event, Stream
@@ -57,6 +66,9 @@ class DeviceProperties:
 def install() -> None:
     for patches in (DEVICES, MEMORY, LIBRARIES, TENSOR_TYPES):
         patches.apply()
+    for module in (memory_history, memory_pools, sensors, staging, symmetric_memory):
+        module.PATCHES.apply()
+    cuda_build.install()
 
 
 def _initialize() -> None:
@@ -98,23 +110,6 @@ def _properties(index: int) -> DeviceProperties:
     return DeviceProperties(total, uuid.UUID(int=physical + 1), physical)
 
 
-class _ErrorCode(int):
-    success = 0
-
-
-# What torch.cuda.cudart() returns.
-_RUNTIME = SimpleNamespace(
-    cudaError=_ErrorCode,
-    cudaGetErrorString=lambda code: "CUDA error" if code else "no error",
-    cudaMemGetInfo=C._accelerator_getMemoryInfo,
-    cudaProfilerStart=lambda: 0,
-    cudaProfilerStop=lambda: 0,
-    **{
-        name: refusal(f"torch.cuda.cudart().{name}", NO_GPU)
-        for name in "cudaHostRegister cudaHostUnregister cudaStreamCreate cudaStreamDestroy".split()
-    },
-)
-
 DEVICES.replace("torch._C._has_cuda", True)
 DEVICES.add("torch._C._cuda_init", _initialize)
 DEVICES.add("torch._C._cuda_getDeviceCount", _count_and_fix_devices)
@@ -144,7 +139,7 @@ DEVICES.add(
 DEVICES.add("torch.cuda._get_device_properties", _properties, "cuda/__init__.py")
 DEVICES.replace("torch.cuda.Stream", Stream, also="torch.cuda.streams.Stream")
 DEVICES.replace("torch.cuda.Event", Event, also="torch.cuda.streams.Event")
-DEVICES.replace("torch.cuda._cudart", _RUNTIME)
+DEVICES.replace("torch.cuda._cudart", RUNTIME)
 DEVICES.replace("torch.cuda._exchange_device", _exchange_device)
 # Dynamo requires this and _exchange_device to be two functions.
 DEVICES.replace("torch.cuda._maybe_exchange_device", lambda index: _exchange_device(index))
@@ -226,7 +221,8 @@ def _resize_storage(resize: Callable[..., Any], /, self: Any, size: int) -> Any:
     """It is bound to CUDA's allocator when PyTorch is compiled."""
     if self.device.type != "cuda":
         return resize(self, size)
-    native().resize_storage(self, size)
+    with memory_watch.resizing(self):
+        native().resize_storage(self, size)
     return self
 
 

@@ -17,15 +17,13 @@ NCCL_CONFIG_UNDEF_INT = -(2**31)
 
 # Why a member of the real class is refused, where there is more to say than that it is missing.
 WHY_MISSING = {
-    "register_mem_pool": "its devices have no memory pools",
-    "deregister_mem_pool": "its devices have no memory pools",
     "_start_time_estimate": "its transfers take no time",
     "_end_time_estimate": "its transfers take no time",
     "_comm_ptr": "there is no real NCCL communicator to point to",
 }
 # The base class has these in some releases. Its error says that NCCL lacks them, which is untrue.
 INHERITED_REFUSALS = (
-    "allocate_tensor mem_allocator memory_stats suspend resume shrink merge new_window reconfigure"
+    "allocate_tensor memory_stats suspend resume shrink merge new_window reconfigure"
     " get_reconfigure_handle register_abort_hook _enable_collectives_timing _start_time_estimate"
     " _end_time_estimate"
 )
@@ -39,6 +37,10 @@ class NCCLConfig(SimpleNamespace):
     nvls_host_mode = host_cft_mode = max_p2p_peers = NCCL_CONFIG_UNDEF_INT
     net_name = comm_name = None
     unsafe_get_ptr = refusal("ProcessGroupNCCL.NCCLConfig.unsafe_get_ptr", NO_GPU)
+
+
+class NcclAllocator:
+    """What a MemPool is given to allocate with ncclMemAlloc, which is plain device memory here."""
 
 
 class Options:
@@ -123,6 +125,10 @@ def complete_backend() -> None:
     backend.perform_nocolor_split = lambda self, device: None
     # Deadlocks are proved, so there is no timeout to extend.
     backend._add_ephemeral_timeout = lambda self, timeout: None
+    # NCCL allocates and registers memory only to be faster.
+    backend.mem_allocator = NcclAllocator()
+    backend.register_mem_pool = lambda self, pool, symm=False: None
+    backend.deregister_mem_pool = lambda self, pool: None
     for name in INHERITED_REFUSALS.split():
         if inherited := getattr(backend, name, None):
             refuse = refusal(*_what_and_why(name))

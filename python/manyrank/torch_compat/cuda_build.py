@@ -1,0 +1,45 @@
+"""What makes a CPU build of torch answer as a CUDA build does, where libraries ask."""
+
+import logging
+
+import torch
+
+from manyrank.torch_compat.refusals import refusal
+from manyrank.torch_compat.registry import Patches
+
+# That of the stand-in runtime, libcudart.so.13.
+CUDA_VERSION = (13, 0)
+NO_CAPTURE = "it is a part of capturing CUDA graphs, which a CPU build of torch lacks"
+
+PATCHES = Patches("libraries take a torch that has CUDA devices for a CUDA build")
+EXTENSIONS = Patches(
+    "a CPU build cannot link CUDA extensions, even if this machine has a CUDA toolkit",
+    after_import="torch.utils.cpp_extension",
+)
+
+
+def install() -> None:
+    if torch.version.cuda is None:
+        PATCHES.apply()
+        EXTENSIONS.apply()
+        logging.getLogger("torch.utils.flop_counter").addFilter(_is_not_about_missing_triton)
+
+
+def _is_not_about_missing_triton(record: logging.LogRecord) -> bool:
+    """A CUDA build comes with Triton, so torch would warn in every job that it is missing."""
+    return not str(record.msg).startswith("triton not found")
+
+
+_major, _minor = CUDA_VERSION
+PATCHES.replace("torch.version.cuda", f"{_major}.{_minor}")
+PATCHES.add("torch._C._cuda_getCompiledVersion", lambda: _major * 1000 + _minor * 10)
+EXTENSIONS.replace("torch.utils.cpp_extension.CUDA_HOME", None)
+
+# torch.compiler.reset() imports Inductor's module for CUDA graphs, which imports these two.
+PATCHES.add("torch._C._cuda_CUDAAllocator_AllocatorState", type("AllocatorState", (), {}))
+PATCHES.add("torch._C._set_cached_tensors_enabled", lambda enabled: None)
+PATCHES.add(
+    "torch.cuda.CUDAGraph.register_generator_state",
+    refusal("torch.cuda.CUDAGraph.register_generator_state", NO_CAPTURE),
+    reason="libraries look for it to learn whether generators have graph-safe state",
+)
