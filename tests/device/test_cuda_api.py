@@ -195,7 +195,6 @@ def run_cuda_only_op():
         (lambda: torch.ones(2, device="cuda").to_sparse(), "dense tensors only"),
         (lambda: torch.ones(2).to_sparse().cuda(), "dense tensors only"),
         (lambda: nn.DataParallel(nn.Linear(2, 2).cuda())(torch.ones(2, 2)), "nn.DataParallel"),
-        (lambda: torch.cuda.MemPool(), "memory pools"),
         (load_cuda_extension, "CUDA extension 'fast'"),
         (run_cuda_only_op, "cudnn_convolution"),
     ],

@@ -56,7 +56,7 @@ CALLS = {
     "execute_on_streams": lambda function: function([torch.cuda.Stream()], abs, [1]),
 }
 # These take an object that cannot be made, so the refusal names that object's class.
-REFUSED_FOR_ARGUMENT = {"graph": "CUDAGraph", "use_mem_pool": "MemPool"}
+REFUSED_FOR_ARGUMENT = {"graph": "CUDAGraph"}
 
 
 def public_callables():
@@ -108,9 +108,9 @@ def test_the_walk_tells_the_three_outcomes_apart():
     names = {one.id for one in public_callables()}
     assert {"torch.cuda.synchronize", "torch.cuda.nvtx.range", "torch.cuda.amp.autocast"} <= names
     assert works_or_names("synchronize", torch.cuda.synchronize)
-    assert not works_or_names("utilization", torch.cuda.utilization)
+    assert not works_or_names("current_blas_handle", torch.cuda.current_blas_handle)
     with pytest.raises(AssertionError):
-        works_or_names("temperature", torch.cuda.utilization)
+        works_or_names("temperature", torch.cuda.current_blas_handle)
     with pytest.raises(AttributeError):
         works_or_names("anything", lambda: torch._C._cuda_anything())
 
@@ -149,7 +149,7 @@ def test_what_events_and_the_runtime_refuse():
     assert not works_or_names("ipc_handle", torch.cuda.Event().ipc_handle)
     assert not works_or_names("from_ipc_handle", lambda: torch.cuda.Event.from_ipc_handle(0, b""))
     assert not works_or_names("create", lambda: torch.cuda.GreenContext.create(num_sms=8))
-    assert not works_or_names("cudaHostRegister", torch.cuda.cudart().cudaHostRegister)
+    assert not works_or_names("cudaStreamCreate", torch.cuda.cudart().cudaStreamCreate)
     with pytest.raises(torch.cuda.CudaError, match=r"\(2\)"):
         torch.cuda.check_error(2)
 
@@ -183,7 +183,7 @@ def test_a_member_of_process_group_nccl(name):
         assert not hasattr(backend, name)
 
 
-@pytest.mark.parametrize("name", ["allocate_tensor", "mem_allocator", "shrink", "suspend"])
+@pytest.mark.parametrize("name", ["allocate_tensor", "shrink", "suspend"])
 def test_what_the_base_class_lacks_is_not_blamed_on_nccl(name):
     backend = dist.ProcessGroupNCCL(dist.HashStore(), 0, 1)
     assert not works_or_names(name, lambda: getattr(backend, name)())

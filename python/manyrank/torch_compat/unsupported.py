@@ -14,7 +14,7 @@ COMPILE_NOTICE = "torch.compile ran without Inductor (as aot_eager): its code ne
 PROFILER_NOTICE = "the profiler recorded CPU activity only: there is no GPU to trace"
 
 NO_GRAPHS = "CUDA graphs need ops to replay, and its devices run each op at once"
-NO_POOLS = "its devices have no memory pools or symmetric memory"
+NO_POOLS = "its memory pools hold plain device memory only"
 NO_HISTORY = "its allocator keeps device statistics only"
 NO_NVML = "NVML does not know its devices"
 NO_TUNING = "TunableOp chooses among GPU kernels, and only CPU kernels run on its devices"
@@ -60,7 +60,6 @@ def _refuse_native(names: str, what: str, why: str, **options: Any) -> None:
 
 _refuse("CUDAGraph graph_pool_handle make_graphed_callables", NO_GRAPHS, "graphs")
 PATCHES.replace("torch.cuda.graph_annotations.is_available", lambda: False, since=(2, 14))
-_refuse("MemPool", NO_POOLS)
 _refuse("memory.HostMemPool memory.LocalizedAllocator", NO_POOLS, since=(2, 16))
 _refuse("CUDAPluggableAllocator caching_allocator_delete", NO_GPU, "memory")
 _refuse("ExternalStream GreenContext", NO_GPU)
@@ -75,7 +74,6 @@ PATCHES.replace(
 )
 _refuse("gds.GdsFile gds.gds_register_buffer gds.gds_deregister_buffer", NO_GPU)
 PATCHES.replace("torch.cuda.gds.is_available", lambda: False, since=(2, 14))
-_refuse("utilization memory_usage device_memory_used temperature power_draw clock_rate", NO_NVML)
 PATCHES.replace("torch.cuda._get_pynvml_handler", refusal("NVML queries", NO_NVML))
 _refuse("nccl.all_reduce nccl.reduce nccl.broadcast nccl.all_gather", ONE_DEVICE_EACH)
 _refuse("nccl.reduce_scatter nccl.unique_id nccl.init_rank", ONE_DEVICE_EACH)
@@ -86,11 +84,6 @@ _refuse_native(
     "_scatter _scatter_out _gather _gather_out _broadcast _broadcast_out _broadcast_coalesced",
     "nn.DataParallel, or torch.cuda.comm's scatter, gather, broadcast and broadcast_coalesced",
     ONE_DEVICE_EACH,
-)
-_refuse_native(
-    "_cuda_memorySnapshot _cuda_record_memory_history _cuda_record_memory_history_legacy",
-    "torch.cuda.memory_snapshot, or the recording of memory history",
-    NO_HISTORY,
 )
 _refuse_native(
     "_cuda_hostMemoryStats",
