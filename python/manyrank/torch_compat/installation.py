@@ -88,7 +88,8 @@ def _hardware(module: ModuleType, job: JobAddress) -> object:
 def _install_virtual_devices() -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns that these override a CUDA build's kernels
-        for module in (cuda_only_ops, attention, batch_norm):
+        for module in (cuda_only_ops, batch_norm):
             module.KERNELS.apply()
+        attention.install()
     cuda_api.install()
     unsupported.install()

@@ -1,0 +1,8 @@
+"""Fused attention on the virtual devices, in memory that is linear in the length."""
+
+from manyrank.torch_compat.attention import choice, entry_points
+
+
+def install() -> None:
+    for patches in (choice.PATCHES, entry_points.KERNELS):
+        patches.apply()
