@@ -1,8 +1,8 @@
 """Fused attention on the virtual devices, in memory that is linear in the length."""
 
-from manyrank.torch_compat.attention import choice, entry_points
+from manyrank.torch_compat.attention import choice, entry_points, flex
 
 
 def install() -> None:
-    for patches in (choice.PATCHES, entry_points.KERNELS):
+    for patches in (choice.PATCHES, entry_points.KERNELS, flex.PATCHES):
         patches.apply()

@@ -1,0 +1,211 @@
+"""flex_attention in blocks, where PyTorch's own fallback keeps all scores.
+
+Like the compiled kernel, it skips the blocks that the BlockMask does not list, and ignores mask_mod
+in those that it lists as full. A score_mod may make device tensors of its own, so all this runs as
+ordinary device ops, whose temporaries count as device memory.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from manyrank.torch_compat.attention.entry_points import empty_in_layout
+from manyrank.torch_compat.attention.kernel import by_key_head, grouped_product
+from manyrank.torch_compat.registry import Patches
+
+PATCHES = Patches("flex_attention's kernels need Inductor", after_import="torch._higher_order_ops")
+
+# A tile is some queries with all keys that they can see. It has this many scores, or a quarter as
+# many as the queries have elements if that is more.
+TILE_SCORES = 1 << 18
+# The op gives and takes logarithms to base 2.
+LN_2 = math.log(2)
+
+# Unlike Tensor.tolist(), this is no host sync, which would hide races that a GPU has.
+torch.library.define("manyrank::read_flags", "(Tensor flags) -> bool[]")
+torch.library.impl("manyrank::read_flags", "cpu", lambda flags: flags.flatten().tolist())
+
+
+class _Tile(NamedTuple):
+    rows: slice
+    indices: tuple[Tensor, ...]  # of the batch, the heads, the queries and the keys
+    k: Tensor
+    v: Tensor
+    products: Tensor  # the scores before score_mod
+    scores: Tensor  # -inf where hidden
+    visible: Tensor
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x if x.dtype == torch.float64 else x.float()
+
+
+def _map_over_tile(function: Callable[..., Any], *arguments: Any, dims: Any, out: Any = 0) -> Any:
+    """Calls a function of single scores and indices. In `dims`, None stands for the four indices,
+    0 for a tensor with the tile's shape, and "shared" for a buffer."""
+    for axis in reversed(range(4)):
+        own = [0 if other == axis else None for other in range(4)]
+        in_dims = [d for dim in dims for d in (own if dim is None else [None if dim else 0])]
+        function = torch.vmap(function, tuple(in_dims), out)
+    with torch._dynamo._trace_wrapped_higher_order_op.TransformGetItemToIndex():
+        return function(*arguments)
+
+
+def _listed(counts: Tensor, indices: Tensor, blocks: int) -> Tensor:
+    """Turns a BlockMask's lists of key blocks into a table of flags."""
+    is_used = torch.arange(indices.shape[-1], device=counts.device) < counts[..., None]
+    places = torch.where(is_used, indices, blocks).long().clamp_(0, blocks)
+    table = counts.new_zeros((*counts.shape, blocks + 1), dtype=torch.bool)
+    return table.scatter_(-1, places, True)[..., :blocks]
+
+
+def _tiles(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    score_mod: Callable[..., Any],
+    block_mask: tuple[Any, ...],
+    scale: float,
+    score_buffers: tuple[Any, ...],
+    mask_buffers: tuple[Any, ...],
+) -> Iterator[_Tile]:
+    _, _, counts, indices, full_counts, full_indices, *_, height, width, mask_mod = block_mask
+    batch, heads, queries, keys = (
+        torch.arange(size, device=q.device) for size in (*q.shape[:3], k.shape[2])
+    )
+    blocks = -(-len(keys) // width)
+    partial = _listed(counts, indices, blocks)
+    full = torch.zeros_like(partial)
+    if full_counts is not None:
+        full = _listed(full_counts, full_indices, blocks)
+    # The kernel repeats a mask that has fewer batches or heads than the queries.
+    partial, full = (x.view((1,) * (4 - x.dim()) + x.shape) for x in (partial, full))
+    needed = (partial | full).flatten(0, 1).any(0)
+    owners = batch[:, None] % partial.shape[0], heads % partial.shape[1]
+    # A CUDA graph may be replayed with another mask.
+    is_captured = torch.cuda.is_current_stream_capturing()
+    flags = [True] * needed.numel() if is_captured else torch.ops.manyrank.read_flags(needed)
+    for row, top in enumerate(range(0, len(queries), height)):
+        own = flags[row * blocks : (row + 1) * blocks]
+        spans = [keys[at * width : (at + 1) * width] for at, flag in enumerate(own) if flag]
+        if not spans:
+            continue
+        columns = torch.cat(spans)
+        tile_k, tile_v = (_widened(x.index_select(2, columns)) for x in (k, v))
+        is_partial, is_full = (
+            x[:, :, row][owners][:, :, None, columns // width] for x in (partial, full)
+        )
+        step = max(1, max(TILE_SCORES, q.numel() // 4) // max(1, is_full.numel()))
+        bottom = min(top + height, len(queries))
+        for start in range(top, bottom, step):
+            rows = slice(start, min(start + step, bottom))
+            at = batch, heads, queries[rows], columns
+            products = grouped_product(_widened(q[:, :, rows]), tile_k.mT).mul_(scale)
+            shared = ["shared"] * len(mask_buffers)
+            passes = _map_over_tile(mask_mod, *at, *mask_buffers, dims=[None, *shared])
+            visible = is_full | (is_partial & passes)
+            shared = ["shared"] * len(score_buffers)
+            scores = _map_over_tile(
+                score_mod, products, *at, *score_buffers, dims=[0, None, *shared]
+            )
+            scores = torch.where(visible, scores.to(products.dtype), -torch.inf)
+            yield _Tile(rows, at, tile_k, tile_v, products, scores, visible)
+
+
+def _forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    score_mod: Callable[..., Any],
+    block_mask: tuple[Any, ...],
+    scale: float,
+    kernel_options: dict[str, Any],
+    score_buffers: tuple[Any, ...] = (),
+    mask_buffers: tuple[Any, ...] = (),
+) -> tuple[Tensor, Tensor, Tensor]:
+    if len(k) not in (1, len(q)):
+        raise RuntimeError(f"Bq and Bkv must broadcast. Got Bq={len(q)} and Bkv={len(k)}")
+    out = empty_in_layout(q, v.shape[3]).zero_()
+    lse = _widened(q.new_empty(0)).new_full(q.shape[:3], -torch.inf)
+    tops = lse.clone()
+    for tile in _tiles(q, k, v, score_mod, block_mask, scale, score_buffers, mask_buffers):
+        top = tile.scores.amax(3, keepdim=True)
+        is_empty = top == -torch.inf
+        weights = tile.scores.sub_(top.masked_fill(is_empty, 0)).exp_()
+        total = weights.sum(3, keepdim=True).masked_fill_(is_empty, 1)
+        out[:, :, tile.rows] = grouped_product(weights, tile.v) / total
+        lse[:, :, tile.rows] = (top + total.log())[..., 0]
+        tops[:, :, tile.rows] = top[..., 0]
+    return out, lse.div_(LN_2), tops.div_(LN_2)
+
+
+def _backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    grad: Tensor | None,
+    grad_lse: Tensor | None,
+    score_mod: Callable[..., Any],
+    joint: Callable[..., Any],
+    block_mask: tuple[Any, ...],
+    scale: float,
+    kernel_options: dict[str, Any],
+    score_buffers: tuple[Any, ...] = (),
+    mask_buffers: tuple[Any, ...] = (),
+) -> tuple[Any, ...]:
+    """`joint` maps a score, its indices and its gradient to the gradients of score_mod's inputs."""
+    grad = torch.zeros_like(out) if grad is None else grad
+    grad_q = empty_in_layout(q, q.shape[3]).zero_()
+    grad_k, grad_v = (_widened(empty_in_layout(x, x.shape[3]).zero_()) for x in (k, v))
+    sums: list[Any] = [None] * len(score_buffers)
+    lse = (lse * LN_2).masked_fill_(lse == -torch.inf, 0)
+    for tile in _tiles(q, k, v, score_mod, block_mask, scale, score_buffers, mask_buffers):
+        rows, columns = tile.rows, tile.indices[3]
+        tile_grad = _widened(grad[:, :, rows])
+        weights = tile.scores.sub_(lse[:, :, rows, None]).exp_()
+        means = (tile_grad * out[:, :, rows]).sum(3, keepdim=True)
+        if grad_lse is not None:
+            means -= grad_lse[:, :, rows, None] / LN_2
+        grad_scores = grouped_product(tile_grad, tile.v.mT).sub_(means).mul_(weights)
+        grad_scores, _, _, _, _, *parts = _map_over_tile(
+            joint,
+            *(tile.products, *tile.indices, grad_scores, *score_buffers),
+            dims=[0, None, 0, *["shared"] * len(sums)],
+            out=[0, *[None] * (4 + len(sums))],
+        )
+        for at, part in enumerate(parts):
+            if isinstance(part, Tensor):
+                sums[at] = _widened(part) if sums[at] is None else sums[at] + part
+        grad_scores = torch.where(tile.visible, grad_scores.to(weights.dtype), 0).mul_(scale)
+        grad_q[:, :, rows] = grouped_product(grad_scores, tile.k)
+        for total, left, right in (
+            (grad_k, grad_scores, _widened(q[:, :, rows])),
+            (grad_v, weights, tile_grad),
+        ):
+            part = by_key_head(left, k).mT @ by_key_head(right, k)
+            total.index_add_(2, columns, part.sum_to_size(len(k), *part.shape[1:]))
+    grad_buffers = tuple(map(_buffer_grad, sums, score_buffers))
+    return grad_q, grad_k.to(k.dtype), grad_v.to(v.dtype), grad_buffers
+
+
+def _buffer_grad(total: Tensor | None, buffer: Any) -> Tensor | None:
+    if total is not None:
+        return total.to(buffer.dtype).contiguous()
+    # If every block was skipped, a buffer that needs a gradient has got none.
+    is_float = isinstance(buffer, Tensor) and buffer.is_floating_point()
+    return buffer.new_zeros(buffer.shape) if is_float and buffer.requires_grad else None
+
+
+@PATCHES.edit("torch._higher_order_ops.flex_attention")
+def _register_forward(op: Any) -> None:
+    op.py_impl(torch._C.DispatchKey.CUDA)(_forward)
+
+
+@PATCHES.edit("torch._higher_order_ops.flex_attention_backward")
+def _register_backward(op: Any) -> None:
+    op.py_impl(torch._C.DispatchKey.CUDA)(_backward)
