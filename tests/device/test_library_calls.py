@@ -130,3 +130,16 @@ def test_a_pool_of_nccls_memory():
     backend.register_mem_pool(pool, symm=True)
     assert [segment["address"] for segment in pool.snapshot()] == [x.data_ptr()]
     backend.deregister_mem_pool(pool)
+
+
+def test_graph_safe_state_is_shared_and_not_copied():
+    torch.cuda.manual_seed(1)
+    default = torch.cuda.default_generators[torch.cuda.current_device()]
+    own, other = default.graphsafe_get_state(), default.clone_state().manual_seed(2)
+    default.graphsafe_set_state(other)
+    drawn = torch.rand(4, device="cuda")
+    default.graphsafe_set_state(own)
+    twin = torch.Generator("cuda").manual_seed(2)
+    assert torch.equal(drawn, torch.rand(4, device="cuda", generator=twin))
+    assert other.get_offset() == twin.get_offset() > 0
+    assert (default.initial_seed(), default.get_offset()) == (1, 0)

@@ -4,6 +4,7 @@
 #include <ATen/EmptyTensor.h>
 
 #include <cstring>
+#include <memory>
 #include <utility>
 #include <vector>
 
@@ -20,32 +21,43 @@ class DeviceGenerator final : public c10::GeneratorImpl {
       : GeneratorImpl(c10::Device(c10::kCUDA, device),
                       c10::DispatchKeySet(c10::DispatchKey::CUDA)) {}
 
-  void set_current_seed(std::uint64_t seed) override { state_ = {seed, 0}; }
-  std::uint64_t current_seed() const override { return state_.seed; }
+  void set_current_seed(std::uint64_t seed) override { *state_ = {seed, 0}; }
+  std::uint64_t current_seed() const override { return state_->seed; }
   void set_offset(std::uint64_t offset) override {
     TORCH_CHECK(offset % kOffsetStep == 0, "offset must be a multiple of 4");
-    state_.offset = offset;
+    state_->offset = offset;
   }
-  std::uint64_t get_offset() const override { return state_.offset; }
+  std::uint64_t get_offset() const override { return state_->offset; }
   std::uint64_t seed() override {
     set_current_seed(c10::detail::getNonDeterministicRandom(/*is_cuda=*/true));
-    return state_.seed;
+    return state_->seed;
   }
 
   void set_state(const c10::TensorImpl& bytes) override {
     at::detail::check_rng_state(bytes);
     TORCH_CHECK(bytes.numel() == sizeof(State), "RNG state is wrong size");
-    std::memcpy(&state_, bytes.data(), sizeof(State));
+    std::memcpy(state_.get(), bytes.data(), sizeof(State));
   }
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
     const at::TensorBase bytes = at::detail::empty_cpu({sizeof(State)}, at::kByte);
-    std::memcpy(bytes.mutable_data_ptr(), &state_, sizeof(State));
+    std::memcpy(bytes.mutable_data_ptr(), state_.get(), sizeof(State));
     return bytes.getIntrusivePtr();
+  }
+
+  // These two share the state and do not copy it, so a draw from either generator advances both.
+  void graphsafe_set_state(const c10::intrusive_ptr<c10::GeneratorImpl>& other) override {
+    TORCH_CHECK(other->device().is_cuda(), "Expected a CUDA Generator");
+    state_ = static_cast<const DeviceGenerator&>(*other).state_;
+  }
+  c10::intrusive_ptr<c10::GeneratorImpl> graphsafe_get_state() const override {
+    auto alias = c10::make_intrusive<DeviceGenerator>(device_.index());
+    alias->state_ = state_;
+    return alias;
   }
 
   PhiloxState advance(std::uint64_t words) {
     const std::lock_guard lock(mutex_);
-    return std::exchange(state_, {state_.seed, state_.offset + words});
+    return std::exchange(*state_, {state_->seed, state_->offset + words});
   }
 
  private:
@@ -53,11 +65,11 @@ class DeviceGenerator final : public c10::GeneratorImpl {
 
   DeviceGenerator* clone_impl() const override {
     auto* const copy = new DeviceGenerator(device_.index());
-    copy->state_ = state_;
+    *copy->state_ = *state_;
     return copy;
   }
 
-  State state_{c10::default_rng_seed_val, 0};
+  std::shared_ptr<State> state_ = std::make_shared<State>(State{c10::default_rng_seed_val, 0});
 };
 
 }  // namespace
