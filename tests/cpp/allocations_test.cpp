@@ -24,6 +24,13 @@ void* operator new(std::size_t size) {
 namespace manyrank {
 namespace {
 
+// Never inlined, since the first call from each address allocates its site.
+[[gnu::noinline]] void all_reduce(const Rank& rank, const float* in, float* out) {
+  ncclAllReduce(in, out, 4, ncclFloat32, ncclSum, rank.comm(), rank.stream());
+  rank.synchronize();
+  EXPECT_FALSE(rank.is_aborted());
+}
+
 // Fibers share one thread, so its count covers all ranks and the engine.
 std::size_t allocations_in_all_reduces(int ranks) {
   std::size_t counted = 0;
@@ -31,12 +38,10 @@ std::size_t allocations_in_all_reduces(int ranks) {
     const float* const in = rank.upload(std::vector<float>(4));
     float* const out = rank.upload(std::vector<float>(4));
     std::size_t before = 0;
-    // One loop, since the first call from each line allocates its site.
     for (int call = 0; call < 1500; ++call) {
       if (call == 400) before = allocations_of_this_thread;
       if (call == 1400 && rank.index() == 0) counted = allocations_of_this_thread - before;
-      ncclAllReduce(in, out, 4, ncclFloat32, ncclSum, rank.comm(), rank.stream());
-      rank.synchronize();
+      all_reduce(rank, in, out);
     }
   });
   EXPECT_TRUE(report.findings.empty());
@@ -48,7 +53,7 @@ std::size_t allocations_in_all_reduces(int ranks) {
 TEST(Allocations, DoNotGrowWithTheNumberOfRanksInACall) {
   const std::size_t on_two = allocations_in_all_reduces(2);
   EXPECT_GT(on_two, 0);
-  EXPECT_NEAR(allocations_in_all_reduces(16), on_two, 20);
+  EXPECT_EQ(allocations_in_all_reduces(16), on_two);
 }
 
 }  // namespace
