@@ -68,42 +68,6 @@ for _name, _operands in (("mm", 2), ("bmm", 2), ("addmm", 3), ("baddbmm", 3)):
     _add_widening_product(_name, _operands)
 
 
-def _normalized(x: Tensor, shape: Sequence[int]) -> tuple[Tensor, list[int]]:
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    return wide, list(range(x.dim() - len(shape), x.dim()))
-
-
-@KERNELS.kernel("_fused_rms_norm")
-def rms_norm(
-    x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None
-) -> tuple[Tensor, Tensor]:
-    wide, dims = _normalized(x, shape)
-    eps = torch.finfo(wide.dtype).eps if eps is None else eps
-    rstd = (wide.pow(2).mean(dims, keepdim=True) + eps).rsqrt()
-    y = wide * rstd
-    return (y if weight is None else y * weight).to(x.dtype).contiguous(), rstd
-
-
-@KERNELS.kernel("_fused_rms_norm_backward")
-def rms_norm_backward(
-    grad: Tensor,
-    x: Tensor,
-    shape: Sequence[int],
-    rstd: Tensor,
-    weight: Tensor | None,
-    wanted: Sequence[bool],
-) -> tuple[Tensor | None, Tensor | None]:
-    wide, dims = _normalized(x, shape)
-    unit, grad = wide * rstd, grad.to(wide.dtype)
-    grad_x = grad_weight = None
-    if wanted[0]:
-        scaled = grad if weight is None else grad * weight
-        grad_x = ((scaled - unit * (scaled * unit).mean(dims, keepdim=True)) * rstd).to(x.dtype)
-    if wanted[1] and weight is not None:
-        grad_weight = (grad * unit).sum_to_size(weight.shape).to(weight.dtype)
-    return grad_x, grad_weight
-
-
 def _plus(gates: Tensor, bias: Tensor | None) -> Tensor:
     return gates if bias is None else gates + bias
 

@@ -9,6 +9,7 @@
 #include "device/install.h"
 #include "device/kernels.h"
 #include "device/random_ops.h"
+#include "device/rms_norm.h"
 #include "device/widened.h"
 
 namespace manyrank::pytorch {
@@ -50,6 +51,8 @@ std::map<std::string, Way> special_ways() {
       "mm mm.out addmm addmm.out addmm_ bmm bmm.out baddbmm baddbmm.out baddbmm_ addmv addmv.out "
       "dot");
   add({Route::host, {.kernel = &run_widened}}, "addbmm addbmm.out addbmm_ addmv_");
+  add({Route::host, {.kernel = &run_rms_norm}}, "_fused_rms_norm");
+  add({Route::host, {.kernel = &run_rms_norm_backward}}, "_fused_rms_norm_backward");
   for (const auto& [name, kernel] : random_kernels())
     add({Route::host, {.kernel = kernel}}, name.c_str());
   return ways;
