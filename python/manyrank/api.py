@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, get_args
 
 from manyrank import torch_compat
-from manyrank.findings import FindingError, FindingWarning
+from manyrank.findings import MISFIT_NOTICE_START, FindingError, FindingWarning
 from manyrank.launch.forkserver import client
 from manyrank.launch.forkserver.messages import Answer, Output, Request
 from manyrank.launch.forkserver.packing import pack_function
@@ -91,6 +91,10 @@ class Call:
         request = self._request()
         with _open_descriptors(self.terminal) as terminal:
             answer = client.ask(request, terminal, self.show)
+        # Other notices are shown only with an error, but this one casts doubt on a clean result.
+        for notice in answer.report["notices"]:
+            if notice.startswith(MISFIT_NOTICE_START):
+                warnings.warn(notice, RuntimeWarning, stacklevel=3)
         if has_error(answer) and (self.options.get("serial") or self.options.get("explore")):
             answer.report["notices"].append(f"To replay this order: {self.replay(answer.seed)}")
         return answer

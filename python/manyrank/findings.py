@@ -2,6 +2,9 @@
 
 from typing import Any
 
+# The notice for a torch that some patches do not fit begins so.
+MISFIT_NOTICE_START = "some of manyrank's patches do not fit"
+
 
 def text_of(finding: dict[str, Any]) -> str:
     text = f"{finding['kind']}: {finding['message']}"

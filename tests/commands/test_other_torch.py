@@ -13,12 +13,12 @@ ALTERATIONS = {
 
 @pytest.fixture
 def altered(shell):
-    def call(alteration, *words):
+    def call(alteration, *words, program="manyrank"):
         site = shell.folder / "site"
         site.mkdir(exist_ok=True)
         preamble = "from manyrank.torch_compat.import_hook import after_import\n"
         (site / "sitecustomize.py").write_text(preamble + ALTERATIONS[alteration])
-        return shell.call("manyrank", *words, PYTHONPATH=str(site))
+        return shell.call(program, *words, PYTHONPATH=str(site))
 
     return call
 
@@ -31,6 +31,15 @@ def test_a_patch_that_does_not_fit(shell, altered):
     assert doctor.status == 0
     listing = r"^patches +WARNING +1 of \d+ do not fit this torch\n +torch\.cuda\.temperature is"
     assert re.search(listing, doctor.out, re.MULTILINE)
+
+
+@pytest.mark.slow
+def test_a_marked_test_warns_of_a_patch_that_does_not_fit(shell, altered):
+    body = "import pytest\n@pytest.mark.manyrank(2)\ndef test_nothing(): pass"
+    (shell.folder / "test_clean.py").write_text(body)
+    outcome = altered("lacking", "-m", "pytest", "test_clean.py", program="python")
+    assert "1 passed" in outcome.out
+    assert "RuntimeWarning: some of manyrank's patches do not fit" in outcome.out
 
 
 def test_a_torch_newer_than_any_tested(shell, altered):

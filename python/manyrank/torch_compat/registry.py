@@ -28,6 +28,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from manyrank.findings import MISFIT_NOTICE_START
 from manyrank.torch_compat import import_hook
 from manyrank.torch_compat.state import is_installed, native
 
@@ -45,7 +46,7 @@ THROUGH_AUTOGRAD = ("AutogradCUDA", "CUDA")
 # The report merges notices that have one text, so this names no patch: processes apply different
 # ones.
 MISFIT_NOTICE = (
-    f"some of manyrank's patches do not fit torch {torch.__version__}, so this run may be wrong:"
+    f"{MISFIT_NOTICE_START} torch {torch.__version__}, so this run may be wrong:"
     " `manyrank doctor` lists them"
 )
 
