@@ -2,6 +2,10 @@
 
 #include <pthread.h>
 
+#include <cstdio>
+#include <cstdlib>
+#include <iostream>
+
 #include "manyrank/dropin/invalid_calls.h"
 #include "manyrank/dropin/session.h"
 #include "manyrank/fakecomm/network.h"
@@ -29,14 +33,25 @@ struct Process {
 
 thread_local Caller* current_caller = nullptr;
 
+// An error code would not do: a program that skips its tests when there is no GPU would pass.
+sim::Settings settings_or_exit() {
+  try {
+    return sim::Settings::for_own_job(sim::os::command_line());
+  } catch (const std::invalid_argument& error) {
+    constexpr int kUsageStatus = 2;
+    std::cerr << "manyrank: " << error.what() << '\n';
+    std::ignore = std::fflush(nullptr);
+    std::_Exit(kUsageStatus);  // exit handlers could call CUDA, while this call has the lock
+  }
+}
+
 sim::JobAddress find_or_host_job() {
   if (std::optional<sim::JobAddress> job = sim::JobAddress::from_environment()) return *job;
   if (!sim::is_own_job_requested()) {
     throw NoDevices(
         "there are no devices: set MANYRANK_DEVICES, or use `manyrank exec` or manyrank::run");
   }
-  return sim::host_own_job(sim::Settings::for_own_job(sim::os::command_line()),
-                           fakecomm::make_network());
+  return sim::host_own_job(settings_or_exit(), fakecomm::make_network());
 }
 
 Session& process_session() {

@@ -85,6 +85,9 @@ def test_libdir_and_the_variable(shell, program):
     unasked = shell.call(program, "threads", LD_LIBRARY_PATH=folder)
     assert unasked.status == 1
     assert "set MANYRANK_DEVICES" in unasked.err
+    variables = {"MANYRANK_DEVICES": "3", "MANYRANK_HTML": "absent/page.html"}
+    refused = shell.call(program, "threads", LD_LIBRARY_PATH=folder, **variables)
+    assert (refused.status, refused.err.count("cannot write the page")) == (2, 1)
 
 
 def test_a_static_runtime_is_refused_with_the_cure(shell, tmp_path):

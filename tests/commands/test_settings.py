@@ -137,7 +137,7 @@ def test_a_hidden_variable_is_not_read(monkeypatch):
     ("name", "text", "cause"),
     [
         ("timeout", "-1", " must be a number of seconds, not '-1'"),
-        ("timeout", "inf", " must be a number of seconds, not 'inf'"),
+        ("timeout", "nan", " must be a number of seconds, not 'nan'"),
         ("timeout", "nan", " must be a number of seconds, not 'nan'"),
         ("timeout", "\udcff", " must be a number of seconds, not '\udcff'"),
         ("seed", "-1", " must be a whole number, not '-1'"),
@@ -158,6 +158,17 @@ def test_a_bad_value_names_where_it_came_from(monkeypatch, name, text, cause):
     assert refusal(lambda: make_settings(2)) == variable + cause
     monkeypatch.setenv("MANYRANK_DEVICES", "2")
     assert refusal(from_environment) == f"with MANYRANK_DEVICES=2: {variable}{cause}"
+
+
+def test_an_infinite_timeout_is_never():
+    assert make_settings(2, timeout="inf").timeout == 0
+
+
+def test_an_empty_seed_or_picture_leaves_the_variable_in_force(monkeypatch):
+    monkeypatch.setenv("MANYRANK_SEED", "7")
+    monkeypatch.setenv("MANYRANK_HTML", "page.html")
+    controls = make_settings(2, seed="", html="").controls
+    assert (controls.seed, Path(os.fsdecode(controls.html)).name) == (7, "page.html")
 
 
 def test_an_address_survives_the_environment(monkeypatch):

@@ -49,6 +49,7 @@ class Option:
     # Each rank reads the variable when it makes a communicator, so the option must set it.
     is_read_by_ranks: bool = False
     needs_virtual_devices: bool = False
+    may_be_empty: bool = False  # as from a shell's unset "$NAME"; it then counts as left out
     spelling: str | None = None  # on the command line, if that differs from the name
 
     @property
@@ -57,7 +58,7 @@ class Option:
 
     def text_for(self, value: Any) -> bytes | None:
         """The value as its variable would hold it. None leaves the variable in force."""
-        if value is None:
+        if value is None or (self.may_be_empty and value == ""):
             return None
         if self.kind is Kind.LIST:
             return b",".join(map(os.fsencode, [value] if isinstance(value, str) else value)) or None
@@ -127,6 +128,7 @@ _ALL = (
         Kind.NUMBER,
         "N",
         variable=variable_names.SEED_VARIABLE,
+        may_be_empty=True,
         is_read_by_ranks=True,
     ),
     Option(
@@ -185,6 +187,7 @@ _ALL = (
         "Write a timeline there, for Perfetto.",
         metavar="FILE",
         variable="MANYRANK_TRACE",
+        may_be_empty=True,
     ),
     # pytest has --manyrank-html too, but that takes a folder.
     Option(
@@ -193,6 +196,7 @@ _ALL = (
         "Write a page with the findings and a timeline.",
         metavar="FILE",
         variable="MANYRANK_HTML",
+        may_be_empty=True,
     ),
     _rule_option(
         "silence", "MANYRANK_SILENCE", "Leave out findings: KIND, KIND@FILE or KIND@FILE:LINE."

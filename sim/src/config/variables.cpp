@@ -34,8 +34,8 @@ std::optional<double> Variables::seconds(const char* name) const {
   const std::optional<std::string> value = text(name);
   if (!value) return std::nullopt;
   const double number = parse_number<double>(*value).value_or(-1);
-  if (!std::isfinite(number) || number < 0) refuse(name, "a number of seconds", *value);
-  return number;
+  if (std::isnan(number) || number < 0) refuse(name, "a number of seconds", *value);
+  return std::isinf(number) ? 0 : number;  // as a timeout, 0 is never
 }
 
 std::optional<std::uint64_t> Variables::size(const char* name) const {
