@@ -8,6 +8,8 @@ function(manyrank_torch_unit target)
   target_link_libraries(${target} PUBLIC manyrank::libtorch)
   # Without this, at::RecordFunction has another layout here than in a released LibTorch.
   target_compile_definitions(${target} PRIVATE NDEBUG)
+  # No source reads this. It makes objects for another torch out of date.
+  target_compile_definitions(${target} PRIVATE MANYRANK_TORCH_ID="${python_torch_id}")
   # For scripts/test_cpp.sh. Checking dynamic types needs symbols that LibTorch hides.
   target_compile_options(${target} PRIVATE "$<$<CONFIG:Sanitize>:-O0;-fno-sanitize=vptr>")
 endfunction()

@@ -9,6 +9,9 @@ if(NOT python_torch_includes)
   return()
 endif()
 list(POP_FRONT python_torch_includes python_torch_id python_torch_library)
+# A new torch has a new id. Packages keep their files' times, so nothing else may show the change.
+get_filename_component(version_file ${python_torch_library}/../../version.py ABSOLUTE)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${version_file})
 
 include(${CMAKE_CURRENT_LIST_DIR}/LibTorch.cmake)
 if(NOT LIBTORCH_INCLUDE IN_LIST python_torch_includes)

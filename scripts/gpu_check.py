@@ -156,6 +156,8 @@ class Check:
             environment[name] = os.pathsep.join(filter(None, [str(folder), os.getenv(name)]))
         settings = [f"build-dir={self._build}", "cmake.define.MANYRANK_TESTING=ON"]
         settings += ["cmake.define.MANYRANK_FIBERS=OFF", "cmake.define.MANYRANK_CUDA=ON"]
+        # The torch module is compiled apart, so that its failure leaves the C++ steps standing.
+        settings += ["cmake.define.MANYRANK_PREBUILT=OFF"]
         pip = "-m pip install --verbose --upgrade --no-index --no-deps --no-build-isolation".split()
         pip += [f"--config-settings={setting}" for setting in settings]
         self._call(sys.executable, *pip, "--target", site, ROOT)

@@ -93,6 +93,7 @@ site_packages() { python -c 'import sysconfig; print(sysconfig.get_path("platlib
 
 install_project() {
   echo "dev: building manyrank"
+  rm -rf "$(site_packages)/manyrank/native/prebuilt" # pip does not know it, and it may be stale
   quietly python -m pip install --no-build-isolation --no-deps --editable "$root" \
     --config-settings "build-dir=$build" --config-settings cmake.define.MANYRANK_TESTS=ON \
     --config-settings cmake.define.MANYRANK_TORCH=ON

@@ -76,7 +76,8 @@ def _torch() -> str:
 def _patches() -> str:
     command = [sys.executable, "-m", "manyrank.cli.patch_audit"]
     # Without its plugins, torch gets no virtual devices, and nothing has to be compiled.
-    variables = os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+    # With a safe path, the user's own files cannot take the place of a module.
+    variables = os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "PYTHONSAFEPATH": "1"}
     try:
         child = subprocess.run(
             command, env=variables, capture_output=True, errors="replace", timeout=AUDIT_SECONDS
