@@ -28,7 +28,7 @@ inline constexpr const char* kDevices = "MANYRANK_DEVICES";
 inline constexpr const char* kMemory = "MANYRANK_MEMORY";
 // Topology::poison. It is on unless this is 0.
 inline constexpr const char* kPoison = "MANYRANK_POISON";
-// Settings::timeout_seconds, a finite number from 0 on. The default is 600.
+// Settings::timeout_seconds, a number from 0 on. Both 0 and inf mean never. The default is 600.
 inline constexpr const char* kTimeout = "MANYRANK_TIMEOUT";
 // Settings::report, a file that can be written.
 inline constexpr const char* kReport = "MANYRANK_REPORT";
