@@ -269,3 +269,10 @@ def test_large_reductions_are_shared_among_threads_and_keep_their_order(rank):
     dist.reduce_scatter_tensor(output, inputs[rank].cuda().view(-1))
     second, third, last = (inputs[(rank + step) % 3][rank] for step in (1, 2, 3))
     assert torch.equal(output.cpu(), second + third + last)
+
+
+def test_a_compiled_class_that_torch_has_renamed():
+    from torch.nn.attention import SDPBackend
+
+    flash = SDPBackend.FLASH_ATTENTION
+    assert manyrank.run(lambda rank: flash == SDPBackend.FLASH_ATTENTION, 2) == [True, True]

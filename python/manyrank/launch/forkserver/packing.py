@@ -5,6 +5,7 @@ import importlib
 import io
 import marshal
 import operator
+import pkgutil
 import sys
 from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType, ModuleType
@@ -77,6 +78,11 @@ class FunctionPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return importlib.import_module, (name,)
         if type(value).__module__ == "torch._ops" and (name := _operator_name(value)):
             return _torch_operator, (name,)
+        # A compiled class cannot go by value, and torch keeps some under another name.
+        if type(value).__name__ == "pybind11_type":
+            for name, member in vars(sys.modules.get(value.__module__, sys)).items():
+                if member is value:
+                    return pkgutil.resolve_name, (f"{value.__module__}:{name}",)
         reduced = super().reducer_override(value)
         if type(value) is FunctionType and reduced is not NotImplemented and value.__closure__:
             # cloudpickle makes new cells for each function and fills them later, so two closures
