@@ -10,7 +10,7 @@ from typing import Any
 
 
 def after_import(name: str, patch: Callable[[Any], None]) -> None:
-    if name in sys.modules:
+    if sys.modules.get(name) is not None:  # None there blocks the import
         patch(sys.modules[name])
     else:
         sys.meta_path.insert(0, _ImportHook(name, patch))

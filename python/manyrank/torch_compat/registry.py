@@ -177,7 +177,7 @@ class Patches:
     def in_force(self) -> list[Patch]:
         """Those for this release. None if they are for another package, and that is absent."""
         package = self._after_import.partition(".")[0]
-        if package and package not in sys.modules and not importlib.util.find_spec(package):
+        if package and not sys.modules.get(package) and not importlib.util.find_spec(package):
             return []
         return [patch for patch in self._patches if patch.is_for_this_release]
 
