@@ -36,7 +36,7 @@ cd "$scratch"
 export PATH=$scratch/venv/bin:$PATH MANYRANK_CACHE=$scratch/cache
 
 manyrank run -n 8 examples/parallel3d.py --dtype float64
-manyrank exec --devices 2 -- python -m pytest -q tests/device tests/cuda_build
+manyrank exec --devices 2 -- python -m pytest -q tests/device tests/cuda_build tests/triton_kernels
 manyrank run -n 4 --silence foreign-device@test_collectives.py \
   -m pytest -q -x -p no:cacheprovider tests/distributed
 python -m pytest -q -n 2 tests/marked

@@ -17,6 +17,7 @@ from manyrank.torch_compat import (
     cuda_variables,
     debugger,
     distributed,
+    extensions,
     failures,
     idle_threads,
     one_card,
@@ -25,6 +26,7 @@ from manyrank.torch_compat import (
     state,
     unsupported,
 )
+from manyrank.torch_compat.triton_kernels import patches as triton_patches
 from manyrank.torch_compat.world import World
 
 NOTICES = registry.Patches("a process connects to its job when it first uses a device")
@@ -93,3 +95,5 @@ def _install_virtual_devices() -> None:
         attention.install()
     cuda_api.install()
     unsupported.install()
+    extensions.install()
+    triton_patches.install()

@@ -21,8 +21,6 @@ NO_TUNING = "TunableOp chooses among GPU kernels, and only CPU kernels run on it
 ONE_DEVICE_EACH = "use DistributedDataParallel or torch.distributed, with one rank for each device"
 
 PATCHES = Patches("it needs a real GPU")
-TRITON = Patches("Triton kernels need a real GPU", after_import="triton")
-EXTENSIONS = Patches("CUDA extensions need a real GPU", after_import="torch.utils.cpp_extension")
 OVERRIDES = Patches(
     "torch puts Triton and CuTe kernels over some CUDA ops, after plugins have loaded",
     after_import="torch._native",
@@ -30,7 +28,7 @@ OVERRIDES = Patches(
 
 
 def install() -> None:
-    for patches in (PATCHES, TRITON, EXTENSIONS, OVERRIDES):
+    for patches in (PATCHES, OVERRIDES):
         patches.apply()
 
 
@@ -143,22 +141,6 @@ def _profile_cpu_only(create: Callable[..., None], /, *args: Any, **options: Any
         options.update(use_device=None, use_cpu=True)
         native().notice(PROFILER_NOTICE)
     create(*args, **options)
-
-
-_refuse_triton = refusal("Triton kernels", f"{NO_GPU}. Use the model's plain PyTorch path")
-TRITON.replace("triton.runtime.JITFunction.run", _refuse_triton)
-# The autotuner asks for the driver before it launches anything.
-TRITON.replace("triton.runtime.Autotuner.run", _refuse_triton)
-
-
-@EXTENSIONS.wrap("torch.utils.cpp_extension._jit_compile")
-def _compile_unless_cuda(
-    compile_now: Callable[..., Any], /, name: str, sources: Any, *args: Any, **kwargs: Any
-) -> Any:
-    files = [sources] if isinstance(sources, str) else sources
-    if any(map(torch.utils.cpp_extension._is_cuda_file, files)):
-        refusal(f"the CUDA extension {name!r}", NO_GPU)()
-    return compile_now(name, sources, *args, **kwargs)
 
 
 @OVERRIDES.edit("torch._native.registry.deregister_op_overrides", since=(2, 12))

@@ -1,0 +1,87 @@
+"""One launch of a kernel: binds its arguments, and runs the programs of its grid in turn."""
+
+import dataclasses
+import functools
+import itertools
+import operator
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.backends.nvidia.compiler import CUDAOptions
+from triton.runtime import interpreter
+
+from manyrank.torch_compat.refusals import refusal
+from manyrank.torch_compat.state import native
+from manyrank.torch_compat.triton_kernels import language, memory, source
+from manyrank.torch_compat.triton_kernels.builder import BUILDER, SEMANTIC
+
+NOTICE = "Triton kernels ran on Triton's interpreter: their compiled code needs a real GPU"
+
+# Such as num_warps. They choose how a kernel is compiled, and not what it computes.
+COMPILER_OPTIONS = frozenset(field.name for field in dataclasses.fields(CUDAOptions))
+LARGEST_GRID = (2**31 - 1, 65535, 65535)
+
+
+def run(kernel: Any, grid: Any, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+    for hook in kernel.pre_run_hooks:
+        hook(*args, **options)
+    kernel = source.as_jit_function(kernel)
+    bound = _bind(kernel, args, options)
+    sizes = _sizes_of(grid(dict(bound.arguments)) if callable(grid) else grid)
+    device = torch.cuda.current_device()
+    if torch.cuda.is_current_stream_capturing():
+        refusal(
+            "a Triton kernel in a CUDA graph", "its launches are not recorded. Turn graphs off"
+        )()
+    native().notice(NOTICE)
+    # A GPU says nothing of an overflow or a division by zero, which masked lanes often have.
+    with language.interpreted(), np.errstate(all="ignore"):
+        for param in kernel.params:
+            if not param.is_constexpr:
+                value = bound.arguments[param.name]
+                bound.arguments[param.name] = _convert(param.name, param.annotation_type, value)
+        BUILDER.memory = memory.KernelMemory(kernel.__name__, device)
+        BUILDER.set_grid_dim(*sizes)
+        program = functools.partial(source.function_of(kernel), *bound.args, **bound.kwargs)
+        for z, y, x in itertools.product(*map(range, reversed(sizes))):
+            BUILDER.set_grid_idx(x, y, z)
+            program()
+
+
+def _bind(kernel: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    for name in options.keys() - kernel.arg_names - COMPILER_OPTIONS:
+        raise KeyError(f"Keyword argument {name} was specified but unrecognised")
+    named = {name: value for name, value in options.items() if name in kernel.arg_names}
+    bound = kernel.signature.bind(*args, **named)
+    bound.apply_defaults()
+    return bound
+
+
+def _sizes_of(grid: Any) -> tuple[int, ...]:
+    sizes = (*map(operator.index, grid), 1, 1)[:3]
+    if any(map(operator.gt, sizes, LARGEST_GRID)):
+        raise RuntimeError(
+            f"Triton Error [CUDA]: invalid argument: the grid {sizes} exceeds {LARGEST_GRID}"
+        )
+    return sizes
+
+
+def _convert(name: str, annotation: str, value: Any) -> Any:
+    """The argument as the kernel sees it. `annotation` is a type such as "i64", or empty."""
+    if isinstance(value, tuple):
+        items = [_convert(f"{name}[{index}]", "", item) for index, item in enumerate(value)]
+        return getattr(value, "_make", tuple)(items)
+    if isinstance(value, int | float) and annotation and not annotation.startswith("*"):
+        return SEMANTIC.scalar_constant(value, tl.str_to_ty(annotation, None))
+    if isinstance(value, float):
+        return SEMANTIC.scalar_constant(value, tl.float32)
+    if isinstance(value, bool):
+        return SEMANTIC.scalar_constant(value, tl.int1)
+    converted = interpreter._implicit_cvt(value)
+    if hasattr(value, "data_ptr"):
+        memory.tie(converted.handle, name, value)
+    elif isinstance(value, interpreter.TensorDescriptor):
+        memory.tie(converted.handle.base, name, value.base)
+    return converted
