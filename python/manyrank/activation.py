@@ -42,6 +42,7 @@ def _install_devices() -> None:
     from manyrank.build import extension
     from manyrank.job_address import published_job
     from manyrank.launch import settings
+    from manyrank.stand_ins.optimizers import apex_import, deepspeed_ops
     from manyrank.torch_compat import installation, state
 
     own_job = None
@@ -56,3 +57,6 @@ def _install_devices() -> None:
         settings.publish_job(_core.host_own_job(own_job.core).server, own_job)
         state.hosts_job = True
     installation.install(native, published_job())
+    if not published_job().is_on_real_card:
+        apex_import.install()
+        deepspeed_ops.install()

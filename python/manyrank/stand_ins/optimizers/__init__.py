@@ -1,0 +1,1 @@
+"""Stand-ins for the compiled Adam kernels of DeepSpeed and Apex, as PyTorch ops."""
