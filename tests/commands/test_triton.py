@@ -150,3 +150,24 @@ def test_ligers_kernels_agree_with_pytorch(shell):
             torch.testing.assert_close(results(ligers, dtype), expected, rtol=gap, atol=gap / 4)
     """
     assert NOTICE in shell.run(1, body).clean().err
+
+
+@pytest.mark.slow
+def test_a_kernel_may_use_only_the_current_device_and_pinned_memory(shell):
+    body = """
+        import pytest
+
+        x, out = torch.ones(8, device="cuda:1"), torch.zeros(8, pin_memory=True)
+        advice = "is on cuda:1, but .* cuda:0.*set_device"
+        with pytest.raises(ValueError, match=f"argument x {advice}"):
+            double[(1,)](x, out, 8, 0, 8)
+        with pytest.raises(ValueError, match=f"clear writes {advice}"):
+            clear[(1,)](torch.tensor([x.data_ptr()], device="cuda:0"))
+        torch.cuda.set_device(1)
+        clear[(1,)](torch.tensor([x.data_ptr()], device="cuda:1"))
+        double[(1,)](x, out, 8, 0, 8)
+        torch.cuda.synchronize()
+        assert out.tolist() == [0] + 7 * [2]
+    """
+    outcome = shell.call("python", shell.write(with_kernels(body)), MANYRANK_DEVICES="2")
+    assert outcome.status == 0, outcome.err

@@ -13,6 +13,7 @@ from manyrank.torch_compat.state import native
 from manyrank.torch_compat.triton_kernels import source
 
 ADVICE = "Mask the lanes that lie outside the tensor, and check the grid and the strides."
+NO_DEVICE = -1  # of a block in host memory
 
 
 @dataclass(frozen=True)
@@ -32,12 +33,21 @@ def tie(pointer: Any, name: str, argument: Any) -> None:
         return
     if not tensor.data_ptr():
         buffer = Buffer(name, 0, 0, is_on_device=False)
+    elif tensor.is_cuda and tensor.device.index != (device := torch.cuda.current_device()):
+        raise _wrong_device(f"Pointer argument {name}", tensor.device.index, device)
     elif tensor.is_cuda or tensor.is_pinned():
         storage = tensor.untyped_storage()
         buffer = Buffer(name, storage.data_ptr(), storage.nbytes(), tensor.is_cuda)
     else:
         raise ValueError(f"Pointer argument {name} cannot be accessed from Triton (cpu tensor?)")
     set_buffer(pointer, buffer)
+
+
+def _wrong_device(what: str, owner: int, device: int) -> ValueError:
+    return ValueError(
+        f"{what} is on cuda:{owner}, but Triton launches on the current device, cuda:{device}. "
+        "Keep a kernel's tensors on one GPU, and call torch.cuda.set_device with it first."
+    )
 
 
 def set_buffer(pointer: Any, buffer: Buffer | None) -> None:
@@ -89,6 +99,9 @@ class KernelMemory:
                 block = native().block_of(begin)
                 if block is None or begin >= block[0] + block[1]:
                     self._fail(f"{verb} an address that is in no live GPU tensor")
+                if block[2] not in (self._device, NO_DEVICE):
+                    what = f"An address that {self._title} {verb}"
+                    raise _wrong_device(what, block[2], self._device)
                 begin = block[0] + block[1]
 
     def _fail(self, what: str) -> NoReturn:
