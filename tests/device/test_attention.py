@@ -475,3 +475,32 @@ def test_flash_attns_norms(is_rms_norm):
     check(lambda *xs: torch.stack(layer_norm_fn(*xs, **options)), expected, *tensors)
     with pytest.raises(NotImplementedError, match="rowscale"):
         layer_norm_fn(*tensors, rowscale=tensors[1])
+
+
+def test_flash_attns_norms_and_rotary_embedding_refuse_cpu_tensors():
+    from flash_attn.layers.rotary import apply_rotary_emb
+    from flash_attn.ops.triton.layer_norm import rms_norm_fn
+
+    with pytest.raises(RuntimeError, match="x is on cpu"):
+        rms_norm_fn(torch.ones(2, 4), torch.ones(4), None)
+    with pytest.raises(RuntimeError, match="x is on cpu"):
+        apply_rotary_emb(torch.ones(1, 2, 1, 4), torch.ones(2, 2), torch.ones(2, 2))
+
+
+def test_a_bound_on_the_keys_that_is_too_small_is_refused():
+    from flash_attn import flash_attn_varlen_func
+
+    x, edges = rand(10, 2, 8), starts([0, 3, 10])
+    for attend in (varlen_attn, flash_attn_varlen_func):
+        with pytest.raises(RuntimeError, match="max_seqlen_k is 6, but sequence 1 has 7 keys"):
+            attend(x, x, x, edges, edges, 7, 6)
+
+
+def test_dropout_with_an_unaligned_width_has_a_second_derivative():
+    layer, x = torch.nn.TransformerEncoderLayer(12, 2, 16).cuda(), rand(5, 2, 12, dtype=torch.float)
+    (grad,) = torch.autograd.grad(layer(x).pow(3).sum(), x, create_graph=True)
+    grad.square().sum().backward()
+    assert 0 < x.grad.abs().sum() < torch.inf
+    q = rand(1, 2, 5, 6, dtype=torch.float)
+    assert torch._fused_sdp_choice(q, q, q, dropout_p=0.1) == SDPBackend.MATH.value
+    assert torch._fused_sdp_choice(q, q, q) == EFFICIENT.value

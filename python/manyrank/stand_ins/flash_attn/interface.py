@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from manyrank.stand_ins.flash_attn.devices import require_cuda
 from manyrank.stand_ins.flash_attn.notice import announce
 from manyrank.torch_compat.attention import entry_points, kernel
 from manyrank.torch_compat.attention.flash_attn_finder import NOT_PROVIDED
@@ -60,8 +61,7 @@ def _attend(
     return_attn_probs: bool,
     **packing: Any,
 ) -> Any:
-    if not q.is_cuda:
-        raise RuntimeError(f"flash_attn needs CUDA tensors, but q is on {q.device}")
+    require_cuda(q=q)
     entry_points.check_flash_inputs(q, k, v)
     if dropout_p and softcap > 0:
         raise RuntimeError("flash_attn does not support softcap together with dropout")
@@ -123,6 +123,7 @@ def flash_attn_varlen_func(
         "query_starts": cu_seqlens_q,
         "key_starts": cu_seqlens_k,
         "longest": int(max_seqlen_q),
+        "longest_keys": int(max_seqlen_k),
         "block_table": block_table,
     }
     return _attend(q, k, v, *options, return_attn_probs, **packing)

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from manyrank.stand_ins.flash_attn.devices import require_cuda
 from manyrank.stand_ins.flash_attn.notice import announce
 from manyrank.torch_compat.attention.flash_attn_finder import NOT_PROVIDED
 from manyrank.torch_compat.refusals import refusal
@@ -32,6 +33,7 @@ def layer_norm_fn(
     for name, value in others.items():
         if value is not None and value is not False:
             refusal(f"flash_attn's layer_norm_fn with {name}", NOT_PROVIDED)()
+    require_cuda(x=x, weight=weight, bias=bias, residual=residual)
     announce()
     total = F.dropout(x.float(), dropout_p)
     if residual is not None:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from manyrank.stand_ins.flash_attn.devices import require_cuda
 from manyrank.stand_ins.flash_attn.notice import announce
 
 __all__ = ["apply_rotary_emb", "apply_rotary_emb_func"]
@@ -29,6 +30,7 @@ def apply_rotary_emb(
     max_seqlen: int | None = None,
 ) -> Tensor:
     """`cos` and `sin` are (positions, pairs). Features beyond those pairs stay as they are."""
+    require_cuda(x=x, cos=cos, sin=sin, seqlen_offsets=seqlen_offsets, cu_seqlens=cu_seqlens)
     announce()
     pairs = cos.shape[1]
     if 2 * pairs > x.shape[-1]:

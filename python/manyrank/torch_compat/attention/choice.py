@@ -120,6 +120,17 @@ def _can_use(call: Call, backend: int, debug: bool) -> bool:
     return not obstacle
 
 
+def _is_plain(call: Call) -> bool:
+    """Whether it has no dropout, grouped queries, values of another width or learned bias."""
+    q, k, mask = call.query, call.key, call.attn_mask
+    return (
+        not call.dropout
+        and q.shape[:2] == k.shape[:2]
+        and k.shape == call.value.shape
+        and (mask is None or (not mask.requires_grad and mask.dtype in (torch.bool, q.dtype)))
+    )
+
+
 def _choose(call: Call) -> int:
     order = torch._C._get_sdp_priority_order()
     if order[:4] == INITIAL_PRIORITY:  # which PyTorch changes at the first call on an H100
@@ -129,8 +140,8 @@ def _choose(call: Call) -> int:
         if backend == MATH and has_math:
             return MATH
         # Small test models often have widths that a GPU's kernel cannot align. Where the math
-        # backend would take them they stay fused, since DTensor has rules only for fused ops.
-        own_rules = not (backend == EFFICIENT and has_math)
+        # backend would take a plain call it stays fused: DTensor has rules only for fused ops.
+        own_rules = not (backend == EFFICIENT and has_math and _is_plain(call))
         if backend in _RULES and not _obstacle(call, backend, own_rules=own_rules):
             return int(backend)
     reasons = [

@@ -62,6 +62,13 @@ def _options(dropout_p: float, seed: Tensor | None, is_causal: bool, **rest: Any
     return Options(dropout_p, seed=seed if dropout_p else None, **rest)
 
 
+def _packing(
+    query_starts: Tensor | None, key_starts: Tensor | None, max_q: int, max_k: int
+) -> dict[str, Any]:
+    starts = {"query_starts": query_starts, "key_starts": key_starts}
+    return {**starts, "longest": max_q, "longest_keys": max_k}
+
+
 # Flash attention.
 
 
@@ -146,7 +153,7 @@ def _flash_into(
     if return_debug_mask:
         refuse_debug_mask()
     state = kernel.draw_seed(q, (2,)) if dropout_p else q.new_zeros(2, dtype=torch.int64)
-    rest |= {"query_starts": query_starts, "key_starts": key_starts, "longest": max_q}
+    rest |= _packing(query_starts, key_starts, max_q, max_k)
     lse = run_flash(q, k, v, out, flash_options(dropout_p, state, is_causal, **rest))
     return lse, state.view(torch.uint64)
 
@@ -181,7 +188,7 @@ def flash_backward(
     unused: Tensor,
     **rest: Any,
 ) -> tuple[Tensor, ...]:
-    rest |= {"query_starts": query_starts, "key_starts": key_starts, "longest": max_q}
+    rest |= _packing(query_starts, key_starts, max_q, max_k)
     options = flash_options(dropout_p, state, is_causal, **rest)
     return run_flash_backward(grad, (q, k, v), out, lse, options)
 
@@ -318,7 +325,7 @@ def efficient_backward(
     else:
         grads = tuple(x.new_empty(x.shape) for x in (q, k, v))
     grad_bias = _empty_bias_grad(bias, bias_requires_grad)
-    packing = {"query_starts": query_starts, "key_starts": key_starts, "longest": max_q}
+    packing = _packing(query_starts, key_starts, max_q, max_k)
     options = _efficient_options(
         dropout_p, seed, mask_type, window_size, scale=scale, bias=bias, **packing
     )
@@ -396,12 +403,12 @@ def cudnn_forward(
         refuse_debug_mask()
     out = empty_in_layout(q, v.shape[-1])
     seed, offset = _seed_and_offset(q, dropout_p)
-    options = _options(dropout_p, seed, is_causal, scale=scale, bias=bias, longest=max_q)
+    options = _options(dropout_p, seed, is_causal, scale=scale, bias=bias)
     if query_starts is None:
         lse = q.new_empty((*q.shape[:3], 1), dtype=torch.float32)
         kernel.forward(q, k, v, out, lse[..., 0], options)
     else:
-        options = options._replace(query_starts=query_starts, key_starts=key_starts)
+        options = options._replace(**_packing(query_starts, key_starts, max_q, max_k))
         options = options._replace(key_counts=seqused_k, page_table=block_table)
         lse = run_flash(q, k, v, out, options)
     return out, lse, query_starts, key_starts, max_q, max_k, seed, offset, None
@@ -435,9 +442,9 @@ def cudnn_backward(
     *,
     scale: float | None = None,
 ) -> tuple[Tensor, ...]:
-    options = _options(dropout_p, seed, is_causal, scale=scale, bias=bias, longest=max_q)
+    options = _options(dropout_p, seed, is_causal, scale=scale, bias=bias)
     if query_starts is not None:
-        options = options._replace(query_starts=query_starts, key_starts=key_starts)
+        options = options._replace(**_packing(query_starts, key_starts, max_q, max_k))
         return run_flash_backward(grad, (q, k, v), out, lse, options)
     grads = _empty_grads(q, k, v)
     kernel.backward(grad, (q, k, v), out, lse.flatten(2), grads, options)

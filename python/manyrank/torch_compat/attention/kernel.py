@@ -31,6 +31,7 @@ class Options(NamedTuple):
     softcap: float = 0.0
     empty_lse: float = 0.0  # the log-sum-exp of a query that sees no key
     longest: int = 0  # the caller's bound on the queries of a packed sequence
+    longest_keys: int = -1  # and that on its keys, or negative for none
     seed: Tensor | None = None  # for dropout
     bias: Tensor | None = None
     slopes: Tensor | None = None  # ALiBi's, by head or by sequence and head
@@ -136,6 +137,10 @@ def _sequences(q: Tensor, k: Tensor, options: Options) -> Iterator[_Sequence]:
             )
         if counts is not None:
             columns = slice(columns.start, min(columns.stop, columns.start + counts[number]))
+        if 0 <= options.longest_keys < (length := columns.stop - columns.start):
+            raise RuntimeError(
+                f"max_seqlen_k is {options.longest_keys}, but sequence {number} has {length} keys"
+            )
         own = options
         if options.slopes is not None and options.slopes.dim() == 2:
             own = options._replace(slopes=options.slopes[number])
