@@ -163,3 +163,9 @@ def test_half_inputs_can_give_float_results():
     x = torch.randn(4, 4, device="cuda").half()
     assert_close(x.softmax(1, dtype=torch.float32), x.float().softmax(1))
     assert_close(torch.mm(x, x, out_dtype=torch.float32), x.float() @ x.float())
+
+
+def test_a_histogram_of_integers():
+    experts = torch.tensor([0, 3, 3, 1, 3], device="cuda", dtype=torch.int32)
+    counts = experts.histc(bins=4, min=0, max=3)
+    assert (counts.dtype, counts.tolist()) == (torch.int32, [1, 1, 0, 3])

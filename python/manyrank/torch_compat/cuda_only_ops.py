@@ -68,6 +68,13 @@ for _name, _operands in (("mm", 2), ("bmm", 2), ("addmm", 3), ("baddbmm", 3)):
     _add_widening_product(_name, _operands)
 
 
+@KERNELS.kernel("histc")
+def histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    """CUDA also counts integers, as mixtures of experts do. The out= form has the CPU's kernel."""
+    real = x if x.is_floating_point() else x.double()
+    return aten.histc.out(real, bins, min, max, out=real.new_empty(0)).to(x.dtype)
+
+
 def _plus(gates: Tensor, bias: Tensor | None) -> Tensor:
     return gates if bias is None else gates + bias
 
