@@ -13,7 +13,7 @@ MANYRANK_TORCH_TEST(PlannedOp, KnowsItsBytesAndChangesNothingUntilItRuns, 2) {
   const at::Tensor before = sum.cpu();
   const pytorch::OpTraits traits;
   torch::jit::Stack stack{sum, term, 1};
-  pytorch::Op op = pytorch::plan_op(
+  pytorch::TensorOp op = pytorch::plan_op(
       c10::Dispatcher::singleton().findSchemaOrThrow("aten::add_", "Tensor"), stack, traits);
 
   EXPECT_TRUE(stack.empty());

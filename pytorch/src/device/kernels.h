@@ -12,7 +12,7 @@ inline constexpr std::array kOtherLayouts{
     c10::DispatchKey::NestedTensorCUDA, c10::DispatchKey::QuantizedCUDA};
 
 enum class Route : std::uint8_t {
-  host,    // planned and run as an Op
+  host,    // planned and run as a TensorOp
   direct,  // the CPU entry takes device tensors as they are: a view, or a composite of other ops
   resize,  // direct, once the storage is large enough
   record,  // is record_stream

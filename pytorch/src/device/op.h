@@ -38,9 +38,9 @@ struct FlaggedUse {
   Use otherwise{};
 };
 
-struct Op {
-  Op(const c10::OperatorHandle& handle, const OpTraits& traits, sim::SiteId site)
-      : handle(handle), traits(&traits), site(site) {}
+struct TensorOp {
+  TensorOp(c10::OperatorHandle handle, const OpTraits& traits, sim::SiteId site)
+      : handle(std::move(handle)), traits(&traits), site(site) {}
 
   c10::OperatorHandle handle;
   const OpTraits* traits;
@@ -64,8 +64,9 @@ struct Op {
 };
 
 // Takes the op's arguments off the stack. The traits must outlive the result.
-Op plan_op(const c10::OperatorHandle& handle, torch::jit::Stack& stack, const OpTraits& traits);
+TensorOp plan_op(const c10::OperatorHandle& handle, torch::jit::Stack& stack,
+                 const OpTraits& traits);
 // Tells the context of the op, runs its CPU kernel, and pushes the results. This uses the op up.
-void run_op(Op&& op, torch::jit::Stack& stack);
+void run_op(TensorOp&& op, torch::jit::Stack& stack);
 
 }  // namespace manyrank::pytorch

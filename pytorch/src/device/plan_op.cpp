@@ -7,10 +7,10 @@
 namespace manyrank::pytorch {
 namespace {
 
-// Fills in an Op from its arguments, and refuses those that a GPU would.
+// Fills in a TensorOp from its arguments, and refuses those that a GPU would.
 class OpPlanner {
  public:
-  explicit OpPlanner(Op& op) : op_(op), schema_(op.handle.schema()), traits_(*op.traits) {}
+  explicit OpPlanner(TensorOp& op) : op_(op), schema_(op.handle.schema()), traits_(*op.traits) {}
 
   void plan() {
     const Uses ruled = apply_use_rules();
@@ -112,7 +112,7 @@ class OpPlanner {
     }
   }
 
-  Op& op_;
+  TensorOp& op_;
   const c10::FunctionSchema& schema_;
   const OpTraits& traits_;
   c10::DeviceIndex device_ = -1;
@@ -122,8 +122,9 @@ class OpPlanner {
 
 }  // namespace
 
-Op plan_op(const c10::OperatorHandle& handle, torch::jit::Stack& stack, const OpTraits& traits) {
-  Op op(handle, traits, device_context().op_site());
+TensorOp plan_op(const c10::OperatorHandle& handle, torch::jit::Stack& stack,
+                 const OpTraits& traits) {
+  TensorOp op(handle, traits, device_context().op_site());
   const auto first = stack.end() - std::ssize(handle.schema().arguments());
   op.arguments.append(std::move_iterator(first), std::move_iterator(stack.end()));
   stack.erase(first, stack.end());

@@ -38,7 +38,7 @@ Picks picks_of(const c10::IValue* arguments) {
 
 class OpRunner {
  public:
-  explicit OpRunner(Op& op)
+  explicit OpRunner(TensorOp& op)
       : op_(op),
         name_(op.handle.schema().name()),
         context_(device_owner()),
@@ -114,7 +114,7 @@ class OpRunner {
     if (!written.empty()) access(written);
   }
 
-  Op& op_;
+  TensorOp& op_;
   const std::string& name_;
   sim::Context& context_;
   c10::DeviceIndex device_;
@@ -122,6 +122,6 @@ class OpRunner {
 
 }  // namespace
 
-void run_op(Op&& op, torch::jit::Stack& stack) { OpRunner(op).run(stack); }
+void run_op(TensorOp&& op, torch::jit::Stack& stack) { OpRunner(op).run(stack); }
 
 }  // namespace manyrank::pytorch
