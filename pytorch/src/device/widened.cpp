@@ -27,7 +27,7 @@ std::optional<at::ScalarType> narrow_type_of(std::span<const c10::IValue> argume
 
 bool has_bfloat16_instructions() {
 #ifdef __x86_64__
-  return __builtin_cpu_supports("avx512bf16") != 0;
+  return __builtin_cpu_supports("avx512bf16");  // NOLINT(readability-implicit-bool-conversion)
 #else
   return false;
 #endif

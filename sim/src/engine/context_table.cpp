@@ -32,8 +32,7 @@ std::optional<ContextId> ContextTable::find_rank(const std::string& world, int r
   return found->second;
 }
 
-const Site& ContextTable::source_line(const Site& site) const {
-  if (site.code_offset == 0) return site;
+const Site& ContextTable::looked_up(const Site& site) const {
   const auto known = source_lines_.find(site);
   if (known != source_lines_.end()) return known->second;
   return source_lines_.emplace(site, look_up_(site)).first->second;

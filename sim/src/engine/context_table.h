@@ -54,11 +54,16 @@ class ContextTable {
   }
   // As a source line. The first look-up of an address is slow, so these two are for findings.
   [[nodiscard]] const Site& site(ContextId id, SiteId site) const {
-    return source_line(raw_site(id, site));
+    const Site& raw = raw_site(id, site);
+    return raw.code_offset == 0 ? raw : looked_up(raw);
   }
-  [[nodiscard]] const Site& source_line(const Site& site) const;
+  [[nodiscard]] Site source_line(const Site& site) const {
+    return site.code_offset == 0 ? site : looked_up(site);
+  }
 
  private:
+  [[nodiscard]] const Site& looked_up(const Site& site) const;
+
   int launched_;
   std::function<Site(const Site&)> look_up_;
   mutable std::map<Site, Site> source_lines_;

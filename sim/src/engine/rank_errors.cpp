@@ -61,7 +61,7 @@ void RankErrors::fail(ContextId id, Fail failure) {
   }
   const int rank = failure.rank >= 0 ? failure.rank : job_.contexts[id].rank;
   if (rank < 0 || job_.recovery.may_fail(id)) return;
-  failure.site = Site(job_.contexts.source_line(failure.site));
+  failure.site = job_.contexts.source_line(failure.site);
   Remark remark = exception_remark(rank, std::move(failure));
   if (job_.recovery.leave_to_launcher(id, remark)) return;
   job_.contexts.set_state(id, RankState::halted);
