@@ -27,7 +27,7 @@ at::Tensor tensor_if_any(const c10::IValue& value) {
 void run_rms_norm(const c10::OperatorHandle& /*op*/, torch::jit::Stack& stack,
                   c10::DeviceIndex /*device*/) {
   const std::vector<c10::IValue> given = torch::jit::pop(stack, 4);
-  TORCH_CHECK_NOT_IMPLEMENTED(given[0].toTensor().is_floating_point(),
+  TORCH_CHECK_NOT_IMPLEMENTED(!isIntegralType(given[0].toTensor().scalar_type(), true),
                               "rms_norm is not implemented for '",
                               given[0].toTensor().scalar_type(), "'");
   const at::Tensor input = at_least_float32(given[0].toTensor());
