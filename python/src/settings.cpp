@@ -39,6 +39,7 @@ void bind_parts_of_settings(py::module_& module) {
       .def_readwrite("serial", &sim::Controls::serial)
       .def_readwrite("seed", &sim::Controls::seed)
       .def_readwrite("on_gpu", &sim::Controls::on_gpu)
+      .def_property_readonly("html", [](const sim::Controls& self) { return py::bytes(self.html); })
       .def_property_readonly("has_faults",
                              [](const sim::Controls& self) { return !self.fault_list().empty(); })
       .def_property_readonly("has_oom_fault",
