@@ -52,13 +52,13 @@ std::byte* DeviceMemory::reserve(int device, std::size_t size) {
                                   format_size(size)));
   }
   if (block == nullptr) refuse(device, size);
-  blocks_[block].requested = size;
+  blocks_[block] = {size, -1, ++last_serial_};
   return block;
 }
 
 void DeviceMemory::charge(std::byte* block, int device) {
   Block& entry = blocks_.at(block);
-  const Block charged{entry.requested, device};
+  const Block charged{entry.requested, device, entry.serial};
   const std::size_t size = Heap::rounded(entry.requested);
   if (stats(device).bytes.current + size > limits_.at(device)) refuse(device, entry.requested);
   // Another process may be charging the same device.
@@ -98,6 +98,11 @@ std::span<const std::byte> DeviceMemory::block_of(const void* pointer) const {
   const auto& [start, block] = *std::prev(after);
   if (address_of(pointer) >= address_of(start) + block.requested) return {};
   return {static_cast<const std::byte*>(start), block.requested};
+}
+
+std::uint64_t DeviceMemory::serial_of(const void* pointer) const {
+  const std::span<const std::byte> block = block_of(pointer);
+  return block.empty() ? 0 : blocks_.at(block.data()).serial;
 }
 
 std::uint64_t DeviceMemory::available(int device) const {

@@ -7,6 +7,7 @@
 #include "rank/block_allocator.h"
 #include "rank/host_syncs.h"
 #include "rank/op_queue.h"
+#include "rank/stream_captures.h"
 
 namespace manyrank::sim {
 
@@ -18,7 +19,8 @@ struct Context::Parts : RankServices {
         stack_file(std::move(membership.stack_file)),
         blocks(*this, node, topology.poison),
         ops(*this, membership.controls.serial),
-        syncs(*this) {}
+        syncs(*this),
+        captures(memory) {}
 
   Topology topology;
   int node;
@@ -27,6 +29,7 @@ struct Context::Parts : RankServices {
   BlockAllocator blocks;
   OpQueue ops;
   HostSyncs syncs;
+  StreamCaptures captures;
 };
 
 Context::Context(Membership membership, std::shared_ptr<LanguageRuntime> runtime)
@@ -92,12 +95,16 @@ Stream Context::stream_of(Card::Queue queue, int device) {
 
 Event Context::record(Stream stream) {
   const Lock lock(mutex());
+  if (parts_->captures.takes(stream)) return parts_->captures.record(stream);
   parts_->spans.close();
   return parts_->streams.tail(stream);
 }
 
 void Context::wait(Stream stream, const Event& event) {
   const Lock lock(mutex());
+  if (parts_->captures.takes(stream) || StreamCaptures::takes(event)) {
+    return parts_->captures.wait(stream, event);
+  }
   parts_->spans.close();
   parts_->streams.tail(stream).include(event);
   parts_->streams.note_asked_about(event);
@@ -105,39 +112,76 @@ void Context::wait(Stream stream, const Event& event) {
 
 void Context::synchronize(const Event& event) {
   Lock lock(mutex());
+  parts_->captures.refuse_host_wait(event);
   parts_->syncs.synchronize(lock, event);
 }
 
 void Context::synchronize(Stream stream) {
   Lock lock(mutex());
+  parts_->captures.refuse(stream, "the CPU waits for a stream that captures a graph");
   parts_->syncs.synchronize(lock, stream);
 }
 
 void Context::synchronize_device(int device) {
   Lock lock(mutex());
+  parts_->captures.refuse_device_sync(device);
   parts_->syncs.synchronize(lock, parts_->streams.device_tail(device));
 }
 
 void Context::synchronize_or_fail(const Event& event) {
   Lock lock(mutex());
+  parts_->captures.refuse_host_wait(event);
   parts_->syncs.synchronize_or_fail(lock, event);
 }
 
 void Context::catch_up(Stream stream) {
   const Event end = record(stream);
   Lock lock(mutex());
+  parts_->captures.refuse_host_wait(end);
   parts_->syncs.catch_up(lock, end);
   parts_->backend->order_after_engine(stream);
 }
 
 void Context::catch_up(const Event& event) {
   Lock lock(mutex());
+  parts_->captures.refuse_host_wait(event);
   parts_->syncs.catch_up(lock, event);
 }
 
 bool Context::query(const Event& event) {
   Lock lock(mutex());
+  parts_->captures.refuse_host_wait(event);
   return parts_->syncs.query(lock, event);
+}
+
+// Graphs.
+
+void Context::begin_capture(Stream stream) {
+  const Lock lock(mutex());
+  parts_->captures.begin(stream);
+}
+
+std::shared_ptr<Graph> Context::end_capture(Stream stream) {
+  Lock lock(mutex());
+  const StreamCaptures::Ended ended = parts_->captures.end(stream);
+  lock.unlock();
+  if (ended.error) throw CaptureError(*ended.error);
+  return ended.graph;
+}
+
+CaptureInfo Context::capture_info(Stream stream) {
+  const Lock lock(mutex());
+  return parts_->captures.info(stream);
+}
+
+void Context::capture(Stream stream, GraphOp op) {
+  const Lock lock(mutex());
+  parts_->captures.add(stream, op);
+}
+
+void Context::refuse_if_capturing(Stream stream, std::string_view why) {
+  const Lock lock(mutex());
+  parts_->captures.refuse(stream, why);
 }
 
 // Ops and transfers.
@@ -149,6 +193,7 @@ void Context::access(Stream stream, std::string_view what, std::span<const Acces
 void Context::access(Stream stream, std::string_view what, SiteId site,
                      std::span<const Access> accesses) {
   Lock lock(mutex());
+  parts_->captures.refuse(stream, "manyrank cannot record this operation in a graph");
   parts_->ops.add_op(lock, stream, what, site, accesses);
 }
 
@@ -160,12 +205,14 @@ void Context::observe(AccessObserver observer) {
 Event Context::submit(Transfer transfer) {
   Event end;
   Lock lock(mutex());
+  if (parts_->captures.takes(transfer)) return parts_->captures.add(transfer);
   parts_->ops.add_transfer(lock, transfer, &end);
   return end;
 }
 
 void Context::submit_swapping(Transfer& transfer) {
   Lock lock(mutex());
+  if (parts_->captures.takes(transfer)) return void(parts_->captures.add(transfer));
   parts_->ops.add_transfer(lock, transfer, nullptr);
 }
 

@@ -54,6 +54,14 @@ Flag reuse_of(const AccessLog::FreedUse& freed, Stream home, SiteId allocated_at
           "Keep it alive until its own stream has waited for that use, or call record_stream."};
 }
 
+Flag freed_before_launch(std::string_view what, SiteId captured_at, SiteId launched_at) {
+  return {FindingKind::invalid_buffer,
+          "a CUDA graph uses memory that has been freed",
+          {{captured_at, fmt::format("{} is captured with its address", without_namespace(what))},
+           {launched_at, "the graph is replayed after the memory was freed"}},
+          "Keep a graph's inputs alive for as long as the graph, and copy new values into them."};
+}
+
 std::vector<Flag> races_within(const Transfer& transfer) {
   std::vector<Share> all;
   std::size_t next = 0;

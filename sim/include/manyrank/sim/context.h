@@ -15,6 +15,11 @@
 
 namespace manyrank::sim {
 
+// See graph.h.
+class Graph;
+struct GraphOp;
+struct CaptureInfo;
+
 // A transfer as its context sees it.
 struct Transfer {
   std::vector<Stream> streams;  // not empty; it waits for all of them, and they for it
@@ -93,6 +98,17 @@ class Context {
   // Whether the event has happened. The first question about a transfer that nothing has waited
   // for is answered "no", so that a program cannot depend on luck.
   bool query(const Event& event);
+
+  // Between these two, the stream records its events, waits and transfers in a graph, and so does
+  // each stream that waits for one of those events. Whatever else would use such a stream throws
+  // CaptureError.
+  void begin_capture(Stream stream);
+  std::shared_ptr<Graph> end_capture(Stream stream);
+  CaptureInfo capture_info(Stream stream);
+  // Takes the place of access() and the op, on a capturing stream.
+  void capture(Stream stream, GraphOp op);
+  // For what cannot be captured. It invalidates the capture.
+  void refuse_if_capturing(Stream stream, std::string_view why);
 
   // On the GPU, each stream has a queue there. A transfer waits for what its queues hold when it is
   // submitted, and a queue takes no more work before catch_up() or synchronize().

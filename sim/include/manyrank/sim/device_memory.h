@@ -75,6 +75,8 @@ class DeviceMemory {
   [[nodiscard]] int device_of(const void* pointer) const;
   // The bytes that were asked for, of the block that holds this one. Empty if there is none.
   [[nodiscard]] std::span<const std::byte> block_of(const void* pointer) const;
+  // Tells the block that holds this byte from all before it at that address. 0 if there is none.
+  [[nodiscard]] std::uint64_t serial_of(const void* pointer) const;
   [[nodiscard]] Heap& heap() const { return *heap_; }
   [[nodiscard]] std::uint64_t available(int device) const;
   MemoryStats& stats(int device) { return stats_.at(device); }
@@ -85,6 +87,7 @@ class DeviceMemory {
   struct Block {
     std::size_t requested = 0;
     int device = -1;
+    std::uint64_t serial = 0;
   };
 
   void count(const Block& block, int sign);
@@ -99,6 +102,7 @@ class DeviceMemory {
   std::vector<std::uint64_t> limits_;
   std::vector<MemoryStats> stats_;
   std::map<const void*, Block> blocks_;
+  std::uint64_t last_serial_ = 0;
 };
 
 // Fills fresh memory with 0xFF, a NaN in every float type. Of a block above 32 MiB only the ends

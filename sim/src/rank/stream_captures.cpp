@@ -1,0 +1,170 @@
+#include "rank/stream_captures.h"
+
+#include <algorithm>
+#include <atomic>
+
+namespace manyrank::sim {
+namespace {
+
+using Cause = CaptureError::Cause;
+
+constexpr int kDeviceOfRecords = -1;
+constexpr std::int64_t kFirstBranchIndex = 1'000'000;  // above those of the program's streams
+
+}  // namespace
+
+void StreamCaptures::begin(Stream stream) {
+  static std::atomic<std::uint64_t> last_id = 0;
+  if (stream.index == 0) {
+    throw CaptureError(Cause::unsupported, "the default stream cannot capture a graph");
+  }
+  if (takes(stream)) throw CaptureError(Cause::illegal_state, "this stream captures already");
+  const auto capture = std::make_shared<Capture>();
+  capture->id = ++last_id;
+  capture->graph->origin_ = stream;
+  members_[stream] = capture;
+}
+
+StreamCaptures::Ended StreamCaptures::end(Stream stream) {
+  if (!takes(stream)) throw CaptureError(Cause::illegal_state, "this stream does not capture");
+  const std::shared_ptr<Capture> capture = members_.at(stream);
+  if (stream != capture->graph->origin_) {
+    fail(*capture, Cause::unmatched, "this stream has only joined the capture");
+  }
+  std::erase_if(members_, [&](const auto& member) { return member.second == capture; });
+  std::erase_if(records_, [&](const auto& record) { return record.second.capture == capture; });
+
+  Ended ended{capture->graph};
+  const Event& last = capture->tails[stream];
+  const auto is_joined = [&](const auto& tail) {
+    return last.last_of(tail.first).step >= tail.second.last_of(tail.first).step;
+  };
+  if (!capture->first_error.empty()) {
+    ended.error.emplace(Cause::invalidated, capture->first_error);
+  } else if (!std::ranges::all_of(capture->tails, is_joined)) {
+    ended.error.emplace(Cause::unjoined,
+                        "before the capture ends, its stream must wait for all work on other "
+                        "streams, and for all asynchronous collectives");
+  }
+  return ended;
+}
+
+CaptureInfo StreamCaptures::info(Stream stream) const {
+  const auto found = members_.find(stream);
+  if (found == members_.end()) return {};
+  return {found->second->id, !found->second->first_error.empty()};
+}
+
+bool StreamCaptures::takes(const Transfer& transfer) const {
+  return !members_.empty() &&
+         std::ranges::any_of(transfer.streams, [&](Stream stream) { return takes(stream); });
+}
+
+bool StreamCaptures::takes(const Event& event) {
+  return !event.entries().empty() && event.entries().front().stream.device == kDeviceOfRecords;
+}
+
+void StreamCaptures::add(Stream stream, GraphOp& op) {
+  if (!takes(stream)) throw CaptureError(Cause::illegal_state, "this stream does not capture");
+  Capture& capture = *members_.at(stream);
+  require_valid(capture);
+  note_blocks(*capture.graph, op.accesses, op.what, op.site);
+  capture.tails[stream].include(stream, {}, Step{++capture.last_step});
+  capture.graph->nodes_.emplace_back(Graph::Op{stream, std::move(op.run)});
+}
+
+Event StreamCaptures::add(const Transfer& transfer) {
+  const Stream member =
+      *std::ranges::find_if(transfer.streams, [&](Stream stream) { return takes(stream); });
+  Capture& capture = *members_.at(member);
+  require_valid(capture);
+  Event point;
+  for (const Stream stream : transfer.streams) {
+    if (info(stream).id != capture.id) {
+      fail(capture, Cause::isolation, "all streams of a group of calls must be in one capture");
+    }
+    point.include(capture.tails[stream]);
+  }
+  const Step step{++capture.last_step};
+  for (const Stream stream : transfer.streams) point.include(stream, {}, step);
+  for (const Stream stream : transfer.streams) capture.tails[stream] = point;
+  note_blocks(*capture.graph, transfer.accesses,
+              transfer.parts.empty() ? "transfer" : transfer.parts.front().what, transfer.site);
+  capture.graph->nodes_.emplace_back(transfer);
+  return record(member);
+}
+
+Event StreamCaptures::record(Stream stream) {
+  const std::shared_ptr<Capture>& capture = members_.at(stream);
+  capture->graph->nodes_.emplace_back(Graph::Record{stream});
+  records_[++last_record_] = {capture, capture->records++, capture->tails[stream]};
+  Event event;
+  event.include({kDeviceOfRecords, last_record_}, {});
+  return event;
+}
+
+// An event of a capture that has ended orders nothing.
+void StreamCaptures::wait(Stream stream, const Event& event) {
+  for (const Event::Entry& entry : event.entries()) {
+    if (entry.stream.device != kDeviceOfRecords) {
+      if (!takes(stream)) continue;
+      fail(*members_.at(stream), Cause::isolation,
+           "a capturing stream waits for a stream or an event that is not part of the capture");
+    }
+    const auto found = records_.find(entry.stream.index);
+    if (found != records_.end()) join(stream, found->second);
+  }
+}
+
+void StreamCaptures::join(Stream stream, const Record& record) {
+  Capture& capture = *record.capture;
+  if (stream.index == 0) {
+    fail(capture, Cause::implicit, "the default stream waits for captured work");
+  }
+  const auto [member, is_new] = members_.try_emplace(stream, record.capture);
+  if (member->second != record.capture) {
+    fail(*member->second, Cause::merge, "a capturing stream waits for another capture");
+  }
+  if (is_new) capture.graph->branches_[stream] = {stream.device, kFirstBranchIndex + branches_++};
+  capture.tails[stream].include(record.point);
+  capture.graph->nodes_.emplace_back(Graph::Wait{stream, record.number});
+}
+
+void StreamCaptures::refuse(Stream stream, std::string_view why) {
+  if (takes(stream)) fail(*members_.at(stream), Cause::unsupported, std::string(why));
+}
+
+void StreamCaptures::refuse_host_wait(const Event& event) {
+  if (!takes(event)) return;
+  const char* const detail = "the CPU cannot wait for captured work, or ask whether it is done";
+  const auto found = records_.find(event.entries().front().stream.index);
+  if (found == records_.end()) throw CaptureError(Cause::captured_event, detail);
+  fail(*found->second.capture, Cause::captured_event, detail);
+}
+
+void StreamCaptures::refuse_device_sync(int device) {
+  for (const auto& [stream, capture] : members_) {
+    if (stream.device != device) continue;
+    fail(*capture, Cause::unsupported, "the CPU waits for a device that captures a graph");
+  }
+}
+
+void StreamCaptures::require_valid(const Capture& capture) {
+  if (!capture.first_error.empty()) throw CaptureError(Cause::invalidated, capture.first_error);
+}
+
+void StreamCaptures::fail(Capture& capture, Cause cause, const std::string& detail) {
+  if (capture.first_error.empty()) capture.first_error = detail;
+  throw CaptureError(cause, detail);
+}
+
+void StreamCaptures::note_blocks(Graph& graph, std::span<const Access> accesses,
+                                 std::string_view what, SiteId site) const {
+  for (const Access& access : accesses) {
+    const std::uint64_t serial = memory_.serial_of(pointer_at(access.begin));
+    if (serial == 0 || graph.blocks_.contains(serial)) continue;
+    graph.blocks_[serial] = {access.begin, std::string(what), site};
+  }
+}
+
+}  // namespace manyrank::sim
