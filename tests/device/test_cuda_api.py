@@ -191,7 +191,7 @@ def run_cuda_only_op():
 @pytest.mark.parametrize(
     ("attempt", "words"),
     [
-        (lambda: torch.cuda.CUDAGraph(), "CUDA graphs"),
+        (lambda: torch.cuda.CUDAGraph().raw_cuda_graph(), "raw_cuda_graph"),
         (lambda: torch.ones(2, device="cuda").to_sparse(), "dense tensors only"),
         (lambda: torch.ones(2).to_sparse().cuda(), "dense tensors only"),
         (lambda: nn.DataParallel(nn.Linear(2, 2).cuda())(torch.ones(2, 2)), "nn.DataParallel"),

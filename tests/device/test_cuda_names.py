@@ -54,9 +54,10 @@ CALLS = {
     "scatter": lambda function: function(on_each_device()[0], [0, 1]),
     "reduce_add_coalesced": lambda function: function([[one] for one in on_each_device()]),
     "execute_on_streams": lambda function: function([torch.cuda.Stream()], abs, [1]),
+    "make_graphed_callables": lambda function: function(
+        torch.sin, (on_each_device()[0].requires_grad_(),)
+    ),
 }
-# These take an object that cannot be made, so the refusal names that object's class.
-REFUSED_FOR_ARGUMENT = {"graph": "CUDAGraph"}
 
 
 def public_callables():
@@ -101,7 +102,7 @@ def works_or_names(name, attempt):
 def test_a_name_of_torch_cuda(name, function):
     torch.cuda.init()
     attempt = functools.partial(CALLS.get(name, call), function)
-    works_or_names(REFUSED_FOR_ARGUMENT.get(name, name), attempt)
+    works_or_names(name, attempt)
 
 
 def test_the_walk_tells_the_three_outcomes_apart():

@@ -246,6 +246,18 @@ def test_a_triton_op_has_values_and_gradients(prepare):
     assert_close((y, x.grad), (9 * x * x, 18 * x))
 
 
+def test_a_cuda_graph_records_a_launch_and_replays_it():
+    x, graph = torch.zeros(8, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = torch.empty_like(x)
+        scale[(1,)](x + 1, out, 8, 2.0, BLOCK=8)
+    assert out.isnan().all()
+    for value in (1, 5):
+        x.fill_(value)
+        graph.replay()
+        assert out.tolist() == [2 * (value + 1)] * 8
+
+
 def test_a_plain_launch_compiles_into_one_graph():
     @torch.compile(fullgraph=True)
     def function(x):

@@ -34,6 +34,7 @@ TORCH_GLOBALS = [
     ),
     # Its entries name the device of whichever rank has asked for "cuda".
     PATCHES.variable("torch._subclasses.FakeTensorMode.cache"),
+    PATCHES.variable("torch.cuda.graph.default_capture_stream"),
     PATCHES.variable("torch.distributed.tensor._random._rng_tracker"),
     PATCHES.variable("torch.distributed.tensor.DTensor._op_dispatcher._custom_op_handlers"),
     PATCHES.variable("torch.nn.parallel.DistributedDataParallel._active_ddp_module"),

@@ -10,6 +10,7 @@ import torch
 
 from manyrank.torch_compat import (
     cuda_build,
+    graphs,
     memory_history,
     memory_pools,
     memory_watch,
@@ -66,7 +67,7 @@ class DeviceProperties:
 def install() -> None:
     for patches in (DEVICES, MEMORY, LIBRARIES, TENSOR_TYPES):
         patches.apply()
-    for module in (memory_history, memory_pools, sensors, staging, symmetric_memory):
+    for module in (graphs, memory_history, memory_pools, sensors, staging, symmetric_memory):
         module.PATCHES.apply()
     cuda_build.install()
 
@@ -100,10 +101,6 @@ def _synchronize() -> None:
     C._accelerator_synchronizeDevice(C._accelerator_getDeviceIndex())
 
 
-def _is_capturing() -> bool:
-    return False
-
-
 def _properties(index: int) -> DeviceProperties:
     _, total = C._accelerator_getMemoryInfo(index)
     physical = native().fix_visible_devices()[index]
@@ -123,7 +120,6 @@ DEVICES.add("torch._C._cuda_getCurrentRawStream", lambda index: _current_stream(
 DEVICES.add("torch._C._cuda_getDefaultStream", lambda index: (0, index, CUDA_DEVICE_TYPE))
 DEVICES.add("torch._C._cuda_setStream", _set_stream)
 DEVICES.add("torch._C._cuda_synchronize", _synchronize)
-DEVICES.add("torch._C._cuda_isCurrentStreamCapturing", _is_capturing)
 DEVICES.add("torch._C._cuda_canDeviceAccessPeer", lambda one, other: one != other)
 # A kernel that only takes time has no effect on what is computed or found.
 DEVICES.add("torch._C._cuda_sleep", lambda cycles: None)
@@ -143,7 +139,6 @@ DEVICES.replace("torch.cuda._cudart", RUNTIME)
 DEVICES.replace("torch.cuda._exchange_device", _exchange_device)
 # Dynamo requires this and _exchange_device to be two functions.
 DEVICES.replace("torch.cuda._maybe_exchange_device", lambda index: _exchange_device(index))
-DEVICES.replace("torch.cuda.graphs._cuda_isCurrentStreamCapturing", _is_capturing)
 DEVICES.derive("torch.cuda._is_in_bad_fork", lambda _: native().is_in_bad_fork)
 DEVICES.derive("torch.cuda._device_count_nvml", lambda _: native().device_count)
 

@@ -4,12 +4,10 @@ import logging
 
 import torch
 
-from manyrank.torch_compat.refusals import refusal
 from manyrank.torch_compat.registry import Patches
 
 # That of the stand-in runtime, libcudart.so.13.
 CUDA_VERSION = (13, 0)
-NO_CAPTURE = "it is a part of capturing CUDA graphs, which a CPU build of torch lacks"
 
 PATCHES = Patches("libraries take a torch that has CUDA devices for a CUDA build")
 EXTENSIONS = Patches(
@@ -38,8 +36,3 @@ EXTENSIONS.replace("torch.utils.cpp_extension.CUDA_HOME", None)
 # torch.compiler.reset() imports Inductor's module for CUDA graphs, which imports these two.
 PATCHES.add("torch._C._cuda_CUDAAllocator_AllocatorState", type("AllocatorState", (), {}))
 PATCHES.add("torch._C._set_cached_tensors_enabled", lambda enabled: None)
-PATCHES.add(
-    "torch.cuda.CUDAGraph.register_generator_state",
-    refusal("torch.cuda.CUDAGraph.register_generator_state", NO_CAPTURE),
-    reason="libraries look for it to learn whether generators have graph-safe state",
-)

@@ -17,6 +17,10 @@ _numbers = itertools.count(1)
 _uses: Counter[PoolId] = Counter()
 
 
+def new_id() -> PoolId:
+    return 0, next(_numbers)
+
+
 class MemPool:
     """Nothing is cached, so `use_on_oom` and `no_split` have no effect."""
 
@@ -24,7 +28,7 @@ class MemPool:
         self, allocator: Any = None, use_on_oom: bool = False, no_split: bool = False
     ) -> None:
         self.allocator = allocator
-        self.id: PoolId = (0, next(_numbers))
+        self.id: PoolId = new_id()
 
     def use_count(self) -> int:
         return 1 + _uses[self.id]

@@ -13,7 +13,6 @@ from manyrank.torch_compat.state import native
 COMPILE_NOTICE = "torch.compile ran without Inductor (as aot_eager): its code needs a real GPU"
 PROFILER_NOTICE = "the profiler recorded CPU activity only: there is no GPU to trace"
 
-NO_GRAPHS = "CUDA graphs need ops to replay, and its devices run each op at once"
 NO_POOLS = "its memory pools hold plain device memory only"
 NO_HISTORY = "its allocator keeps device statistics only"
 NO_NVML = "NVML does not know its devices"
@@ -56,8 +55,11 @@ def _refuse_native(names: str, what: str, why: str, **options: Any) -> None:
         PATCHES.add(f"torch._C.{name}", refusal(what, why), **options)
 
 
-_refuse("CUDAGraph graph_pool_handle make_graphed_callables", NO_GRAPHS, "graphs")
-PATCHES.replace("torch.cuda.graph_annotations.is_available", lambda: False, since=(2, 14))
+PATCHES.derive(
+    "torch.accelerator.Graph",
+    functools.partial(_refusing, "torch.accelerator.Graph", "use torch.cuda.CUDAGraph"),
+    since=(2, 14),
+)
 _refuse("memory.HostMemPool memory.LocalizedAllocator", NO_POOLS, since=(2, 16))
 _refuse("CUDAPluggableAllocator caching_allocator_delete", NO_GPU, "memory")
 _refuse("ExternalStream GreenContext", NO_GPU)

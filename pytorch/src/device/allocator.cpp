@@ -8,6 +8,7 @@
 #include <map>
 #include <mutex>
 
+#include "device/cuda_graph.h"
 #include "device/install.h"
 #include "device/runtime.h"
 
@@ -32,16 +33,32 @@ auto or_out_of_memory(Allocate&& allocate) {
 }
 
 void free_block(void* block) {
-  if (ThreadRank::free(block)) return;
+  if (GraphPool::take_back(block) || ThreadRank::free(block)) return;
   if (sim::Context* const context = device_owner_if_any()) {
     context->free(static_cast<std::byte*>(block));
   }
 }
 
 c10::DataPtr allocate_on(c10::DeviceIndex device, std::size_t size) {
-  void* const block =
-      or_out_of_memory([&] { return device_context().allocate(current_stream(device), size); });
+  void* const block = or_out_of_memory([&]() -> void* {
+    sim::Context& context = device_context();
+    const sim::Stream stream = current_stream(device);
+    CudaGraph* const graph = CudaGraph::capturing(stream);
+    return graph != nullptr ? graph->pool().allocate(stream, size) : context.allocate(stream, size);
+  });
   return {block, block, &free_block, c10::Device(c10::kCUDA, device)};
+}
+
+void copy_bytes(c10::DeviceIndex device, const char* what, void* to, const void* from,
+                std::size_t size) {
+  const std::vector<sim::Access> accesses{{sim::address_of(from), size, false},
+                                          {sim::address_of(to), size, true}};
+  const auto copy = [=] {
+    device_context().access(current_stream(device), what, accesses);
+    std::memcpy(to, from, size);
+  };
+  const sim::Stream stream = current_stream(device);
+  CudaGraph::capturing(stream) != nullptr ? capture_work(stream, what, accesses, copy) : copy();
 }
 
 class DeviceAllocator final : public c10::DeviceAllocator {
@@ -49,9 +66,7 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   c10::DataPtr allocate(std::size_t size) override { return allocate_on(resolve_device(-1), size); }
   c10::DeleterFnPtr raw_deleter() const override { return &free_block; }
   void copy_data(void* to, const void* from, std::size_t size) const override {
-    const sim::Access read{sim::address_of(from), size, false};
-    device_context().access(current_stream(-1), "copy", {&read, 1});
-    default_copy_data(to, from, size);
+    copy_bytes(resolve_device(-1), "copy", to, from, size);
   }
 
   bool initialized() override { return true; }
@@ -77,6 +92,8 @@ class DeviceAllocator final : public c10::DeviceAllocator {
       copy(*stat, ours.bytes);
     }
     copy(stats.requested_bytes, ours.requested_bytes);
+    const auto idle = static_cast<std::int64_t>(GraphPool::idle_bytes(resolve_device(device)));
+    for (auto* stat : {&stats.allocated_bytes, &stats.active_bytes}) (*stat)[0].current -= idle;
     stats.num_ooms = ours.failures;
     return stats;
   }
@@ -210,10 +227,7 @@ void resize_storage(const c10::Storage& storage, std::size_t size) {
   const c10::DeviceIndex device = storage.device().index();
   c10::DataPtr fresh = allocate_on(device, size);
   if (const std::size_t kept = std::min(size, storage.nbytes()); kept != 0) {
-    const std::array<sim::Access, 2> accesses{{{sim::address_of(storage.data()), kept, false},
-                                               {sim::address_of(fresh.get()), kept, true}}};
-    device_context().access(current_stream(device), "resize_", accesses);
-    std::memcpy(fresh.get(), storage.data(), kept);
+    copy_bytes(device, "resize_", fresh.get(), storage.data(), kept);
   }
   storage.set_data_ptr_noswap(std::move(fresh));
   storage.set_nbytes(size);

@@ -55,6 +55,8 @@ class DeviceGenerator final : public c10::GeneratorImpl {
     return alias;
   }
 
+  const PhiloxState* state() const { return state_.get(); }
+
   PhiloxState advance(std::uint64_t words) {
     const std::lock_guard lock(mutex_);
     return std::exchange(*state_, {state_->seed, state_->offset + words});
@@ -94,6 +96,10 @@ PhiloxState reserve_words(const at::Generator& generator, std::uint64_t words) {
               "Expected a 'cuda' device type for generator but found '", generator.device().type(),
               "'");
   return generator.get<DeviceGenerator>()->advance(words);
+}
+
+const void* state_identity(const at::Generator& generator) {
+  return generator.get<DeviceGenerator>()->state();
 }
 
 // The output function of SplitMix64 makes the seed, so that neighbouring states give unrelated

@@ -15,6 +15,9 @@ struct PhiloxState {
 // Returns the state, and advances the offset by `words`, a multiple of 4.
 PhiloxState reserve_words(const at::Generator& generator, std::uint64_t words);
 
+// Equal for two device generators if they share their state.
+const void* state_identity(const at::Generator& generator);
+
 // The CPU generator for one random op whose numbers are not a GPU's. It depends on the state alone,
 // which it advances.
 at::Generator draw_cpu_generator(const at::Generator& generator);

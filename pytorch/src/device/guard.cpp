@@ -4,6 +4,7 @@
 
 #include <chrono>
 
+#include "device/cuda_graph.h"
 #include "device/install.h"
 #include "device/runtime.h"
 
@@ -56,7 +57,12 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return previous;
   }
   bool queryStream(const c10::Stream& stream) const override {
+    device_owner().refuse_if_capturing(to_sim(stream), "the CPU queries a capturing stream");
     return device_owner().query(device_owner().record(to_sim(stream)));
+  }
+  // NOLINTNEXTLINE(modernize-use-override): older releases do not declare it
+  bool isStreamCapturing(const c10::Stream& stream) const {
+    return CudaGraph::capturing(to_sim(stream)) != nullptr;
   }
   void synchronizeStream(const c10::Stream& stream) const override {
     device_owner().synchronize(to_sim(stream));

@@ -40,7 +40,7 @@ class RoutedKernel final : public c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
                   torch::jit::Stack* stack) const {
-    if (route_ == Route::host) return run_op(plan_op(op, *stack, traits_), *stack);
+    if (route_ == Route::host) return run_or_capture_op(op, *stack, traits_);
     if (route_ == Route::refuse) return refuse_cuda_only(op);
     const std::size_t count = op.schema().arguments().size();
     const c10::IValue* const arguments = stack->data() + (stack->size() - count);
@@ -65,8 +65,8 @@ class RoutedKernel final : public c10::OperatorKernel {
 // For ops that are defined after the routing, such as a program's own.
 void run_unrouted(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (!op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU)) refuse_cuda_only(op);
-  const OpTraits plain;
-  run_op(plan_op(op, *stack, plain), *stack);
+  static const auto* const plain = new OpTraits;
+  run_or_capture_op(op, *stack, *plain);
 }
 
 at::Tensor empty(c10::IntArrayRef sizes, std::optional<at::ScalarType> type,

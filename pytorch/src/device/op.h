@@ -61,12 +61,34 @@ struct TensorOp {
   c10::SmallVector<c10::IValue, 8> arguments;
   std::optional<std::size_t> generator_argument;
   bool returns_cpu_tensors = false;
+
+  // Set when a graph replays it: see CapturedResults.
+  const std::vector<at::Tensor>* destinations = nullptr;
 };
+
+// What a captured op returns. A replay copies each new tensor to the place that it has here.
+struct CapturedResults {
+  torch::jit::Stack results;
+  std::vector<at::Tensor> destinations;  // one for each tensor of the results; defined if it is new
+};
+
+// The keys that have done their work by the time that a kernel runs.
+inline constexpr c10::DispatchKeySet kAboveKernels =
+    c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
+
+// What a device kernel does: plans the op, and runs it unless its stream captures a graph.
+void run_or_capture_op(const c10::OperatorHandle& handle, torch::jit::Stack& stack,
+                       const OpTraits& traits);
 
 // Takes the op's arguments off the stack. The traits must outlive the result.
 TensorOp plan_op(const c10::OperatorHandle& handle, torch::jit::Stack& stack,
                  const OpTraits& traits);
 // Tells the context of the op, runs its CPU kernel, and pushes the results. This uses the op up.
 void run_op(TensorOp&& op, torch::jit::Stack& stack);
+// Only the CPU kernel, on the CPU arguments that are on the stack. It draws from the generator.
+void run_host_kernel(const TensorOp& op, torch::jit::Stack& stack);
+// Allocates the op's results, and reads and writes no device memory. The arguments are the
+// device's.
+CapturedResults rehearse_op(const TensorOp& op, const torch::jit::Stack& arguments);
 
 }  // namespace manyrank::pytorch

@@ -46,15 +46,15 @@ class OpRunner {
 
   void run(torch::jit::Stack& stack) {
     announce();
-    if (op_.generator_argument) {
-      c10::IValue& given = op_.arguments[*op_.generator_argument];
-      if (given.isNone()) given = default_generator(device_);
-      if (op_.traits->kernel == nullptr) given = draw_cpu_generator(given.toGenerator());
-    }
     stack.insert(stack.end(), std::move_iterator(op_.arguments.begin()),
                  std::move_iterator(op_.arguments.end()));
-    run_cpu_kernel(stack);
-    bring_back(std::span(stack).last(op_.handle.schema().returns().size()));
+    {
+      // Meanwhile the CPU allocator hands out device memory, so that results need no copy.
+      const DivertCpuAllocations divert(device_);
+      run_host_kernel(op_, stack);
+    }
+    const auto results = std::span(stack).last(op_.handle.schema().returns().size());
+    op_.destinations != nullptr ? deliver(results) : bring_back(results);
     if (op_.traits->checks_finite) context_.post(sim::CheckFinite{});
   }
 
@@ -88,19 +88,6 @@ class OpRunner {
                                [](std::byte byte) { return byte != std::byte{}; });
   }
 
-  // Meanwhile the CPU allocator hands out device memory, so that results need no copy.
-  void run_cpu_kernel(torch::jit::Stack& stack) const {
-    const DivertCpuAllocations divert(device_);
-    const c10::impl::ExcludeDispatchKeyGuard plain(
-        c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
-    if (op_.traits->kernel == nullptr) {
-      return op_.handle.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
-    }
-    // To the profiler and to parity it is one op, as it is on a GPU.
-    const at::DisableRecordFunctionGuard unobserved;
-    op_.traits->kernel(op_.handle, stack, device_);
-  }
-
   void bring_back(std::span<c10::IValue> results) {
     c10::SmallVector<sim::Access, 4> written;
     op_.aliases.write_back(device_, written);
@@ -114,6 +101,33 @@ class OpRunner {
     if (!written.empty()) access(written);
   }
 
+  // A kernel may also have moved an out= argument, which a graph must find where it was.
+  void deliver(std::span<c10::IValue> results) {
+    for (const HostAliases::Argument& argument : op_.aliases.arguments()) {
+      if (argument.is_mutable && argument.host.const_data_ptr() != argument.device.const_data_ptr())
+        copy_to(argument.device, argument.host);
+    }
+    auto next = op_.destinations->begin();
+    for (c10::IValue& result : results) {
+      map_tensors(result, [&](const at::Tensor& host) {
+        if (next == op_.destinations->end()) return host;
+        if (const at::Tensor& destination = *next++; destination.defined())
+          copy_to(destination, host);
+        return host;
+      });
+    }
+  }
+
+  void copy_to(const at::Tensor& destination, const at::Tensor& host) {
+    TORCH_CHECK(host.defined() && host.sizes() == destination.sizes(), "A CUDA graph cannot hold ",
+                name_, ": the shape of its result depends on values");
+    if (host.numel() == 0) return;
+    access(std::array{footprint_of(destination, true)});
+    const c10::impl::ExcludeDispatchKeyGuard plain(kAboveKernels);
+    const at::DisableRecordFunctionGuard unobserved;
+    HostAliases().add_argument(destination, true, Use::writes).copy_(host);
+  }
+
   TensorOp& op_;
   const std::string& name_;
   sim::Context& context_;
@@ -123,5 +137,22 @@ class OpRunner {
 }  // namespace
 
 void run_op(TensorOp&& op, torch::jit::Stack& stack) { OpRunner(op).run(stack); }
+
+void run_host_kernel(const TensorOp& op, torch::jit::Stack& stack) {
+  const auto device = static_cast<c10::DeviceIndex>(op.stream.device);
+  if (op.generator_argument) {
+    c10::IValue& given =
+        std::span(stack).last(op.handle.schema().arguments().size())[*op.generator_argument];
+    if (given.isNone()) given = default_generator(device);
+    if (op.traits->kernel == nullptr) given = draw_cpu_generator(given.toGenerator());
+  }
+  const c10::impl::ExcludeDispatchKeyGuard plain(kAboveKernels);
+  if (op.traits->kernel == nullptr) {
+    return op.handle.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+  }
+  // To the profiler and to parity it is one op, as it is on a GPU.
+  const at::DisableRecordFunctionGuard unobserved;
+  op.traits->kernel(op.handle, stack, device);
+}
 
 }  // namespace manyrank::pytorch

@@ -11,6 +11,7 @@
 #include <numeric>
 #include <thread>
 
+#include "device/graph_pool.h"
 #include "manyrank/fakecomm/network.h"
 #include "manyrank/sim/job_server.h"
 #include "manyrank/sim/local_job.h"
@@ -287,6 +288,7 @@ sim::Stream current_stream(c10::DeviceIndex device) {
 void set_current_stream(sim::Stream stream) { thread_streams.at(stream.device) = stream.index; }
 
 void record_stream(const void* block, sim::Stream stream) {
+  GraphPool::protect(block, stream);
   if (sim::Context* const context = device_owner_if_any()) context->record_stream(block, stream);
 }
 

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 
+#include "device/cuda_graph.h"
 #include "device/runtime.h"
 
 namespace manyrank::parity {
@@ -29,6 +30,10 @@ HostCopy::HostCopy(const at::Tensor& tensor)
     : plain_(c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset |
              c10::python_ks),
       tensor_(tensor) {
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      !pytorch::CudaGraph::may_capture() || !tensor.is_cuda() ||
+          pytorch::CudaGraph::capturing(pytorch::current_stream(tensor.get_device())) == nullptr,
+      "manyrank's parity check cannot observe a CUDA graph. Turn graphs off for the check.");
   const auto [scalar, type] = stored_as(tensor.scalar_type());
   type_ = type;
   host_ = at::empty(tensor.sizes(), at::TensorOptions(scalar).device(at::kCPU));

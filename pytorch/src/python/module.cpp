@@ -17,6 +17,7 @@
 #include "distributed/nccl_backend.h"
 #include "manyrank/sim/os.h"
 #include "parity/noise.h"
+#include "python/graph_module.h"
 #include "python/parity_module.h"
 #include "python/python_runtime.h"
 
@@ -262,6 +263,7 @@ void bind_distributed(py::module_& module) {
 PYBIND11_MODULE(manyrank_torch, module) {
   manyrank::pytorch::bind_job(module);
   manyrank::pytorch::bind_device(module);
+  manyrank::pytorch::bind_graphs(module);
   manyrank::pytorch::bind_distributed(module);
   manyrank::pytorch::bind_parity(module);
 }

@@ -1,9 +1,12 @@
 """One launch of a kernel: binds its arguments, and runs the programs of its grid in turn."""
 
+import copy
 import dataclasses
 import functools
+import inspect
 import itertools
 import operator
+from collections import OrderedDict
 from typing import Any
 
 import numpy as np
@@ -12,7 +15,6 @@ import triton.language as tl
 from triton.backends.nvidia.compiler import CUDAOptions
 from triton.runtime import interpreter
 
-from manyrank.torch_compat.refusals import refusal
 from manyrank.torch_compat.state import native
 from manyrank.torch_compat.triton_kernels import language, memory, source
 from manyrank.torch_compat.triton_kernels.builder import BUILDER, SEMANTIC
@@ -30,19 +32,37 @@ def run(kernel: Any, grid: Any, args: tuple[Any, ...], options: dict[str, Any]) 
     kernel = source.as_jit_function(kernel)
     bound = _bind(kernel, args, options)
     sizes = _sizes_of(grid(dict(bound.arguments)) if callable(grid) else grid)
-    device = torch.cuda.current_device()
-    if torch.cuda.is_current_stream_capturing():
-        refusal(
-            "a Triton kernel in a CUDA graph", "its launches are not recorded. Turn graphs off"
-        )()
     native().notice(NOTICE)
+    if not torch.cuda.is_current_stream_capturing():
+        return _interpret(kernel, bound.arguments, sizes)
+    tensors: list[torch.Tensor] = []
+    recorded = {name: _recorded(value, tensors) for name, value in bound.arguments.items()}
+    replay = functools.partial(_interpret, kernel, recorded, sizes)
+    native().capture_kernel(memory.title_of(kernel.__name__), tensors, replay)
+
+
+def _recorded(value: Any, tensors: list[torch.Tensor]) -> Any:
+    """The argument as a CUDA graph keeps it, by address. Adds its GPU tensors to the list."""
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)([_recorded(item, tensors) for item in value])
+    if isinstance(value, torch.Tensor) and value.is_cuda:
+        tensors.append(value)
+        return native().unowned(value)
+    if isinstance(getattr(value, "base", None), torch.Tensor):
+        value = copy.copy(value)
+        value.base = _recorded(value.base, tensors)
+    return value
+
+
+def _interpret(kernel: Any, arguments: dict[str, Any], sizes: tuple[int, ...]) -> None:
+    bound = inspect.BoundArguments(kernel.signature, OrderedDict(arguments))
     # A GPU says nothing of an overflow or a division by zero, which masked lanes often have.
     with language.interpreted(), np.errstate(all="ignore"):
         for param in kernel.params:
             if not param.is_constexpr:
                 value = bound.arguments[param.name]
                 bound.arguments[param.name] = _convert(param.name, param.annotation_type, value)
-        BUILDER.memory = memory.KernelMemory(kernel.__name__, device)
+        BUILDER.memory = memory.KernelMemory(kernel.__name__, torch.cuda.current_device())
         BUILDER.set_grid_dim(*sizes)
         program = functools.partial(source.function_of(kernel), *bound.args, **bound.kwargs)
         for z, y, x in itertools.product(*map(range, reversed(sizes))):

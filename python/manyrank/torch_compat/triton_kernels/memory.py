@@ -61,11 +61,15 @@ def buffer_of(pointer: Any) -> Buffer | None:
     return getattr(pointer.dtype, "buffer", None)
 
 
+def title_of(kernel: str) -> str:
+    return f"the Triton kernel {kernel}"
+
+
 class KernelMemory:
     """Device memory, as one launch uses it."""
 
     def __init__(self, kernel: str, device: int) -> None:
-        self._title, self._device = f"the Triton kernel {kernel}", device
+        self._title, self._device = title_of(kernel), device
 
     def use(self, pointers: Any, mask: Any, *, writes: bool) -> None:
         """Returns once the lanes in `mask`, or all if it is None, may be read or written."""

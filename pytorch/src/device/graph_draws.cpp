@@ -1,0 +1,38 @@
+#include "device/graph_draws.h"
+
+namespace manyrank::pytorch {
+
+std::function<at::Generator()> GraphDraws::note_draw(const at::Generator& generator) {
+  const std::shared_ptr<Source>& source = source_of(generator);
+  TORCH_CHECK(generator.current_seed() == source->start.seed,
+              "A CUDA generator's seed cannot change during CUDA graph capture");
+  return [source, ahead = generator.get_offset() - source->start.offset] {
+    at::Generator own = new_generator(source->generator.device().index());
+    own.set_current_seed(source->start.seed);
+    own.set_offset(source->start.offset + ahead);
+    return own;
+  };
+}
+
+void GraphDraws::end_capture() {
+  for (const auto& [identity, source] : sources_) {
+    if (source->generator.current_seed() != source->start.seed) continue;
+    source->words = source->generator.get_offset() - source->start.offset;
+    source->generator.set_offset(source->start.offset);
+  }
+}
+
+void GraphDraws::begin_replay() {
+  for (const auto& [identity, source] : sources_) {
+    source->start = reserve_words(source->generator, source->words);
+  }
+}
+
+const std::shared_ptr<GraphDraws::Source>& GraphDraws::source_of(const at::Generator& generator) {
+  const PhiloxState now = reserve_words(generator, 0);  // refuses a CPU generator
+  std::shared_ptr<Source>& source = sources_[state_identity(generator)];
+  if (!source) source = std::make_shared<Source>(Source{generator.graphsafe_get_state(), now});
+  return source;
+}
+
+}  // namespace manyrank::pytorch
