@@ -224,7 +224,7 @@ def test_an_error_that_the_program_catches_still_spoils_the_capture():
         graph.capture_begin()
         with pytest.raises(RuntimeError, match="not permitted"):
             x.item()
-        with pytest.raises(RuntimeError, match="previous error during capture.*_local_scalar"):
+        with pytest.raises(RuntimeError, match=r"previous error during capture.*_local_scalar"):
             graph.capture_end()
     with pytest.raises(RuntimeError, match="capture"):
         graph.replay()
