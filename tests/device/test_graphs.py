@@ -36,6 +36,7 @@ def test_numbers_on_the_cpu_are_recorded_by_value_and_pinned_tensors_by_address(
     )
     factor.fill_(100)
     given.fill_(4)
+    given.data = torch.zeros(2).pin_memory()
     graph.replay()
     torch.cuda.synchronize()
     assert taken.tolist() == [8, 8]
@@ -135,6 +136,41 @@ def test_a_registered_generator_advances_with_each_replay_and_not_with_the_captu
         assert torch.equal(drawn, torch.rand(8, device="cuda", generator=twin))
 
 
+def test_the_same_seed_has_no_effect_in_a_capture():
+    torch.manual_seed(7)
+    expected = [torch.randn(2, device="cuda") for _ in range(3)]
+    torch.manual_seed(7)
+    torch.randn(2, device="cuda")
+    graph, (_, drawn) = captured(lambda: (torch.manual_seed(7), torch.randn(2, device="cuda")))
+    for values in expected[1:]:
+        graph.replay()
+        assert torch.equal(drawn, values)
+
+
+def test_a_replay_keeps_the_default_dtype_of_its_capture():
+    whole = torch.ones(1, dtype=torch.int64, device="cuda")
+    graph, third = captured(lambda: whole / 3)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        graph.replay()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert third.item() == pytest.approx(1 / 3, rel=1e-6)
+
+
+def test_external_events_order_a_replay_with_other_streams():
+    x, side = torch.zeros(2, device="cuda"), torch.cuda.Stream()
+    ready, done = torch.cuda.Event(external=True), torch.cuda.Event(external=True)
+    graph, _ = captured(lambda: (ready.wait(), x.mul_(2), done.record()))
+    with torch.cuda.stream(side):
+        x.fill_(3)
+        ready.record()
+    graph.replay()
+    with torch.cuda.stream(side):
+        side.wait_event(done)
+        assert x.tolist() == [6, 6]
+
+
 def test_a_pool_reuses_freed_blocks_and_keeps_them_as_long_as_the_graph():
     x = torch.ones(1024, device="cuda")
     gc.collect()
@@ -200,7 +236,8 @@ REFUSED = {
     "outside work": (lambda x: here().wait_stream(torch.cuda.default_stream()), "uncaptured work"),
     "default stream": (lambda x: torch.cuda.default_stream().wait_stream(here()), "legacy stream"),
     "unjoined": (unjoined, "unjoined work"),
-    "new seed": (lambda x: (torch.manual_seed(987), x.normal_()), "seed cannot change"),
+    "new seed": (lambda x: (x.normal_(), torch.manual_seed(987)), "change a generator's seed"),
+    "new generator": (lambda x: torch.Generator("cuda"), "new CUDA generator"),
     "shapes": (lambda x: x + x[:3], "must match the size"),
 }
 

@@ -1,5 +1,6 @@
 """torch.cuda.Stream and Event, over the device-neutral classes that reach our guard."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -45,6 +46,8 @@ class Stream(torch.Stream):  # type: ignore[misc]
 
 
 class Event(torch.Event):  # type: ignore[misc]
+    _is_external: bool
+
     ipc_handle = refusal("torch.cuda.Event.ipc_handle", NO_IPC)
     from_ipc_handle = staticmethod(refusal("torch.cuda.Event.from_ipc_handle", NO_IPC))
 
@@ -56,7 +59,23 @@ class Event(torch.Event):  # type: ignore[misc]
         external: bool = False,
     ) -> "Event":
         event: Event = super().__new__(cls, "cuda", enable_timing=enable_timing)
+        event._is_external = external
         return event
+
+    def record(self, stream: Any = None) -> None:
+        self._queue(super().record, stream)
+
+    def wait(self, stream: Any = None) -> None:
+        self._queue(super().wait, stream)
+
+    def _queue(self, call: Callable[..., None], stream: Any) -> None:
+        """A CUDA graph records the calls of an external event, and makes them at each replay."""
+        if self._is_external:
+            with torch.cuda.stream(stream):
+                if native().is_capturing():
+                    native().capture_kernel("an external event", [], call)
+                    return
+        call() if stream is None else call(stream)
 
     @property
     def cuda_event(self) -> int:

@@ -1,3 +1,4 @@
+#include <c10/core/DefaultDtype.h>
 #include <c10/util/ScopeExit.h>
 
 #include "device/allocator.h"
@@ -18,8 +19,17 @@ struct RecordedOp {
   torch::jit::Stack arguments;
   std::vector<at::Tensor> destinations;
   std::function<at::Generator()> make_generator;
+  caffe2::TypeMeta default_type = c10::get_default_dtype();
 
   void operator()() const {
+    const caffe2::TypeMeta programs_type = c10::get_default_dtype();
+    if (programs_type == default_type) return run();
+    const auto restore = c10::make_scope_exit([&] { c10::set_default_dtype(programs_type); });
+    c10::set_default_dtype(default_type);
+    run();
+  }
+
+  void run() const {
     torch::jit::Stack stack = arguments;
     TensorOp op = plan_op(handle, stack, *traits);
     op.site = site;
@@ -52,15 +62,15 @@ at::Tensor recorded_cpu_tensor(const at::Tensor& tensor, const OpTraits& traits)
               "Cannot copy between CPU and CUDA tensors during CUDA graph capture unless the CPU "
               "tensor is pinned. Please use tensor.pin_memory() or allocate the tensor with "
               "pin_memory=True.");
-  return tensor;
+  return tensor_over(tensor.storage(), c10::DispatchKey::CPU, tensor);
 }
 
-void capture_op(CudaGraph& graph, const TensorOp& op, torch::jit::Stack arguments,
+void capture_op(CudaGraph& graph, const TensorOp& op, const torch::jit::Stack& arguments,
                 torch::jit::Stack& stack) {
   sim::Context& context = device_owner();
   const std::string& name = op.handle.schema().name();
-  RecordedOp recorded{op.handle, op.traits, op.site};
-  for (c10::IValue& value : arguments) {
+  RecordedOp recorded{op.handle, op.traits, op.site, arguments};
+  for (c10::IValue& value : recorded.arguments) {
     map_tensors(value, [&](const at::Tensor& tensor) {
       return tensor.defined() && !tensor.is_cuda() ? recorded_cpu_tensor(tensor, *op.traits)
                                                    : tensor;
@@ -80,8 +90,7 @@ void capture_op(CudaGraph& graph, const TensorOp& op, torch::jit::Stack argument
     accesses.push_back(extent_of(tensor, false));
     return unowned.of(tensor);
   };
-  for (c10::IValue& value : arguments) map_tensors(value, record);
-  recorded.arguments = std::move(arguments);
+  for (c10::IValue& value : recorded.arguments) map_tensors(value, record);
   std::ranges::transform(captured.destinations, std::back_inserter(recorded.destinations), record);
   capture_work(op.stream, name, std::move(accesses), std::move(recorded));
   if (op.peer_stream) context.wait(*op.peer_stream, context.record(op.stream));
@@ -93,11 +102,12 @@ void capture_op(CudaGraph& graph, const TensorOp& op, torch::jit::Stack argument
 void run_or_capture_op(const c10::OperatorHandle& handle, torch::jit::Stack& stack,
                        const OpTraits& traits) {
   if (!CudaGraph::may_capture()) return run_op(plan_op(handle, stack, traits), stack);
-  torch::jit::Stack arguments(stack.end() - std::ssize(handle.schema().arguments()), stack.end());
+  const torch::jit::Stack arguments(stack.end() - std::ssize(handle.schema().arguments()),
+                                    stack.end());
   TensorOp op = plan_op(handle, stack, traits);
   CudaGraph* const graph = CudaGraph::capturing(op.stream);
   if (graph == nullptr) return run_op(std::move(op), stack);
-  capture_op(*graph, op, std::move(arguments), stack);
+  capture_op(*graph, op, arguments, stack);
 }
 
 }  // namespace manyrank::pytorch

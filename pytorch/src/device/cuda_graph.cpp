@@ -42,6 +42,9 @@ void CudaGraph::begin_capture(std::shared_ptr<GraphPool> pool) {
               "create a new instance.");
   const sim::Stream stream = current_stream(-1);
   TORCH_CHECK(stream.index != 0, "CUDA graphs must be captured on a non-default stream.");
+  draws_ = {};
+  draws_.add(default_generator(-1));
+  for (const at::Generator& generator : generators_) draws_.add(generator);
   sim::Context& context = device_context();
   context.begin_capture(stream);
   const std::uint64_t id = context.capture_info(stream).id;
@@ -53,9 +56,6 @@ void CudaGraph::begin_capture(std::shared_ptr<GraphPool> pool) {
   capture_stream_ = stream;
   pool_ = std::move(pool);
   pool_->begin_capture();
-  draws_ = {};
-  draws_.add(default_generator(-1));
-  for (const at::Generator& generator : generators_) draws_.add(generator);
 }
 
 void CudaGraph::end_capture() {

@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "device/cuda_graph.h"
 #include "device/runtime.h"
 
 namespace manyrank::pytorch {
@@ -15,19 +16,34 @@ namespace {
 
 constexpr std::uint64_t kOffsetStep = 4;
 
+bool is_capturing() {
+  return CudaGraph::may_capture() && CudaGraph::capturing(current_stream(-1)) != nullptr;
+}
+
+void refuse_in_capture(const char* attempt) {
+  TORCH_CHECK(!is_capturing(), "Cannot ", attempt, " during CUDA graph capture");
+}
+
 class DeviceGenerator final : public c10::GeneratorImpl {
  public:
   explicit DeviceGenerator(c10::DeviceIndex device)
       : GeneratorImpl(c10::Device(c10::kCUDA, device),
                       c10::DispatchKeySet(c10::DispatchKey::CUDA)) {}
 
-  void set_current_seed(std::uint64_t seed) override { *state_ = {seed, 0}; }
+  void set_current_seed(std::uint64_t seed) override {
+    if (seed != state_->seed) refuse_in_capture("change a generator's seed");
+    if (!is_capturing()) *state_ = {seed, 0};
+  }
   std::uint64_t current_seed() const override { return state_->seed; }
   void set_offset(std::uint64_t offset) override {
+    refuse_in_capture("set a generator's offset");
     TORCH_CHECK(offset % kOffsetStep == 0, "offset must be a multiple of 4");
     state_->offset = offset;
   }
-  std::uint64_t get_offset() const override { return state_->offset; }
+  std::uint64_t get_offset() const override {
+    refuse_in_capture("get a generator's offset");
+    return state_->offset;
+  }
   std::uint64_t seed() override {
     set_current_seed(c10::detail::getNonDeterministicRandom(/*is_cuda=*/true));
     return state_->seed;
@@ -36,7 +52,10 @@ class DeviceGenerator final : public c10::GeneratorImpl {
   void set_state(const c10::TensorImpl& bytes) override {
     at::detail::check_rng_state(bytes);
     TORCH_CHECK(bytes.numel() == sizeof(State), "RNG state is wrong size");
-    std::memcpy(state_.get(), bytes.data(), sizeof(State));
+    State given;
+    std::memcpy(&given, bytes.data(), sizeof(State));
+    if (given.seed != state_->seed) refuse_in_capture("change a generator's seed");
+    *state_ = given;
   }
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
     const at::TensorBase bytes = at::detail::empty_cpu({sizeof(State)}, at::kByte);
@@ -77,6 +96,7 @@ class DeviceGenerator final : public c10::GeneratorImpl {
 }  // namespace
 
 at::Generator new_generator(c10::DeviceIndex device) {
+  refuse_in_capture("make a new CUDA generator");
   return at::make_generator<DeviceGenerator>(device);
 }
 

@@ -4,9 +4,7 @@ namespace manyrank::pytorch {
 
 std::function<at::Generator()> GraphDraws::note_draw(const at::Generator& generator) {
   const std::shared_ptr<Source>& source = source_of(generator);
-  TORCH_CHECK(generator.current_seed() == source->start.seed,
-              "A CUDA generator's seed cannot change during CUDA graph capture");
-  return [source, ahead = generator.get_offset() - source->start.offset] {
+  return [source, ahead = reserve_words(generator, 0).offset - source->start.offset] {
     at::Generator own = new_generator(source->generator.device().index());
     own.set_current_seed(source->start.seed);
     own.set_offset(source->start.offset + ahead);
@@ -16,9 +14,8 @@ std::function<at::Generator()> GraphDraws::note_draw(const at::Generator& genera
 
 void GraphDraws::end_capture() {
   for (const auto& [identity, source] : sources_) {
-    if (source->generator.current_seed() != source->start.seed) continue;
-    source->words = source->generator.get_offset() - source->start.offset;
-    source->generator.set_offset(source->start.offset);
+    source->words = reserve_words(source->generator, 0).offset - source->start.offset;
+    reserve_words(source->generator, -source->words);  // wraps round to the start
   }
 }
 

@@ -60,7 +60,7 @@ class Rehearsal {
     torch::jit::Stack results = with_twins(arguments_, twins_, c10::kCPU);
     try {
       run_host_kernel(op_, results);
-    } catch (const c10::Error&) {
+    } catch (const std::exception&) {
       if (!run_meta_kernel(results)) throw;
     }
     for (const HostAliases::Argument& argument : op_.aliases.arguments()) {
@@ -130,7 +130,8 @@ std::optional<torch::jit::Stack> results_in_place(const c10::FunctionSchema& sch
 // Only a rehearsal tells how far a random op advances its generator.
 CapturedResults rehearse_op(const TensorOp& op, const torch::jit::Stack& arguments) {
   auto results = results_in_place(op.handle.schema(), arguments);
-  if (results && !op.generator_argument) return {std::move(*results)};
+  if (results && !op.generator_argument && !op.handle.hasTag(at::Tag::inplace_view))
+    return {std::move(*results)};
   return Rehearsal(op, arguments).run();
 }
 
