@@ -1,6 +1,7 @@
 """CUDA graphs. torch's own Python classes stay, over a new native half."""
 
 import itertools
+import threading
 import types
 import weakref
 from typing import Any
@@ -20,6 +21,7 @@ NO_CONDITIONS = "its graphs have no conditional nodes"
 PATCHES = Patches("a graph must record the virtual devices' ops")
 
 _graph_numbers = itertools.count(1)
+_capturing = threading.local()
 # A pool lives for as long as one of its graphs does.
 _pools: weakref.WeakValueDictionary[PoolId, Any] = weakref.WeakValueDictionary()
 
@@ -32,12 +34,12 @@ class NativeGraph:
     _pool: Any
     _has_graph_exec: bool
 
-    def __new__(cls, keep_graph: bool = False) -> "NativeGraph":
+    def __new__(cls, keep_graph: bool = False, num_rng_states: int = 0) -> "NativeGraph":
         graph = super().__new__(cls)
         NativeGraph.reset(graph)
         return graph
 
-    def __init__(self, keep_graph: bool = False) -> None:
+    def __init__(self, keep_graph: bool = False, num_rng_states: int = 0) -> None:
         pass
 
     def reset(self) -> None:
@@ -58,11 +60,19 @@ class NativeGraph:
         own = _pools.setdefault(pool_id, native().GraphPool())
         self._graph.begin_capture(own)
         self._pool_id, self._pool = pool_id, own
+        _capturing.graph = self
 
     def capture_end(self) -> None:
+        _capturing.graph = None
         self._graph.end_capture()
 
     capture_end_pre = capture_end
+
+    @staticmethod
+    def get_currently_capturing_graph() -> Any:
+        if not _is_capturing() or getattr(_capturing, "graph", None) is None:
+            raise RuntimeError("The current stream is not currently capturing.")
+        return _capturing.graph
 
     def capture_end_post(self) -> None:
         pass
@@ -86,15 +96,16 @@ class NativeGraph:
     def _retain_pool(self, pool: PoolId) -> None:
         """All that a capture allocates comes from the graph's own pool, whatever its label."""
 
+    def _get_rng_state_buffers(self) -> list[torch.Tensor]:
+        return []
+
     def enable_debug_mode(self) -> None:
         pass
 
     debug_dump = refusal("CUDAGraph.debug_dump", NO_HANDLE)
     raw_cuda_graph = refusal("CUDAGraph.raw_cuda_graph", NO_HANDLE)
     raw_cuda_graph_exec = refusal("CUDAGraph.raw_cuda_graph_exec", NO_HANDLE)
-    get_currently_capturing_graph = staticmethod(
-        refusal("torch.cond or torch.while_loop in a CUDA graph", NO_CONDITIONS)
-    )
+    set_raw_cuda_graph_exec = refusal("CUDAGraph.set_raw_cuda_graph_exec", NO_HANDLE)
     begin_capture_to_if_node = refusal("CUDAGraph.begin_capture_to_if_node", NO_CONDITIONS)
     begin_capture_to_while_node = refusal("CUDAGraph.begin_capture_to_while_node", NO_CONDITIONS)
 

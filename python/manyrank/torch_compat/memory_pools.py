@@ -8,6 +8,7 @@ import torch
 
 from manyrank.torch_compat import memory_watch
 from manyrank.torch_compat.memory_log import PoolId
+from manyrank.torch_compat.refusals import NO_GPU, refusal
 from manyrank.torch_compat.registry import Patches
 
 PATCHES = Patches("memory pools are a part of CUDA's allocator")
@@ -28,7 +29,10 @@ class MemPool:
         self, allocator: Any = None, use_on_oom: bool = False, no_split: bool = False
     ) -> None:
         self.allocator = allocator
+        self.allocator_device = None if allocator is None else torch.cuda.current_device()
         self.id: PoolId = new_id()
+
+    from_py_allocator = staticmethod(refusal("torch.cuda.MemPool.from_py_allocator", NO_GPU))
 
     def use_count(self) -> int:
         return 1 + _uses[self.id]
