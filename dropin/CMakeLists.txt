@@ -15,8 +15,8 @@ function(manyrank_stand_in name folder version)
 endfunction()
 
 manyrank_stand_in(cudart cuda 13
-  cuda/devices.cpp cuda/errors.cpp cuda/memory.cpp cuda/on_card.cpp cuda/emulated_gpu.cpp
-  cuda/streams.cpp cuda/unsupported.cpp)
+  cuda/captures.cpp cuda/devices.cpp cuda/emulated_gpu.cpp cuda/errors.cpp cuda/graphs.cpp
+  cuda/memory.cpp cuda/on_card.cpp cuda/streams.cpp cuda/unsupported.cpp)
 target_include_directories(manyrank_cudart PRIVATE ${PROJECT_SOURCE_DIR}/sim/cuda)
 # The emulated GPU must reach this library's functions, and not libmanyrank_one_card's.
 target_link_options(manyrank_cudart PRIVATE LINKER:-Bsymbolic-functions)

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "api.h"
+#include "captures.h"
 
 using namespace manyrank::cuda;
 
@@ -44,6 +45,11 @@ int attribute_of(const cudaDeviceProp& properties, int attribute) {
                                  {cudaDevAttrComputeCapabilityMinor, properties.minor}};
   if (known.contains(attribute)) return known.at(attribute);
   throw Error(cudaErrorInvalidValue, fmt::format("attribute {} is not simulated", attribute));
+}
+
+void synchronize_current_device(Session& session) {
+  refuse_unsafe_call(session, "a wait for a device");
+  session.context().synchronize_device(Caller::current().device);
 }
 
 }  // namespace
@@ -125,14 +131,12 @@ cudaError_t cudaDeviceEnablePeerAccess(int peer, unsigned int flags) {
 }
 
 cudaError_t cudaDeviceSynchronize() {
-  return guarded(__func__, [](Session& session) {
-    session.context().synchronize_device(Caller::current().device);
-  });
+  return guarded(__func__, [](Session& s) { synchronize_current_device(s); });
 }
 
 cudaError_t cudaDeviceReset() {
   return guarded(__func__, [](Session& session) {
-    session.context().synchronize_device(Caller::current().device);
+    synchronize_current_device(session);
     session.free_all_on(Caller::current().device);
   });
 }

@@ -3,6 +3,7 @@
 
 #include "api.h"
 #include "manyrank/dropin/invalid_calls.h"
+#include "manyrank/sim/graph.h"
 
 namespace manyrank::cuda {
 namespace {
@@ -17,7 +18,7 @@ struct Description {
   const char* text;
 };
 
-constexpr std::array<Description, 13> kDescriptions{{
+constexpr std::array<Description, 24> kDescriptions{{
     {cudaSuccess, "cudaSuccess", "no error"},
     {cudaErrorInvalidValue, "cudaErrorInvalidValue", "invalid argument"},
     {cudaErrorMemoryAllocation, "cudaErrorMemoryAllocation", "out of memory"},
@@ -26,11 +27,33 @@ constexpr std::array<Description, 13> kDescriptions{{
     {cudaErrorNoDevice, "cudaErrorNoDevice", "no device (set MANYRANK_DEVICES)"},
     {cudaErrorInvalidDevice, "cudaErrorInvalidDevice", "invalid device ordinal"},
     {cudaErrorInvalidResourceHandle, "cudaErrorInvalidResourceHandle", "invalid resource handle"},
+    {cudaErrorIllegalState, "cudaErrorIllegalState",
+     "the operation cannot be performed in the present state"},
     {cudaErrorNotReady, "cudaErrorNotReady", "device not ready"},
     {cudaErrorPeerAccessAlreadyEnabled, "cudaErrorPeerAccessAlreadyEnabled",
      "peer access is already enabled"},
     {cudaErrorLaunchFailure, "cudaErrorLaunchFailure", "a manyrank finding has ended the job"},
     {cudaErrorNotSupported, "cudaErrorNotSupported", "not supported on manyrank's CPU devices"},
+    {cudaErrorStreamCaptureUnsupported, "cudaErrorStreamCaptureUnsupported",
+     "operation not permitted when stream is capturing"},
+    {cudaErrorStreamCaptureInvalidated, "cudaErrorStreamCaptureInvalidated",
+     "operation failed due to a previous error during capture"},
+    {cudaErrorStreamCaptureMerge, "cudaErrorStreamCaptureMerge",
+     "operation would result in a merge of separate capture sequences"},
+    {cudaErrorStreamCaptureUnmatched, "cudaErrorStreamCaptureUnmatched",
+     "capture was not ended in the same stream as it began"},
+    {cudaErrorStreamCaptureUnjoined, "cudaErrorStreamCaptureUnjoined",
+     "capturing stream has unjoined work"},
+    {cudaErrorStreamCaptureIsolation, "cudaErrorStreamCaptureIsolation",
+     "dependency created on uncaptured work in another stream"},
+    {cudaErrorStreamCaptureImplicit, "cudaErrorStreamCaptureImplicit",
+     "operation would make the legacy stream depend on a capturing blocking stream"},
+    {cudaErrorCapturedEvent, "cudaErrorCapturedEvent",
+     "operation not permitted on an event last recorded in a capturing stream"},
+    {cudaErrorStreamCaptureWrongThread, "cudaErrorStreamCaptureWrongThread",
+     "the capture was begun by another thread"},
+    {cudaErrorGraphExecUpdateFailure, "cudaErrorGraphExecUpdateFailure",
+     "the executable graph cannot be updated with this graph"},
     {cudaErrorUnknown, "cudaErrorUnknown", "unknown error"},
 }};
 
@@ -40,6 +63,17 @@ const Description& describe(cudaError_t code) {
   }
   return kDescriptions.back();
 }
+
+// In the order of CaptureError::Cause.
+constexpr std::array kCaptureCodes{cudaErrorIllegalState,
+                                   cudaErrorStreamCaptureUnsupported,
+                                   cudaErrorStreamCaptureInvalidated,
+                                   cudaErrorStreamCaptureMerge,
+                                   cudaErrorStreamCaptureUnmatched,
+                                   cudaErrorStreamCaptureUnjoined,
+                                   cudaErrorStreamCaptureIsolation,
+                                   cudaErrorStreamCaptureImplicit,
+                                   cudaErrorCapturedEvent};
 
 cudaError_t& last_error() { return Caller::current().parts.get<LastError>().code; }
 
@@ -59,7 +93,11 @@ cudaError_t translate_exception(const char* function) noexcept {
   } catch (const Error& error) {
     // Correct programs enable peer access twice, and ignore this code.
     if (error.code == cudaErrorPeerAccessAlreadyEnabled) return say(error.code, error);
+    // They also try an update, and make a new executable graph if it fails.
+    if (error.code == cudaErrorGraphExecUpdateFailure) return last_error() = error.code;
     return reject(error.code, error);
+  } catch (const sim::CaptureError& error) {
+    return reject(kCaptureCodes.at(static_cast<std::size_t>(error.cause)), error);
   } catch (const sim::JobAborted&) {  // the report says why
     Caller::current().saw_abort = true;
     return last_error() = cudaErrorLaunchFailure;

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "api.h"
+#include "captures.h"
 
 using namespace manyrank::cuda;
 namespace sim = manyrank::sim;
@@ -15,7 +16,19 @@ namespace {
 
 void allocate(Session& session, void** pointer, Kind kind, std::size_t size) {
   output(pointer) = nullptr;
+  refuse_unsafe_call(session, "an allocation");
   *pointer = session.allocate(kind, Caller::current().device, size);
+}
+
+// The stream of cudaMallocAsync or cudaFreeAsync.
+sim::Stream enter_pool(Session& session, cudaStream_t handle) {
+  const sim::Stream stream = enter(session, handle);
+  if (!session.context().capture_info(stream)) return stream;
+  const char* const text =
+      "manyrank does not simulate memory that a graph allocates or frees: allocate before the "
+      "capture, and free after the last launch";
+  invalidate_capture(session, stream, text);
+  throw Error(cudaErrorNotSupported, text);
 }
 
 void release(Session& session, void* pointer, bool pinned, std::optional<sim::Stream> pool = {}) {
@@ -24,7 +37,10 @@ void release(Session& session, void* pointer, bool pinned, std::optional<sim::St
   if (!block || block->begin != pointer || (block->kind == Kind::pinned) != pinned) {
     throw Error(cudaErrorInvalidValue, "this is not the start of a live block of that kind");
   }
-  if (!pool) session.context().synchronize_device(block->device);
+  if (!pool) {
+    refuse_unsafe_call(session, "a free");
+    session.context().synchronize(session.context().record_device(block->device));
+  }
   session.free(*block, pool);
 }
 
@@ -54,7 +70,9 @@ void copy(Session& session, void* to, const void* from, std::size_t size, int ki
   const auto source = session.find(from);
   const bool within_devices =
       target && source && target->kind == Kind::device && source->kind == Kind::device;
-  const bool holds_host = !target || (blocks && !within_devices);
+  const bool holds_host =
+      (!target || (blocks && !within_devices)) && !session.context().capture_info(stream);
+  if (blocks && holds_host) refuse_unsafe_call(session, "a synchronous copy");
   // CUDA runs a synchronous copy between two devices after their earlier work, and before the rest.
   const auto order_devices = [&] {
     if (blocks && within_devices && source->device != target->device)
@@ -64,8 +82,7 @@ void copy(Session& session, void* to, const void* from, std::size_t size, int ki
   if (holds_host) session.context().synchronize(stream);
   const std::array<sim::Access, 2> accesses{
       {{sim::address_of(from), size, false}, {sim::address_of(to), size, true}}};
-  session.context().access(stream, "memcpy", accesses);
-  std::memmove(to, from, size);
+  run_or_capture(session, stream, "memcpy", accesses, [=] { std::memmove(to, from, size); });
   order_devices();
   if (holds_host) session.context().synchronize(stream);
 }
@@ -86,8 +103,8 @@ void fill(Session& session, void* pointer, int value, std::size_t size, cudaStre
   if (size == 0) return;
   check_range(session, pointer, size, true);
   const sim::Access access{sim::address_of(pointer), size, true};
-  session.context().access(stream, "memset", {&access, 1});
-  std::memset(pointer, value, size);
+  run_or_capture(session, stream, "memset", {&access, 1},
+                 [=] { std::memset(pointer, value, size); });
 }
 
 }  // namespace
@@ -98,7 +115,7 @@ cudaError_t cudaMalloc(void** pointer, size_t size) {
 
 cudaError_t cudaMallocAsync(void** pointer, size_t size, cudaStream_t stream) {
   return guarded(__func__,
-                 [&](Session& s) { output(pointer) = s.allocate(enter(s, stream), size); });
+                 [&](Session& s) { output(pointer) = s.allocate(enter_pool(s, stream), size); });
 }
 
 cudaError_t cudaMallocManaged(void** pointer, size_t size, unsigned int /*flags*/) {
@@ -127,7 +144,7 @@ cudaError_t cudaFree(void* pointer) {
 
 cudaError_t cudaFreeAsync(void* pointer, cudaStream_t stream) {
   return guarded(__func__, [&](Session& session) {
-    release(session, pointer, false, enter(session, stream));
+    release(session, pointer, false, enter_pool(session, stream));
   });
 }
 

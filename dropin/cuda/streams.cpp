@@ -2,6 +2,7 @@
 #include <functional>
 
 #include "api.h"
+#include "captures.h"
 
 using namespace manyrank::cuda;
 namespace sim = manyrank::sim;
@@ -57,6 +58,43 @@ void create_event(Session& session, cudaEvent_t* event, unsigned int flags) {
       std::make_shared<Event>(Caller::current().device, (flags & cudaEventDisableTiming) == 0)));
 }
 
+// In a capture, an event only orders the graph's own work. If it is external, then each launch
+// records it or waits for it.
+void use_event(Session& session, sim::Stream stream, bool is_external, const char* what,
+               std::function<void(sim::Stream)> use) {
+  const sim::CaptureInfo capture = session.context().capture_info(stream);
+  require(!capture.is_invalidated, "an earlier error has invalidated this stream's capture",
+          cudaErrorStreamCaptureInvalidated);
+  if (!capture || !is_external) return use(stream);
+  session.context().capture(stream, {what, session.site(), {}, std::move(use)});
+}
+
+void record_event(Session& session, cudaEvent_t event, cudaStream_t handle, unsigned int flags) {
+  require(flags <= cudaEventRecordExternal, "there are no such flags");
+  const auto target = find(session, event);
+  const sim::Stream stream = enter(session, handle);
+  require(stream.device == target->device, "the event and the stream are of different devices",
+          cudaErrorInvalidResourceHandle);
+  use_event(session, stream, flags == cudaEventRecordExternal, "event record",
+            [&session, target](sim::Stream on) { target->record(session.context().record(on)); });
+}
+
+// These two are for a host sync or a query.
+sim::Stream enter_to_wait(Session& session, cudaStream_t handle) {
+  const sim::Stream stream = enter(session, handle);
+  session.context().refuse_if_capturing(
+      stream, "the CPU waits for a stream that captures a graph, or queries it");
+  refuse_unsafe_call(session, "a wait or a query for a stream");
+  return stream;
+}
+
+sim::Event point_to_wait_for(Session& session, cudaEvent_t handle) {
+  sim::Event point = find(session, handle)->last().point;
+  // The context refuses a captured event, which has a code of its own.
+  if (!sim::is_captured(point)) refuse_unsafe_call(session, "a wait or a query for an event");
+  return point;
+}
+
 // On a GPU, an exception that leaves a host function would end the process.
 void call_back(Session& session, const std::function<void()>& function) {
   try {
@@ -88,28 +126,30 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned int flag
 }
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
-  return guarded(__func__, [&](Session& s) { s.destroy_stream(stream); });
-}
-
-cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
-  return guarded(__func__, [&](Session& s) { s.context().synchronize(enter(s, stream)); });
-}
-
-cudaError_t cudaStreamQuery(cudaStream_t stream) {
-  return guarded(__func__,
-                 [&](Session& s) { return readiness(s, s.context().record(enter(s, stream))); });
-}
-
-cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned int /*flags*/) {
-  return guarded(__func__, [&](Session& s) {
-    s.context().wait(enter(s, stream), find(s, event)->last().point);
+  return guarded(__func__, [&](Session& session) {
+    const sim::Stream gone = session.find_stream(stream, Caller::current().device);
+    session.destroy_stream(stream);
+    abandon_capture(session, gone);
   });
 }
 
-cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  return guarded(__func__, [&](Session& s) { s.context().synchronize(enter_to_wait(s, stream)); });
+}
+
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+  return guarded(__func__, [&](Session& s) {
+    return readiness(s, s.context().record(enter_to_wait(s, stream)));
+  });
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned int flags) {
   return guarded(__func__, [&](Session& session) {
-    enter(session, stream);
-    output(status) = cudaStreamCaptureStatusNone;
+    require(flags <= cudaEventWaitExternal, "there are no such flags");
+    const auto wait = [&session, source = find(session, event)](sim::Stream on) {
+      session.context().wait(on, source->last().point);
+    };
+    use_event(session, enter(session, stream), flags == cudaEventWaitExternal, "event wait", wait);
   });
 }
 
@@ -117,8 +157,13 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* 
 cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void* data) {
   return guarded(__func__, [&](Session& session) {
     require(function != nullptr, "the function is null");
-    session.context().catch_up(enter(session, stream));
-    call_back(session, [&] { function(data); });
+    const auto run = [&session, function, data](sim::Stream on) {
+      session.context().catch_up(on);
+      call_back(session, [&] { function(data); });
+    };
+    const sim::Stream on = enter(session, stream);
+    if (!session.context().capture_info(on)) return run(on);
+    session.context().capture(on, {"host function", session.site(), {}, run});
   });
 }
 
@@ -126,7 +171,10 @@ cudaError_t cudaStreamAddCallback(cudaStream_t stream, cudaStreamCallback_t call
                                   unsigned int flags) {
   return guarded(__func__, [&](Session& session) {
     require(callback != nullptr && flags == 0, "the callback is null, or the flags are not 0");
-    session.context().catch_up(enter(session, stream));
+    const sim::Stream on = enter(session, stream);
+    session.context().refuse_if_capturing(on,
+                                          "a graph cannot hold a callback: use cudaLaunchHostFunc");
+    session.context().catch_up(on);
     call_back(session, [&] { callback(stream, cudaSuccess, data); });
   });
 }
@@ -147,22 +195,20 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-  return guarded(__func__, [&](Session& session) {
-    const auto target = find(session, event);
-    const sim::Stream on = enter(session, stream);
-    require(on.device == target->device, "the event and the stream are of different devices",
-            cudaErrorInvalidResourceHandle);
-    target->record(session.context().record(on));
-  });
+  return guarded(__func__, [&](Session& s) { record_event(s, event, stream, 0); });
+}
+
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned int flags) {
+  return guarded(__func__, [&](Session& s) { record_event(s, event, stream, flags); });
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
-  return guarded(__func__, [&](Session& s) { return readiness(s, find(s, event)->last().point); });
+  return guarded(__func__, [&](Session& s) { return readiness(s, point_to_wait_for(s, event)); });
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   return guarded(__func__,
-                 [&](Session& s) { s.context().synchronize(find(s, event)->last().point); });
+                 [&](Session& s) { s.context().synchronize(point_to_wait_for(s, event)); });
 }
 
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {

@@ -9,6 +9,11 @@ namespace {
 
 void refuse() { throw Error(cudaErrorNotSupported, "manyrank's CPU devices do not simulate this"); }
 
+void refuse_building() {
+  throw Error(cudaErrorNotSupported,
+              "a graph cannot be built node by node: record it with cudaStreamBeginCapture");
+}
+
 // Few programs check a launch for errors, so this one is a finding too.
 void refuse_launch(Session& session) {
   const char* const text = "a device kernel cannot run on manyrank's CPU devices";
@@ -23,6 +28,8 @@ extern "C" {
 
 #define REFUSED(name) \
   cudaError_t name() { return guarded(#name, refuse); }
+#define BY_NODE(name) \
+  cudaError_t name() { return guarded(#name, refuse_building); }
 #define LAUNCH(name) \
   cudaError_t name() { return guarded(#name, refuse_launch); }
 #include "unsupported.def"

@@ -58,6 +58,17 @@ manyrank::fakecomm::Buffer checked_buffer(const Comm& comm, const Call& call, co
   throw Error(ncclInvalidArgument, problem);
 }
 
+// The engine would run the call once, now, and never at a launch. So this is a finding too.
+void refuse_capture_on_card(const Comm& comm, cudaStream_t stream) {
+  manyrank::sim::CardShare* const share = session().context().card();
+  if (share == nullptr || !share->card.is_capturing(stream)) return;
+  const char* const text =
+      "on one shared GPU, a CUDA graph cannot capture NCCL calls: run without --on gpu, or "
+      "without graphs";
+  session().fail(manyrank::sim::FindingKind::rank_failed, comm.invitation.job_rank, text);
+  throw Error(ncclInvalidUsage, text);
+}
+
 ncclResult_t enqueue(const Request& request) {
   const auto comm = Comm::of(request.comm);
   if (comm->revoked) throw Error(ncclInvalidUsage, "the communicator has been revoked");
@@ -88,6 +99,7 @@ ncclResult_t enqueue(const Request& request) {
                               "output was filled with 0xFF"});
   }
 
+  refuse_capture_on_card(*comm, request.stream);
   Caller::current().count_as_active();
   const auto stream = session().enter_stream(request.stream, communicator.device());
   return group.add(comm, stream, call);

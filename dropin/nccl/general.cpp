@@ -5,6 +5,7 @@
 
 #include "comm.h"
 #include "manyrank/dropin/invalid_calls.h"
+#include "manyrank/sim/graph.h"
 
 using namespace manyrank::nccl;
 
@@ -35,6 +36,10 @@ ncclResult_t code_of_exception(const char* function, std::string& text) {
     return reject(ncclInvalidUsage, error);
   } catch (const manyrank::dropin::BadHandle& error) {
     return reject(ncclUnhandledCudaError, error);
+  } catch (const manyrank::sim::CaptureError& error) {
+    // NCCL itself checks that a group's streams are in one capture. CUDA refuses the rest.
+    const bool is_usage = error.cause == manyrank::sim::CaptureError::Cause::isolation;
+    return reject(is_usage ? ncclInvalidUsage : ncclUnhandledCudaError, error);
   } catch (const std::invalid_argument& error) {
     return reject(ncclInvalidArgument, error);
   } catch (const manyrank::dropin::NoDevices& error) {
@@ -102,7 +107,7 @@ ncclResult_t ncclMemFree(void* pointer) {
     if (!block || block->begin != pointer) {
       throw Error(ncclUnhandledCudaError, "this is not the start of a live block");
     }
-    session().context().synchronize_device(block->device);
+    session().context().synchronize(session().context().record_device(block->device));
     session().free(*block);
   });
 }

@@ -3,7 +3,9 @@
 #include <array>
 #include <atomic>
 #include <csignal>
+#include <ranges>
 
+#include "manyrank/sim/graph.h"
 #include "manyrank/sim/os.h"
 
 namespace manyrank::dropin {
@@ -12,6 +14,8 @@ namespace {
 // cudaStreamLegacy and cudaStreamPerThread. A null handle is the legacy stream too.
 constexpr std::uintptr_t kLegacyStream = 1;
 constexpr std::uintptr_t kPerThreadStream = 2;
+
+bool is_legacy(void* handle) { return reinterpret_cast<std::uintptr_t>(handle) <= kLegacyStream; }
 
 // Within a process's session, a thread that has made no NCCL call counts only while it is held.
 class NativeRuntime final : public sim::LanguageRuntime {
@@ -114,21 +118,42 @@ void* Session::create_stream(int device, bool blocking) {
 
 void Session::destroy_stream(void* handle) {
   const std::lock_guard lock(mutex_);
-  const auto gone = streams_.extract(handle);
-  if (gone.empty()) throw BadHandle("this is no stream, or it has been destroyed");
-  const auto [stream, blocking] = gone.mapped();
-  if (blocking) context_.wait({stream.device, 0}, context_.record(stream));
+  const StreamInfo gone = info_of(handle);
+  streams_.erase(handle);
+  if (!gone.blocking) return;
+  if (context_.capture_info(gone.stream)) {
+    // The default stream cannot wait for it yet, so it stays under a handle that nobody has.
+    streams_.emplace(new_handle(), gone);
+  } else {
+    context_.wait({gone.stream.device, 0}, context_.record(gone.stream));
+  }
+}
+
+void* Session::resolve(void* handle, int device) {
+  if (reinterpret_cast<std::uintptr_t>(handle) != kPerThreadStream) return handle;
+  void*& own = Caller::current().own_streams[device];
+  if (own == nullptr) own = create_stream(device, /*blocking=*/true);
+  return own;
+}
+
+Session::StreamInfo& Session::info_of(void* handle) {
+  const auto found = streams_.find(handle);
+  if (found == streams_.end()) throw BadHandle("this is no stream, or it has been destroyed");
+  return found->second;
+}
+
+sim::Stream Session::find_stream(void* handle, int device) {
+  if (context_.card() != nullptr) return context_.stream_of(handle, device);
+  handle = resolve(handle, device);
+  const std::lock_guard lock(mutex_);
+  return is_legacy(handle) ? sim::Stream{device, 0} : info_of(handle).stream;
 }
 
 sim::Stream Session::enter_stream(void* handle, int device) {
   if (context_.card() != nullptr) return context_.stream_of(handle, device);
-  if (reinterpret_cast<std::uintptr_t>(handle) == kPerThreadStream) {
-    void*& own = Caller::current().own_streams[device];
-    if (own == nullptr) own = create_stream(device, /*blocking=*/true);
-    handle = own;
-  }
+  handle = resolve(handle, device);
   const std::lock_guard lock(mutex_);
-  if (reinterpret_cast<std::uintptr_t>(handle) <= kLegacyStream) {
+  if (is_legacy(handle)) {
     for (const auto& [other, info] : streams_) {
       if (info.blocking && info.stream.device == device) {
         context_.wait({device, 0}, context_.record(info.stream));
@@ -136,26 +161,33 @@ sim::Stream Session::enter_stream(void* handle, int device) {
     }
     return {device, 0};
   }
-  const auto found = streams_.find(handle);
-  if (found == streams_.end()) throw BadHandle("this is no stream, or it has been destroyed");
-  const auto [stream, blocking] = found->second;
+  auto& [stream, blocking, missed_order] = info_of(handle);
+  if ((!blocking && !missed_order) || context_.capture_info(stream)) return stream;
   if (blocking) context_.wait(stream, context_.record({stream.device, 0}));
+  if (std::exchange(missed_order, false)) context_.wait(stream, last_orders_[stream.device]);
   return stream;
+}
+
+bool Session::has_blocking_capture(int device) {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::any_of(streams_ | std::views::values, [&](const StreamInfo& info) {
+    return info.blocking && info.stream.device == device && context_.capture_info(info.stream);
+  });
 }
 
 void Session::order_devices(std::initializer_list<int> devices) {
   const std::lock_guard lock(mutex_);
-  std::vector<sim::Stream> streams;
+  sim::Event all;
+  for (const int device : devices) all.include(context_.record_device(device));
   for (const int device : devices) {
-    streams.push_back({device, 0});
-    for (const auto& [handle, info] : streams_) {
-      if (info.stream.device == device) streams.push_back(info.stream);
+    last_orders_[device] = all;
+    context_.wait({device, 0}, all);
+    for (auto& [handle, info] : streams_) {
+      if (info.stream.device != device) continue;
+      info.missed_order = static_cast<bool>(context_.capture_info(info.stream));
+      if (!info.missed_order) context_.wait(info.stream, all);
     }
   }
-  sim::Event all;
-  for (const sim::Stream stream : streams) all.include(context_.record(stream));
-  for (const sim::Stream stream : streams) context_.wait(stream, all);
-  for (const int device : devices) last_orders_[device] = all;
 }
 
 // By address first, so that a call builds no text.

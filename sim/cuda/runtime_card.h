@@ -42,6 +42,11 @@ class RuntimeCard : public Card {
     call(cudaEventDestroy, event);
   }
   void synchronize(Queue queue) override { call(cudaStreamSynchronize, stream_of(queue)); }
+  bool is_capturing(Queue queue) override {
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    call(cudaStreamIsCapturing, stream_of(queue), &status);
+    return status != cudaStreamCaptureStatusNone;
+  }
 
   void copy(Queue queue, void* to, const void* from, std::size_t size) override {
     call(cudaMemcpyAsync, to, from, size, cudaMemcpyDefault, stream_of(queue));

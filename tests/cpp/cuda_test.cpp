@@ -143,10 +143,10 @@ MANYRANK_TEST_FINDS(Cuda, AnExceptionOfAHostFunctionIsTheRanks, rank_failed, 1) 
 }
 
 extern "C" cudaError_t cudaLaunchKernel();
-extern "C" cudaError_t cudaGraphLaunch();
+extern "C" cudaError_t cudaGraphCreate();
 
 MANYRANK_TEST_FINDS(Cuda, AKernelLaunchIsAFindingEvenIfNobodyChecks, rank_failed, 1) {
-  EXPECT_EQ(cudaGraphLaunch(), cudaErrorNotSupported);
+  EXPECT_EQ(cudaGraphCreate(), cudaErrorNotSupported);
   cudaLaunchKernel();
 }
 

@@ -42,7 +42,7 @@ def expressions():
         names += [item.split("=")[0].strip() for item in body.split(",")]
     yield from sorted(set(names) - GROWING - NO_NUMBERS)
     for struct, body in re.findall(r"struct (cuda\w+|ncclConfig)\w* \{(.*?)\}", text, re.S):
-        struct = struct.replace("ncclConfig", "ncclConfig_t")
+        struct = struct.replace("ncclConfig", "ncclConfig_t").removesuffix("_st")
         for member in re.findall(r"(\w+)(?:\[\d+\])?[,;]", body):
             if not member.startswith("unnamed"):
                 yield f"offsetof({struct}, {member})"

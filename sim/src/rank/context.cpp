@@ -93,11 +93,24 @@ Stream Context::stream_of(Card::Queue queue, int device) {
   return stream;
 }
 
+Stream Context::new_stream(int device) {
+  const Lock lock(mutex());
+  return parts_->streams.new_stream(device);
+}
+
 Event Context::record(Stream stream) {
   const Lock lock(mutex());
   if (parts_->captures.takes(stream)) return parts_->captures.record(stream);
   parts_->spans.close();
-  return parts_->streams.tail(stream);
+  Event event = parts_->streams.tail(stream);
+  event.mark_recorded();
+  return event;
+}
+
+Event Context::record_device(int device) {
+  const Lock lock(mutex());
+  parts_->spans.close();
+  return parts_->streams.device_tail(device);
 }
 
 void Context::wait(Stream stream, const Event& event) {
@@ -135,9 +148,10 @@ void Context::synchronize_or_fail(const Event& event) {
 }
 
 void Context::catch_up(Stream stream) {
-  const Event end = record(stream);
   Lock lock(mutex());
-  parts_->captures.refuse_host_wait(end);
+  parts_->captures.refuse(stream, "the CPU waits for a stream that captures a graph");
+  parts_->spans.close();
+  const Event end = parts_->streams.tail(stream);  // a copy, since the wait gives up the lock
   parts_->syncs.catch_up(lock, end);
   parts_->backend->order_after_engine(stream);
 }

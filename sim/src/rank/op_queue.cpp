@@ -25,7 +25,7 @@ void OpQueue::add_transfer(Lock& lock, Transfer& transfer, Event* end) {
   if (transfer.parts.empty()) {
     transfer.parts = {{transfer.accesses.size(), "transfer", transfer.site}};
   }
-  rank_.pending.make_room(lock, transfer.streams);
+  if (!transfer.continues_launch) rank_.pending.make_room(lock, transfer.streams);
 
   // The lock is kept from here until the transfer is in all of its tails.
   StreamTable& streams = rank_.streams;

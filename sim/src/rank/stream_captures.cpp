@@ -9,7 +9,6 @@ namespace {
 using Cause = CaptureError::Cause;
 
 constexpr int kDeviceOfRecords = -1;
-constexpr std::int64_t kFirstBranchIndex = 1'000'000;  // above those of the program's streams
 
 }  // namespace
 
@@ -60,7 +59,7 @@ bool StreamCaptures::takes(const Transfer& transfer) const {
          std::ranges::any_of(transfer.streams, [&](Stream stream) { return takes(stream); });
 }
 
-bool StreamCaptures::takes(const Event& event) {
+bool is_captured(const Event& event) {
   return !event.entries().empty() && event.entries().front().stream.device == kDeviceOfRecords;
 }
 
@@ -70,7 +69,7 @@ void StreamCaptures::add(Stream stream, GraphOp& op) {
   require_valid(capture);
   note_blocks(*capture.graph, op.accesses, op.what, op.site);
   capture.tails[stream].include(stream, {}, Step{++capture.last_step});
-  capture.graph->nodes_.emplace_back(Graph::Op{stream, std::move(op.run)});
+  capture.graph->nodes_.emplace_back(Graph::Op{stream, op.what, std::move(op.run)});
 }
 
 Event StreamCaptures::add(const Transfer& transfer) {
@@ -105,12 +104,16 @@ Event StreamCaptures::record(Stream stream) {
 
 // An event of a capture that has ended orders nothing.
 void StreamCaptures::wait(Stream stream, const Event& event) {
+  const auto names_record = [](const Event::Entry& entry) {
+    return entry.stream.device == kDeviceOfRecords;
+  };
+  if (takes(stream) &&
+      (event.is_recorded() || !std::ranges::all_of(event.entries(), names_record))) {
+    fail(*members_.at(stream), Cause::isolation,
+         "a capturing stream waits for a stream or an event that is not part of the capture");
+  }
   for (const Event::Entry& entry : event.entries()) {
-    if (entry.stream.device != kDeviceOfRecords) {
-      if (!takes(stream)) continue;
-      fail(*members_.at(stream), Cause::isolation,
-           "a capturing stream waits for a stream or an event that is not part of the capture");
-    }
+    if (!names_record(entry)) continue;
     const auto found = records_.find(entry.stream.index);
     if (found != records_.end()) join(stream, found->second);
   }
@@ -121,11 +124,12 @@ void StreamCaptures::join(Stream stream, const Record& record) {
   if (stream.index == 0) {
     fail(capture, Cause::implicit, "the default stream waits for captured work");
   }
-  const auto [member, is_new] = members_.try_emplace(stream, record.capture);
-  if (member->second != record.capture) {
-    fail(*member->second, Cause::merge, "a capturing stream waits for another capture");
+  Capture& own = *members_.try_emplace(stream, record.capture).first->second;
+  if (&own != &capture) {
+    const char* const detail = "a capturing stream waits for another capture";
+    invalidate(capture, detail);
+    fail(own, Cause::merge, detail);
   }
-  if (is_new) capture.graph->branches_[stream] = {stream.device, kFirstBranchIndex + branches_++};
   capture.tails[stream].include(record.point);
   capture.graph->nodes_.emplace_back(Graph::Wait{stream, record.number});
 }
@@ -143,18 +147,26 @@ void StreamCaptures::refuse_host_wait(const Event& event) {
 }
 
 void StreamCaptures::refuse_device_sync(int device) {
+  const char* const detail = "the CPU waits for a device that captures a graph";
+  bool captures = false;
   for (const auto& [stream, capture] : members_) {
     if (stream.device != device) continue;
-    fail(*capture, Cause::unsupported, "the CPU waits for a device that captures a graph");
+    invalidate(*capture, detail);
+    captures = true;
   }
+  if (captures) throw CaptureError(Cause::unsupported, detail);
 }
 
 void StreamCaptures::require_valid(const Capture& capture) {
   if (!capture.first_error.empty()) throw CaptureError(Cause::invalidated, capture.first_error);
 }
 
-void StreamCaptures::fail(Capture& capture, Cause cause, const std::string& detail) {
+void StreamCaptures::invalidate(Capture& capture, const std::string& detail) {
   if (capture.first_error.empty()) capture.first_error = detail;
+}
+
+void StreamCaptures::fail(Capture& capture, Cause cause, const std::string& detail) {
+  invalidate(capture, detail);
   throw CaptureError(cause, detail);
 }
 

@@ -31,7 +31,7 @@ class StreamCaptures {
   // Whether such work is for this class, and not for the real streams.
   [[nodiscard]] bool takes(Stream stream) const { return members_.contains(stream); }
   [[nodiscard]] bool takes(const Transfer& transfer) const;
-  [[nodiscard]] static bool takes(const Event& event);
+  [[nodiscard]] static bool takes(const Event& event) { return is_captured(event); }
 
   // The op is left alone if this throws.
   void add(Stream stream, GraphOp& op);
@@ -61,6 +61,7 @@ class StreamCaptures {
   };
 
   static void require_valid(const Capture& capture);
+  static void invalidate(Capture& capture, const std::string& detail);
   [[noreturn]] static void fail(Capture& capture, CaptureError::Cause cause,
                                 const std::string& detail);
   void join(Stream stream, const Record& record);
@@ -71,7 +72,6 @@ class StreamCaptures {
   std::map<Stream, std::shared_ptr<Capture>> members_;
   std::map<std::int64_t, Record> records_;  // of the captures under way, by their entry's index
   std::int64_t last_record_ = 0;
-  std::int64_t branches_ = 0;
 };
 
 }  // namespace manyrank::sim

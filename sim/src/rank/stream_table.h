@@ -53,6 +53,7 @@ class StreamTable {
     const Stream fresh{device, -1 - std::ssize(foreign_)};
     return foreign_.try_emplace({handle, device}, fresh).first->second;
   }
+  Stream new_stream(int device) { return {device, next_own_index_++}; }
 
  private:
   std::map<Stream, Event> tails_;
@@ -61,6 +62,7 @@ class StreamTable {
   Event host_;
   Event asked_about_;
   std::uint64_t last_step_ = 0;
+  std::int64_t next_own_index_ = 1'000'000'000;  // above those of the program's streams
 };
 
 }  // namespace manyrank::sim

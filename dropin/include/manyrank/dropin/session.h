@@ -124,9 +124,13 @@ class Session {
   // A blocking stream takes turns with the device's default stream.
   void* create_stream(int device, bool blocking);
   void destroy_stream(void* handle);
-  // The stream behind a handle, put in order with the default stream, as before any work on it.
-  // The default handles mean `device`. On the GPU, handles are the real runtime's.
+  // The stream behind a handle. The default handles mean `device`. On the GPU, handles are the real
+  // runtime's.
+  sim::Stream find_stream(void* handle, int device);
+  // The same, put in order with the default stream, as before any work on it. Throws CaptureError
+  // for the default stream while a blocking stream captures a graph.
   sim::Stream enter_stream(void* handle, int device);
+  bool has_blocking_capture(int device);
   // Puts all later work on these devices, on any stream, after all earlier work on any of them.
   void order_devices(std::initializer_list<int> devices);
 
@@ -141,7 +145,13 @@ class Session {
   struct StreamInfo {
     sim::Stream stream;
     bool blocking = false;
+    bool missed_order = false;  // it was capturing during order_devices()
   };
+
+  // Turns cudaStreamPerThread into the handle of the calling thread's stream.
+  void* resolve(void* handle, int device);
+  // Needs the lock. Throws BadHandle.
+  StreamInfo& info_of(void* handle);
 
   sim::Context context_;
   fakecomm::Profile profile_;

@@ -42,6 +42,8 @@ class Card {
   // What `then` gets from now on waits for what `first` has got so far.
   virtual void order(Queue first, Queue then) = 0;
   virtual void synchronize(Queue queue) = 0;
+  // Whether the program is capturing a graph on it.
+  virtual bool is_capturing(Queue queue) = 0;
 
   // Either side of a copy may be host memory.
   virtual void copy(Queue queue, void* to, const void* from, std::size_t size) = 0;

@@ -38,6 +38,8 @@ struct Transfer {
   std::vector<Part> parts;
   // Benchmarks send and receive in one buffer on purpose, so that is only a warning.
   bool may_be_timing_only = false;
+  // A graph's launch takes one place in a queue, so only its first transfer waits for room.
+  bool continues_launch = false;
   std::any object;  // in place of the payload, if the context passes objects
 };
 
@@ -81,7 +83,11 @@ class Context {
     return std::forward<Use>(use)(memory());
   }
 
+  // A stream that nothing else uses.
+  Stream new_stream(int device);
   Event record(Stream stream);
+  // The point after all work that the device has queued. Captured work is not queued.
+  Event record_device(int device);
   void wait(Stream stream, const Event& event);
   void synchronize(const Event& event);
   void synchronize(Stream stream);

@@ -6,6 +6,7 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <set>
 #include <stdexcept>
 #include <string>
 #include <variant>
@@ -42,6 +43,9 @@ struct CaptureInfo {
   explicit operator bool() const { return id != 0; }
 };
 
+// Whether the event was recorded in a capture.
+bool is_captured(const Event& event);
+
 // An op as a graph records it.
 struct GraphOp {
   std::string what;
@@ -55,18 +59,34 @@ class Graph {
  public:
   // Queues the work after that of `stream`, and after the graph's last launch. Whatever follows on
   // `stream` comes after all of it. Reports memory that has been freed since the capture.
-  // The context must be the one that captured it. Thread-safe.
+  // The context must be the one that captured it. Thread-safe, but two threads' launches that
+  // overlap have no order.
   void launch(Context& context, Stream stream);
+  // Takes a copy of the other's work in place of its own. The launches of the two stay unordered.
+  // Not during a launch.
+  void copy_work_of(const Graph& other);
 
   [[nodiscard]] int device() const { return origin_.device; }
   // The number of its ops and transfers.
   [[nodiscard]] std::size_t size() const;
+  [[nodiscard]] bool has_transfers() const;
+
+  // An op or a transfer, without its arguments.
+  struct Outline {
+    std::string what;
+    std::set<std::size_t> after;  // the indices of those that it waits for directly
+
+    bool operator==(const Outline&) const = default;
+  };
+  // In the order of their capture.
+  [[nodiscard]] std::vector<Outline> outline() const;
 
  private:
   friend class StreamCaptures;
 
   struct Op {
     Stream stream;
+    std::string what;
     std::function<void(Stream)> run;
   };
   // An event's record. They are numbered in their order.
@@ -84,14 +104,15 @@ class Graph {
     SiteId site{};
   };
 
+  Stream stand_in_for(Context& context, Stream captured);
   void report_freed_memory(Context& context) const;
 
   Stream origin_;
-  // At a launch, each other stream of the capture has a stand-in that nothing else uses.
-  std::map<Stream, Stream> branches_;
   std::vector<std::variant<Op, Transfer, Record, Wait>> nodes_;
   std::map<std::uint64_t, BlockUse> blocks_;  // by DeviceMemory's serial number
-  std::mutex mutex_;                          // for the next field
+  std::mutex mutex_;                          // for the next two fields
+  // At a launch, each other stream of the capture has a stand-in that nothing else uses.
+  std::map<Stream, Stream> stand_ins_;
   Event last_launch_;
 };
 

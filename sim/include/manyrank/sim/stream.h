@@ -54,8 +54,13 @@ class Event {
   }
   [[nodiscard]] const std::vector<Entry>& entries() const { return entries_; }
 
+  // Tells the record of a stream that has had no work from an event that was never recorded.
+  void mark_recorded() { is_recorded_ = true; }
+  [[nodiscard]] bool is_recorded() const { return is_recorded_; }
+
  private:
   std::vector<Entry> entries_;  // by stream
+  bool is_recorded_ = false;
 };
 
 }  // namespace manyrank::sim
