@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "graphs.h"
+#include "manyrank/dropin/live_graphs.h"
 
 namespace manyrank::cuda {
 namespace {
@@ -125,7 +126,10 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
               cudaErrorStreamCaptureWrongThread);
       open.by_first_stream.erase(found);
     }
-    *graph = add_graph(session, session.context().end_capture(first));
+    const std::uint64_t id = session.context().capture_info(first).id;
+    const std::shared_ptr<sim::Graph> captured = session.context().end_capture(first);
+    session.parts.get<manyrank::dropin::LiveGraphs>().add(id, captured);
+    *graph = add_graph(session, captured);
   });
 }
 

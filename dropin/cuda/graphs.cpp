@@ -12,6 +12,12 @@ namespace {
 // Each has a copy of the work, since only the launches of one executable graph take turns.
 struct Executable {
   sim::Graph graph;
+  std::shared_ptr<const sim::Graph> source;  // stays among the LiveGraphs
+
+  void take_work_of(std::shared_ptr<const sim::Graph> next) {
+    graph.copy_work_of(*next);
+    source = std::move(next);
+  }
 };
 
 using Graphs = manyrank::dropin::Handles<sim::Graph>;
@@ -39,7 +45,7 @@ void instantiate(Session& session, cudaGraphExec_t* result, cudaGraph_t graph,
   cudaGraphExec_t& handle = output(result);
   require((flags & ~kAllowed) == 0, "these flags are not simulated");
   auto executable = std::make_shared<Executable>();
-  executable->graph.copy_work_of(*find_graph(session, graph));
+  executable->take_work_of(find_graph(session, graph));
   handle =
       static_cast<cudaGraphExec_t>(session.parts.get<Executables>().add(std::move(executable)));
 }
@@ -101,7 +107,7 @@ cudaError_t cudaGraphExecUpdate(cudaGraphExec_t executable, cudaGraph_t graph,
     require(info->result == cudaGraphExecUpdateSuccess,
             "the graphs differ in their nodes or their dependencies",
             cudaErrorGraphExecUpdateFailure);
-    target->graph.copy_work_of(*next);
+    target->take_work_of(next);
   });
 }
 

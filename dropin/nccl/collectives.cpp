@@ -1,6 +1,7 @@
 // The calls that move data, with NCCL's checks in NCCL's order.
 
 #include "comm.h"
+#include "manyrank/sim/graph.h"
 
 using namespace manyrank::nccl;
 using manyrank::fakecomm::Call;
@@ -102,6 +103,9 @@ ncclResult_t enqueue(const Request& request) {
   refuse_capture_on_card(*comm, request.stream);
   Caller::current().count_as_active();
   const auto stream = session().enter_stream(request.stream, communicator.device());
+  if (const auto capture = session().context().capture_info(stream); capture && call.count != 0) {
+    comm->captures.insert(capture.id);
+  }
   return group.add(comm, stream, call);
 }
 

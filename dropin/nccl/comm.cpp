@@ -2,6 +2,11 @@
 
 #include "comm.h"
 
+#include <algorithm>
+
+#include "manyrank/dropin/invalid_calls.h"
+#include "manyrank/dropin/live_graphs.h"
+
 using namespace manyrank::nccl;
 
 std::shared_ptr<Comm> Comm::of(ncclComm_t handle) {
@@ -25,6 +30,16 @@ void Comm::finish_forming() {
 
 namespace {
 
+// From 2.26 on, NCCL waits for these graphs to be destroyed. A single rank's calls are plain
+// copies, which do not refer to the communicator.
+void warn_of_live_graphs(const Comm& comm) {
+  if (comm.formed.value().size() == 1 || session().profile().version < 22600) return;
+  auto& live = session().parts.get<manyrank::dropin::LiveGraphs>();
+  if (std::ranges::any_of(comm.captures, [&](std::uint64_t id) { return live.contains(id); })) {
+    manyrank::dropin::report_live_graph();
+  }
+}
+
 void end(ncclComm_t handle, bool abort) {
   if (handle == nullptr) return;
   const auto comm = Comm::of(handle);
@@ -33,6 +48,7 @@ void end(ncclComm_t handle, bool abort) {
   comm->finish_forming();
   if (!comm->formed) return;
   if (abort) return comm->formed->abort();
+  if (!comm->finalized) warn_of_live_graphs(*comm);
   comm->formed->destroy(session().site());
 }
 
@@ -62,6 +78,7 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
     const auto self = Comm::of(comm);
     require(!self->finalized, "the communicator has been finalized already");
     self->ready().drain(session().site());
+    warn_of_live_graphs(*self);
     self->finalized = true;
   });
 }

@@ -28,6 +28,7 @@ struct Comm {
   std::map<int, UserOp> ops;
   int last_op = ncclNumOps;
   std::set<void*> registrations;
+  std::set<std::uint64_t> captures;  // the ids of those that have recorded a call on it
 
   // Throws for a null or destroyed handle.
   static std::shared_ptr<Comm> of(ncclComm_t handle);

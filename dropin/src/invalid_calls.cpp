@@ -61,6 +61,15 @@ void report_unexpected_exception(std::string_view function, std::string_view wha
   });
 }
 
+void report_live_graph() noexcept {
+  Caller& caller = Caller::current();
+  if_in_a_job(caller, [&] {
+    warn(caller, caller.site(), "real NCCL would wait here until a CUDA graph is destroyed",
+         "ends a communicator whose calls a graph still holds",
+         "Call cudaGraphExecDestroy and cudaGraphDestroy first.");
+  });
+}
+
 void report_open_group(Caller& caller) noexcept {
   if (caller.open_group == nullptr) return;
   if_in_a_job(caller, [&] {

@@ -29,7 +29,10 @@ class Graphs : public testing::TestWithParam<test::Hosting> {
   }
   // For a body whose calls are rejected.
   static void run_warned(const Body& body) {
-    const Report report = run(1, body);
+    const Report report = run(1, [&](Rank& rank) {
+      dropin::Caller::current().in_user_code = false;  // each line would take a run of addr2line
+      body(rank);
+    });
     EXPECT_TRUE(report.findings.empty()) << report.to_text();
     ASSERT_FALSE(report.warnings.empty());
     for (const Finding& one : report.warnings) EXPECT_EQ(one.kind, FindingKind::invalid_call);
@@ -524,6 +527,23 @@ TEST_P(Graphs, AnIgnoredRefusalIsAWarningAtItsLine) {
   ASSERT_EQ(report.warnings.size(), 1) << report.to_text();
   EXPECT_EQ(report.warnings[0].kind, FindingKind::invalid_call);
   EXPECT_EQ(report.warnings[0].ranks, Ints{1});
+  EXPECT_EQ(report.warnings[0].sites.at(0).site.line, line);
+}
+
+TEST_P(Graphs, ACommunicatorThatEndsBeforeItsGraphIsAWarning) {
+  const int line = __LINE__ + 7;
+  const Report report = run(3, [](Rank& rank) {
+    int* const data = rank.upload<int>({1});
+    cudaGraph_t graph = capture(rank.stream(), [&] { sum(data, 1, rank.comm(), rank.stream()); });
+    cudaGraphExec_t executable = instantiate(graph);
+    if (rank.index() != 1) cudaGraphDestroy(graph);
+    if (rank.index() != 2) cudaGraphExecDestroy(executable);
+    ncclCommDestroy(rank.comm());
+    cudaGetLastError();
+  });
+  ASSERT_EQ(report.warnings.size(), 1) << report.to_text();
+  EXPECT_EQ(report.warnings[0].kind, FindingKind::invalid_call);
+  EXPECT_EQ(report.warnings[0].ranks, (Ints{1, 2}));
   EXPECT_EQ(report.warnings[0].sites.at(0).site.line, line);
 }
 

@@ -15,6 +15,10 @@ void report_rejected_call(std::string_view function, std::string_view why) noexc
 // The current C call has met an exception that nothing expects. An `internal-error`.
 void report_unexpected_exception(std::string_view function, std::string_view what) noexcept;
 
+// The current C call ends a communicator that a graph still uses. An `invalid-call`, and only a
+// warning, since another thread may yet destroy the graph.
+void report_live_graph() noexcept;
+
 // The thread or rank is ending. An `invalid-call` if it is still inside ncclGroupStart.
 void report_open_group(Caller& caller) noexcept;
 
