@@ -38,7 +38,7 @@ def expressions():
         r"/\*.*?\*/", "", "".join(path.read_text() for path in HEADERS.iterdir()), flags=re.S
     )
     names = re.findall(r"#define ((?:NCCL|CUDA|cuda)\w+) ", text)
-    for body in re.findall(r"enum[^{;(]*\{(.*?)\}", text, re.S):
+    for body in re.findall(r"enum[^{;()]*\{(.*?)\}", text, re.S):
         names += [item.split("=")[0].strip() for item in body.split(",")]
     yield from sorted(set(names) - GROWING - NO_NUMBERS)
     for struct, body in re.findall(r"struct (cuda\w+|ncclConfig)\w* \{(.*?)\}", text, re.S):
