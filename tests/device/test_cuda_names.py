@@ -28,7 +28,7 @@ ARGUMENTS = {
     "allocator": lambda: torch.cuda.memory._CUDAAllocator(None),
     "code": lambda: 1,
     "data_ptr": lambda: 1,
-    "debug_mode": lambda: "warn",
+    "debug_mode": lambda: "default",
     "device": lambda: 0,
     "devices": lambda: [0, 1],
     "fn": lambda: print,

@@ -125,7 +125,8 @@ DEVICES.add("torch._C._cuda_canDeviceAccessPeer", lambda one, other: one != othe
 DEVICES.add("torch._C._cuda_sleep", lambda cycles: None)
 DEVICES.add("torch._C._cuda_ipc_collect", lambda: None)
 DEVICES.add("torch._C._cuda_clearCublasWorkspaces", lambda: None)
-DEVICES.add("torch._C._cuda_get_sync_debug_mode", lambda: 0)
+DEVICES.add("torch._C._cuda_get_sync_debug_mode", lambda: native().sync_debug_mode())
+DEVICES.add("torch._C._cuda_set_sync_debug_mode", lambda mode: native().set_sync_debug_mode(mode))
 DEVICES.add("torch._C._cuda_isInBadFork", lambda: native().is_in_bad_fork(), "cuda/__init__.py")
 DEVICES.add(
     "torch._C._cuda_hasPrimaryContext",
@@ -254,6 +255,19 @@ def _declare_tensor_type(name: str) -> None:
     TENSOR_TYPES.replace(f"torch.cuda.{name}", _TensorType(f"torch.cuda.{name}", (), members))
 
 
+_default_type = SimpleNamespace(is_cuda=False)
+
+
+def _set_default_tensor_type(set_type: Callable[[Any], None], /, kind: Any) -> None:
+    """A CUDA type stands for its dtype and a default device."""
+    is_cuda = isinstance(kind, _TensorType)
+    set_type(kind.on_cpu if is_cuda else kind)
+    if is_cuda != _default_type.is_cuda:
+        torch.set_default_device("cuda" if is_cuda else None)
+        _default_type.is_cuda = is_cuda
+
+
 if not torch.version.cuda:
     for _kind in OLD_TENSOR_TYPES.split():
         _declare_tensor_type(f"{_kind}Tensor")
+    TENSOR_TYPES.wrap("torch._C._set_default_tensor_type")(_set_default_tensor_type)

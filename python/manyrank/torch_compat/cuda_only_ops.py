@@ -68,11 +68,19 @@ for _name, _operands in (("mm", 2), ("bmm", 2), ("addmm", 3), ("baddbmm", 3)):
     _add_widening_product(_name, _operands)
 
 
-@KERNELS.kernel("histc")
-def histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
-    """CUDA also counts integers, as mixtures of experts do. The out= form has the CPU's kernel."""
-    real = x if x.is_floating_point() else x.double()
-    return aten.histc.out(real, bins, min, max, out=real.new_empty(0)).to(x.dtype)
+@KERNELS.kernel("nansum")
+def nansum(
+    x: Tensor,
+    dim: Sequence[int] | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """CUDA also sums complex numbers. The out= form has the CPU's kernel."""
+    if x.is_complex():
+        return x.masked_fill(x.real.isnan() | x.imag.isnan(), 0).sum(dim, keepdim, dtype=dtype)
+    dtype = dtype or (x.dtype if x.is_floating_point() else torch.int64)
+    return aten.nansum.out(x, dim, keepdim, dtype=dtype, out=x.new_empty(0, dtype=dtype))
 
 
 def _plus(gates: Tensor, bias: Tensor | None) -> Tensor:

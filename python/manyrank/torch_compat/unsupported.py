@@ -90,11 +90,6 @@ _refuse_native(
     "torch.cuda.host_memory_stats or host_memory_stats_as_nested_dict",
     NO_HISTORY,
 )
-_refuse_native(
-    "_cuda_set_sync_debug_mode",
-    "torch.cuda.set_sync_debug_mode",
-    "its devices do not watch for syncs",
-)
 _refuse_native("_cuda_getCurrentBlasHandle", "torch.cuda.current_blas_handle", NO_GPU)
 _refuse_native(
     "_cuda_getCurrentSolverHandle", "torch.cuda.current_solver_handle", NO_GPU, since=(2, 13)

@@ -6,6 +6,7 @@
 
 #include "device/cuda_graph.h"
 #include "device/install.h"
+#include "device/op_syncs.h"
 #include "device/runtime.h"
 
 namespace manyrank::pytorch {
@@ -65,6 +66,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return CudaGraph::capturing(to_sim(stream)) != nullptr;
   }
   void synchronizeStream(const c10::Stream& stream) const override {
+    report_sync();
     device_owner().synchronize(to_sim(stream));
   }
   void synchronizeDevice(c10::DeviceIndex device) const override {

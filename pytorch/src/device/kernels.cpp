@@ -40,6 +40,7 @@ class RoutedKernel final : public c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
                   torch::jit::Stack* stack) const {
+    for (const CudaCheck& check : traits_.checks) check({op.schema(), *stack});
     if (route_ == Route::host) return run_or_capture_op(op, *stack, traits_);
     if (route_ == Route::refuse) return refuse_cuda_only(op);
     const std::size_t count = op.schema().arguments().size();

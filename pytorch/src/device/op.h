@@ -7,7 +7,9 @@
 #include <c10/util/SmallVector.h>
 
 #include "device/argument_use.h"
+#include "device/cuda_checks.h"
 #include "device/host_aliases.h"
+#include "device/op_syncs.h"
 #include "manyrank/sim/stream.h"
 
 namespace manyrank::pytorch {
@@ -20,14 +22,15 @@ using HostKernel = void (*)(const c10::OperatorHandle& op, torch::jit::Stack& st
 // How an op on the device differs from the plain rule: all tensors on one device, no host sync.
 struct OpTraits {
   bool mixes_devices = false;  // may take tensors of several devices, and of the CPU
-  bool copies = false;         // is copy_, which syncs when it blocks on the host
-  bool indexes = false;        // its index tensors may be on the CPU, and a mask syncs
-  bool syncs = false;          // the host needs a result
-  bool floats_only = false;    // the CPU kernel takes integers, but CUDA's does not
+  bool copies = false;         // is copy_
+  bool indexes = false;        // its index tensors may be on the CPU
   bool picks = false;  // uses part of self: (self, dim, index), (self, rows), (self, indices)
-  bool checks_finite = false;   // is a loss scaler's check
-  HostKernel kernel = nullptr;  // if any; a generator argument reaches it as a device generator
-  std::vector<UseRule> uses;    // where they are not what the schema declares
+  bool checks_finite = false;     // is a loss scaler's check
+  HostKernel kernel = nullptr;    // if any; a generator argument reaches it as a device generator
+  std::vector<UseRule> uses;      // where they are not what the schema declares
+  std::vector<CudaCheck> checks;  // made when the program calls it, and not at a graph's replay
+  SyncTest syncs_if = nullptr;    // if the host may wait for it
+  TypeSet widened_types;          // those that CUDA takes and the CPU kernel lacks
 };
 
 // A use of a tensor that depends on whether a flag in device memory is nonzero.

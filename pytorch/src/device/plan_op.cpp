@@ -13,6 +13,8 @@ class OpPlanner {
   explicit OpPlanner(TensorOp& op) : op_(op), schema_(op.handle.schema()), traits_(*op.traits) {}
 
   void plan() {
+    op_.syncs = traits_.syncs_if != nullptr &&
+                traits_.syncs_if({schema_, {op_.arguments.data(), op_.arguments.size()}});
     const Uses ruled = apply_use_rules();
     for (std::size_t index = 0; index < op_.arguments.size(); ++index) {
       plan_argument(index, ruled.empty() ? std::nullopt : ruled[index]);
@@ -20,7 +22,6 @@ class OpPlanner {
     device_ = resolve_device(device_);
     if (has_cpu_operand_ && !traits_.mixes_devices) refuse_mix(c10::kCPU);
     op_.stream = current_stream(device_);
-    op_.syncs |= traits_.syncs || (traits_.copies && has_cpu_tensor_ && !op_.arguments[2].toBool());
     add_accesses();
   }
 
@@ -73,17 +74,12 @@ class OpPlanner {
   at::Tensor to_host(const at::Tensor& tensor, bool is_mutable, Use use, bool is_index) {
     if (!tensor.defined()) return tensor;
     if (!tensor.is_cuda()) {
-      has_cpu_tensor_ = true;
       has_cpu_operand_ |= (tensor.dim() > 0 || is_mutable) && !is_index;
       op_.returns_cpu_tensors |= is_mutable;
       return tensor;
     }
     require_dense(tensor, schema_.name());
     note_device(tensor.get_device());
-    TORCH_CHECK_NOT_IMPLEMENTED(!traits_.floats_only || !isIntegralType(tensor.scalar_type(), true),
-                                "\"", schema_.name(), "\" not implemented for '",
-                                tensor.scalar_type(), "' on CUDA");
-    op_.syncs |= is_index && tensor.scalar_type() == at::kBool && schema_.name() == "aten::index";
     return op_.aliases.add_argument(tensor, is_mutable, use);
   }
 
@@ -116,7 +112,6 @@ class OpPlanner {
   const c10::FunctionSchema& schema_;
   const OpTraits& traits_;
   c10::DeviceIndex device_ = -1;
-  bool has_cpu_tensor_ = false;
   bool has_cpu_operand_ = false;  // more than a number or an index
 };
 

@@ -8,6 +8,7 @@
 
 #include "device/install.h"
 #include "device/kernels.h"
+#include "device/matrix_products.h"
 #include "device/random_ops.h"
 #include "device/rms_norm.h"
 #include "device/widened.h"
@@ -35,7 +36,8 @@ std::map<std::string, Way> special_ways() {
   add({Route::record}, "record_stream");
   // Composites that would pick a backend by device.
   add({Route::host, {.kernel = &run_widened}}, "convolution _convolution convolution_backward");
-  add({Route::host, {.mixes_devices = true}}, "_ctc_loss.Tensor _ctc_loss_backward.Tensor");
+  add({Route::host, {.mixes_devices = true}},
+      "_ctc_loss.Tensor _ctc_loss_backward.Tensor fill_.Tensor");
   add({Route::host, {.mixes_devices = true, .copies = true}}, "copy_");
   add({Route::host, {.indexes = true, .picks = true}},
       "index.Tensor index.Tensor_out _index_put_impl_");
@@ -44,13 +46,15 @@ std::map<std::string, Way> special_ways() {
       "index_fill_.int_Scalar index_fill_.int_Tensor scatter_.src scatter_.value scatter_add_ "
       "scatter_reduce_.two embedding_renorm_");
   add({Route::host, {.checks_finite = true}}, "_amp_foreach_non_finite_check_and_unscale_");
-  add({Route::host, {.syncs = true}},
-      "_local_scalar_dense equal nonzero nonzero.out masked_select masked_select.out bincount "
-      "_unique _unique2 unique_dim unique_consecutive");
-  add({Route::host, {.floats_only = true, .kernel = &run_widened}},
-      "mm mm.out addmm addmm.out addmm_ bmm bmm.out baddbmm baddbmm.out baddbmm_ addmv addmv.out "
-      "dot");
-  add({Route::host, {.kernel = &run_widened}}, "addbmm addbmm.out addbmm_ addmv_");
+  add({Route::host, {.kernel = &run_widened}},
+      "mm mm.out addmm addmm.out addmm_ bmm bmm.out baddbmm baddbmm.out baddbmm_ addbmm addbmm.out "
+      "addbmm_ addmv addmv.out addmv_ dot");
+  add({Route::host, {.kernel = &run_scaled_mm}},
+      "_scaled_mm _scaled_mm.out _scaled_mm_v2 _scaled_mm_v2.out");
+  add({Route::host, {.kernel = &run_int_mm}}, "_int_mm _int_mm.out");
+  add({Route::host, {.kernel = &run_grouped_mm}}, "_grouped_mm");
+  add({Route::host, {.kernel = &run_scaled_grouped_mm}},
+      "_scaled_grouped_mm _scaled_grouped_mm_v2");
   add({Route::host, {.kernel = &run_rms_norm}}, "_fused_rms_norm");
   add({Route::host, {.kernel = &run_rms_norm_backward}}, "_fused_rms_norm_backward");
   for (const auto& [name, kernel] : random_kernels())
@@ -75,6 +79,14 @@ std::optional<Way> plain_way(const c10::OperatorHandle& op) {
   return Way{is_composite ? Route::direct : Route::refuse};
 }
 
+// From the tables that go by an op's name alone.
+void add_named_traits(const c10::FunctionSchema& schema, OpTraits& traits) {
+  traits.uses = use_rules_of(schema);
+  traits.checks = cuda_checks().of(schema.name());
+  for (const SyncTest test : sync_tests().of(schema.name())) traits.syncs_if = test;
+  for (const TypeSet types : types_to_widen().of(schema.name())) traits.widened_types = types;
+}
+
 void route(bool apply) {
   static auto* const known = new std::set<std::string>;
   const std::map<std::string, Way> special = special_ways();
@@ -85,7 +97,7 @@ void route(bool apply) {
     if (!known->insert(name).second || !apply || !op || is_left_alone(name)) continue;
     const auto listed = special.find(name);
     if (auto way = listed != special.end() ? listed->second : plain_way(*op)) {
-      if (op->hasSchema()) way->traits.uses = use_rules_of(op->schema());
+      if (op->hasSchema()) add_named_traits(op->schema(), way->traits);
       route_op(id, way->route, std::move(way->traits));
     }
     for (const c10::DispatchKey key : kOtherLayouts) {
@@ -104,6 +116,10 @@ void route_new_ops(const std::function<void()>& define) {
 
 std::vector<std::string> unknown_listed_ops() {
   std::vector<std::string> unknown = unknown_use_rules();
+  for (const auto& names :
+       {cuda_checks().unknown(), sync_tests().unknown(), types_to_widen().unknown()}) {
+    unknown.insert(unknown.end(), names.begin(), names.end());
+  }
   for (const auto& [name, way] : special_ways()) {
     const std::size_t dot = std::min(name.find('.'), name.size());
     const std::string overload = name.substr(std::min(dot + 1, name.size()));

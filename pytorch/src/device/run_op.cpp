@@ -5,6 +5,7 @@
 #include "device/generator.h"
 #include "device/op.h"
 #include "device/runtime.h"
+#include "device/widened.h"
 
 namespace manyrank::pytorch {
 namespace {
@@ -65,6 +66,7 @@ class OpRunner {
   }
 
   void announce() {
+    if (op_.syncs) report_sync();
     for (const FlaggedUse& flagged : op_.flagged_uses) {
       const Use use = is_nonzero(flagged.flag) ? flagged.if_so : flagged.otherwise;
       if (use != Use::none)
@@ -148,7 +150,7 @@ void run_host_kernel(const TensorOp& op, torch::jit::Stack& stack) {
   }
   const c10::impl::ExcludeDispatchKeyGuard plain(kAboveKernels);
   if (op.traits->kernel == nullptr) {
-    return op.handle.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+    return run_cpu_kernel(op.handle, stack, op.traits->widened_types);
   }
   // To the profiler and to parity it is one op, as it is on a GPU.
   const at::DisableRecordFunctionGuard unobserved;

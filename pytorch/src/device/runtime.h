@@ -33,6 +33,9 @@ enum class Hardware : std::uint8_t { virtual_devices, emulated_gpu, real_card };
 void choose_hardware(Hardware hardware);
 bool is_on_card();
 
+// The numbers are those of torch.cuda.set_sync_debug_mode.
+enum class SyncDebugMode : std::uint8_t { off = 0, warn = 1, error = 2 };
+
 // What a process would keep in globals, and so each thread rank keeps for itself.
 struct RankGlobals {
   std::mutex mutex;
@@ -43,6 +46,7 @@ struct RankGlobals {
   std::vector<int> visible;  // see fix_visible_devices()
   std::atomic<bool> is_fixed = false;
   std::atomic<bool> context_knows = false;
+  std::atomic<SyncDebugMode> sync_debug_mode = SyncDebugMode::off;
   std::optional<fakecomm::Profile> profile;  // if not the environment's
 };
 RankGlobals& rank_globals();

@@ -207,6 +207,14 @@ void bind_device(py::module_& module) {
     return reinterpret_cast<THPEvent*>(start.ptr())
         ->event.elapsedTime(reinterpret_cast<THPEvent*>(end.ptr())->event);
   });
+  module.def("sync_debug_mode",
+             [] { return static_cast<int>(rank_globals().sync_debug_mode.load()); });
+  module.def("set_sync_debug_mode", [](int mode) {
+    if (mode < 0 || mode > static_cast<int>(SyncDebugMode::error)) {
+      throw std::runtime_error("invalid value of debug_mode, expected one of 0,1,2");
+    }
+    rank_globals().sync_debug_mode = static_cast<SyncDebugMode>(mode);
+  });
   module.def("announce", &announce);
   module.def("block_of", &block_of);
   module.def("accesses_during", &accesses_during);
