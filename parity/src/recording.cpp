@@ -9,6 +9,7 @@
 #include <set>
 #include <utility>
 
+#include "manyrank/sim/report.h"
 #include "manyrank/sim/wire.h"
 
 namespace manyrank::parity {
