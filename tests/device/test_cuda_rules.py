@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from manyrank.torch_compat.state import native
+
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
@@ -145,3 +147,36 @@ def test_a_cuda_type_as_the_default_tensor_type():
         torch.set_default_tensor_type(torch.FloatTensor)
     assert (made.is_cuda, made.dtype) == (True, torch.float64)
     assert (torch.ones(1).is_cuda, torch.ones(1).dtype) == (False, torch.float32)
+
+
+def test_a_foreach_op_is_one_op_that_counts_as_a_change_in_place():
+    changed, added = [rand(2), rand(3)], [rand(2), rand(3)]
+    expected = [one.cpu() + other.cpu() for one, other in zip(changed, added, strict=True)]
+    product = changed[1] * rand(3).requires_grad_()
+    heard = native().accesses_during(lambda: torch._foreach_add_(changed, added))
+    assert [(name, writes) for name, *_, writes in heard] == [
+        ("aten::_foreach_add_", writes) for writes in (True, True, False, False)
+    ]
+    assert all(map(torch.equal, (one.cpu() for one in changed), expected))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.sum().backward()
+
+
+def test_a_foreach_op_takes_a_list_of_several_devices():
+    tensors = [torch.ones(2, device=device) for device in ("cuda:0", "cuda:1", "cpu")]
+    torch._foreach_mul_(tensors, 3)
+    assert [tensor.tolist() for tensor in tensors] == [[3, 3]] * 3
+    with pytest.raises(RuntimeError, match="same device"):
+        torch._foreach_add_(tensors[:1], tensors[1:2])
+
+
+def test_a_graph_replays_an_op_whose_result_is_expanded():
+    with torch.library._scoped_library("rules", "DEF") as library:
+        library.define("doubled_rows(Tensor x) -> Tensor")
+        library.impl("doubled_rows", lambda x: (2 * x).expand(3, -1), "CPU")
+        x, graph = torch.zeros(2, device="cuda"), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            rows = torch.ops.rules.doubled_rows(x)
+        x += 1
+        graph.replay()
+        assert rows.tolist() == [[2, 2]] * 3

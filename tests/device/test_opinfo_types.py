@@ -1,8 +1,8 @@
 """An op takes a type here if and only if PyTorch's OpInfo lists it for CUDA.
 
 PyTorch checks those lists on real GPUs, by this rule: some sample of a listed type runs, and some
-sample of any other type fails. complex32 is checked only where it is listed. Here a listed type must
-not fail for want of a kernel either.
+sample of any other type fails. complex32 is checked only where it is listed. Here a listed type
+must not fail for want of a kernel either.
 """
 
 import itertools

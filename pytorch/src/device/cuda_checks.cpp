@@ -46,9 +46,13 @@ void has_no_cuda_kernel(const OpArguments& given) {
 
 // Elementwise ops take a CPU tensor of no dimensions as a number, and these do not.
 void takes_no_cpu_scalars(const OpArguments& given) {
+  const auto is_cpu_scalar = [](const c10::IValue& value) {
+    return value.isTensor() && value.toTensor().defined() && value.toTensor().is_cpu() &&
+           value.toTensor().dim() == 0;
+  };
   for (const c10::IValue& value : given.all()) {
-    TORCH_CHECK(!value.isTensor() || !value.toTensor().defined() || !value.toTensor().is_cpu() ||
-                    value.toTensor().dim() != 0,
+    TORCH_CHECK(value.isTensorList() ? std::ranges::none_of(value.toListRef(), is_cpu_scalar)
+                                     : !is_cpu_scalar(value),
                 "Expected all tensors to be on the same device, but found at least two devices, "
                 "cuda and cpu! (in ",
                 given.op_name(), ")");
@@ -92,6 +96,7 @@ void add_types(OpTable<CudaCheck>& checks) {
              "max_pool3d_with_indices upsample_bilinear2d upsample_bicubic2d "
              "_upsample_bilinear2d_aa _upsample_bicubic2d_aa native_dropout_backward");
   checks.add(refuses(kNarrowFloats), "histc igamma igamma_ igammac igammac_");
+  checks.add(refuses({at::kComplexHalf, at::kComplexFloat, at::kComplexDouble}), "bernoulli_");
   checks.add(refuses({at::kComplexHalf}), "linalg_vector_norm");
   checks.add(refuses({at::kBFloat16}, &takes_maximum_of_bags), "_embedding_bag_backward");
   checks.add(
@@ -134,7 +139,7 @@ OpTable<CudaCheck> make_cuda_checks() {
   checks.add(&takes_no_cpu_scalars,
              "index_select gather take put_ index_add index_add_ index_copy index_copy_ scatter "
              "scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_ nll_loss_forward "
-             "addmm addmm_ baddbmm baddbmm_ _scaled_mm");
+             "addmm addmm_ baddbmm baddbmm_ _scaled_mm _scaled_mm_v2");
   checks.add(&has_parameters_of_one_type, "native_layer_norm native_group_norm");
   checks.add(&transforms_powers_of_two_in_float16, "_fft_r2c _fft_c2r _fft_c2c");
   checks.add(&solves_by_gels, "linalg_lstsq");

@@ -34,6 +34,31 @@ void make_room(const at::Tensor& tensor, const std::vector<std::int64_t>& sizes)
   if (needed > tensor.storage().nbytes()) resize_storage(tensor.storage(), needed);
 }
 
+// Other lists are left to the ops on each tensor, which have the rules of devices and types.
+bool are_floats_of_one_device(std::span<const c10::IValue> arguments) {
+  std::optional<c10::Device> device;
+  const auto fits = [&](const c10::IValue& value) {
+    if (!value.isTensor()) return true;
+    const at::Tensor& tensor = value.toTensor();
+    if (!tensor.is_cuda() || !tensor.is_floating_point()) return false;
+    if (!device) device = tensor.device();
+    return tensor.device() == device;
+  };
+  return std::ranges::all_of(arguments, [&](const c10::IValue& value) {
+    return value.isTensorList() ? std::ranges::all_of(value.toListRef(), fits) : fits(value);
+  });
+}
+
+// Autograd leaves this to the kernel of a foreach op, and the CPU's would see only aliases.
+void bump_versions(const c10::FunctionSchema& schema, std::span<const c10::IValue> arguments) {
+  for (std::size_t index = 0; index < arguments.size(); ++index) {
+    if (schema.arguments()[index].alias_info() == nullptr) continue;
+    for (const c10::IValue& written : arguments[index].toListRef()) {
+      written.toTensor().unsafeGetTensorImpl()->bump_version();
+    }
+  }
+}
+
 class RoutedKernel final : public c10::OperatorKernel {
  public:
   RoutedKernel(Route route, OpTraits traits) : route_(route), traits_(std::move(traits)) {}
@@ -45,6 +70,10 @@ class RoutedKernel final : public c10::OperatorKernel {
     if (route_ == Route::refuse) return refuse_cuda_only(op);
     const std::size_t count = op.schema().arguments().size();
     const c10::IValue* const arguments = stack->data() + (stack->size() - count);
+    if (route_ == Route::lists && are_floats_of_one_device({arguments, count})) {
+      bump_versions(op.schema(), {arguments, count});
+      return run_or_capture_op(op, *stack, traits_);
+    }
     if (route_ == Route::record) {
       record_stream(arguments[0].toTensor().storage().data(), to_sim(arguments[1].toStream()));
       return torch::jit::drop(*stack, count);

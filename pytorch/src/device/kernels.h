@@ -14,6 +14,7 @@ inline constexpr std::array kOtherLayouts{
 enum class Route : std::uint8_t {
   host,    // planned and run as a TensorOp
   direct,  // the CPU entry takes device tensors as they are: a view, or a composite of other ops
+  lists,   // a foreach op: host if its tensors are floats of one device, and otherwise direct
   resize,  // direct, once the storage is large enough
   record,  // is record_stream
   refuse,  // there is no way to run it

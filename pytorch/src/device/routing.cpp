@@ -70,8 +70,23 @@ bool is_left_alone(const std::string& name) {
          name == "aten::empty_strided";
 }
 
+// The foreach ops of optimizers. Each is one op, as on a GPU, which saves planning one a tensor.
+const OpTable<Route>& list_ops() {
+  static const auto* const table = [] {
+    auto* const ops = new OpTable<Route>;
+    ops->add(Route::lists,
+             "_foreach_add_ _foreach_sub_ _foreach_mul_ _foreach_div_ _foreach_lerp_ "
+             "_foreach_addcmul_ _foreach_addcdiv_ _foreach_sqrt _foreach_sqrt_ _foreach_zero_");
+    return ops;
+  }();
+  return *table;
+}
+
 std::optional<Way> plain_way(const c10::OperatorHandle& op) {
   using enum c10::DispatchKey;
+  // The overloads with a single tensor have rules of their own for its device.
+  const c10::OperatorName& id = op.operator_name();
+  if (!list_ops().of(id.name).empty() && id.overload_name != "Tensor") return Way{Route::lists};
   if (op.hasKernelForDispatchKey(CPU)) return Way{Route::host};
   if (!op.hasKernelForDispatchKey(CUDA)) return std::nullopt;
   const bool is_composite = op.hasKernelForDispatchKey(CompositeExplicitAutograd) ||
@@ -116,8 +131,8 @@ void route_new_ops(const std::function<void()>& define) {
 
 std::vector<std::string> unknown_listed_ops() {
   std::vector<std::string> unknown = unknown_use_rules();
-  for (const auto& names :
-       {cuda_checks().unknown(), sync_tests().unknown(), types_to_widen().unknown()}) {
+  for (const auto& names : {cuda_checks().unknown(), sync_tests().unknown(),
+                            types_to_widen().unknown(), list_ops().unknown()}) {
     unknown.insert(unknown.end(), names.begin(), names.end());
   }
   for (const auto& [name, way] : special_ways()) {

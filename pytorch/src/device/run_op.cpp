@@ -127,7 +127,15 @@ class OpRunner {
     access(std::array{footprint_of(destination, true)});
     const c10::impl::ExcludeDispatchKeyGuard plain(kAboveKernels);
     const at::DisableRecordFunctionGuard unobserved;
-    HostAliases().add_argument(destination, true, Use::writes).copy_(host);
+    at::Tensor to = HostAliases().add_argument(destination, true, Use::writes);
+    at::Tensor from = host;
+    // copy_ refuses to write an expanded result.
+    for (std::int64_t dim = 0; dim < to.dim(); ++dim) {
+      if (to.stride(dim) != 0) continue;
+      to = to.narrow(dim, 0, 1);
+      from = from.narrow(dim, 0, 1);
+    }
+    to.copy_(from);
   }
 
   TensorOp& op_;
