@@ -45,9 +45,15 @@ def results(op, sample, device):
     return outputs, [leaf for leaf in tree_leaves(returned) if isinstance(leaf, int | float)]
 
 
+def driver_of(sample):
+    return sample.kwargs.get("driver", sample.args[-1])
+
+
 def cases():
     ops = [op for op in op_db if torch.float32 in op.supported_dtypes("cpu")]
     for index, op in enumerate(ops):
+        if op.name.startswith("histogram") or "lanczos" in op.full_name:
+            continue  # CUDA has no kernel
         if op.full_name.startswith(SPARSE) or op.name.startswith("jiterator"):
             continue
         in_slice = index % 8 == 0 or any(word in op.name for word in ALWAYS)
@@ -60,6 +66,8 @@ def test_matches_the_cpu(op, record_property):
     samples = op.sample_inputs("cpu", torch.float32, requires_grad=op.supports_autograd)
     checked = []
     for sample in samples:
+        if op.name == "linalg.lstsq" and driver_of(sample) != "gels":
+            continue  # CUDA has only that driver
         try:
             with RandomnessSpy() as spy:
                 results(op, sample, "cpu")

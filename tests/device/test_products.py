@@ -120,10 +120,12 @@ def test_a_scaled_product_has_cudas_checks(change, cause):
         torch._scaled_mm(*arguments, out_dtype=torch.float32)
 
 
-def test_a_product_of_integers():
+@pytest.mark.parametrize("has_onednn", [True, False])
+def test_a_product_of_integers(has_onednn):
     left, right = whole(17, 4096) * 18, whole(4096, 8) * 18 + 1
     operands = on_device(left, torch.int8), on_device(right, torch.int8)
-    assert torch.equal(torch._int_mm(*operands).cpu(), (left.long() @ right.long()).int())
+    with torch.backends.mkldnn.flags(enabled=has_onednn, allow_tf32=None):
+        assert torch.equal(torch._int_mm(*operands).cpu(), (left.long() @ right.long()).int())
     with pytest.raises(RuntimeError, match="greater than 16, but got 16"):
         torch._int_mm(operands[0][:16], operands[1])
     with pytest.raises(RuntimeError, match="multiple of 8"):

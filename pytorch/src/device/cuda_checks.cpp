@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cctype>
 
 namespace manyrank::pytorch {
 namespace {

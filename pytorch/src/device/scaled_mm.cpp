@@ -1,3 +1,5 @@
+#include <ATen/Context.h>
+
 #include <algorithm>
 #include <array>
 
@@ -179,6 +181,15 @@ void fit_into_eight_bits(const at::Tensor& product, at::ScalarType type, const a
   product.clamp_(-largest, largest);
 }
 
+// Without them, the CPU's kernel is a plain loop.
+bool has_int8_instructions() {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx512vnni");  // NOLINT(readability-implicit-bool-conversion)
+#else
+  return false;
+#endif
+}
+
 // Replaces the arguments on the stack.
 void return_product(const OpArguments& given, torch::jit::Stack& stack, const at::Tensor& product,
                     at::ScalarType type) {
@@ -230,6 +241,9 @@ void run_int_mm(const c10::OperatorHandle& op, torch::jit::Stack& stack,
   TORCH_CHECK(
       !out.defined() || (out.is_contiguous() && out.sizes().equals({left.size(0), right.size(1)})),
       "Expected result to be contiguous, with the shape of the product");
+  if (has_int8_instructions() && at::hasMKLDNN() && at::globalContext().userEnabledMkldnn()) {
+    return op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+  }
   // Every sum is exact in float64. Through int64 it wraps around as 32-bit sums do.
   const at::Tensor product = left.to(at::kDouble).mm(right.to(at::kDouble)).to(at::kLong);
   return_product(given, stack, product, at::kInt);
