@@ -43,7 +43,7 @@ class Card {
   virtual void order(Queue first, Queue then) = 0;
   virtual void synchronize(Queue queue) = 0;
   // Whether the program is capturing a graph on it.
-  virtual bool is_capturing(Queue queue) = 0;
+  virtual bool is_capturing(Queue /*queue*/) { return false; }
 
   // Either side of a copy may be host memory.
   virtual void copy(Queue queue, void* to, const void* from, std::size_t size) = 0;
