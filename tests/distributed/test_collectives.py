@@ -192,6 +192,11 @@ def test_wait_does_not_hold_the_host(rank):
         (lambda: dist.all_to_all_single(empty(5), empty(5)), RuntimeError, "divide equally"),
         (lambda: dist.recv(empty(1)), NotImplementedError, "recvAnysource"),
         (lambda: dist.all_reduce(empty(1).to((dist.get_rank() + 1) % 4)), RuntimeError, "constr"),
+        (
+            lambda: dist.all_gather([torch.ones(2)] * 4, torch.ones(2, device="cuda")),
+            ValueError,
+            "must be CUDA",
+        ),
     ],
 )
 def test_arguments_are_checked_as_nccl_checks_them(call, error, words):

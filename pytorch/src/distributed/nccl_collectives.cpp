@@ -174,6 +174,8 @@ WorkPtr NcclBackend::allgather(std::vector<Tensors>& outputs, Tensors& inputs,
   require_contiguous(input);
   const Tensors& list = outputs.at(0);
   require_one_per_rank(list, size_, "output");
+  // ProcessGroupNCCL does not check this, and would give NCCL a buffer on the CPU.
+  std::ranges::for_each(list, &require_cuda_and_dense);
   TORCH_CHECK_VALUE(list[rank_].numel() == input.numel(), "all_gather: the input has ",
                     input.numel(), " elements, but this rank's output has ", list[rank_].numel());
   if (!all_same_size(list)) return allgather_uneven(list, input, options.asyncOp);

@@ -145,7 +145,7 @@ def _measure(op: Callable[[Inputs], object]) -> Json:
 
     fresh()()  # a first call also loads kernels and libraries, which may wait
     if is_virtual():
-        # It has no debug mode, but calls a transfer unfinished until something has waited for it.
+        # It calls a transfer unfinished until something has waited for it.
         return {"waits": _outlasts(_queue_a_transfer, fresh())}
     # The debug mode misses waits inside CUDA's libraries. This second opinion depends on timing.
     outlasts = _outlasts(lambda: torch.cuda._sleep(SLOW_KERNEL_CYCLES), fresh())
