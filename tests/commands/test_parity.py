@@ -226,3 +226,17 @@ def test_one_slightly_wrong_gradient_is_caught(shell, words):
         "parity-mismatch", [0, 1, 2, 3]
     )
     assert "at step 1, the gradient of 1.v.weight" in finding["message"]
+
+
+@pytest.mark.slow
+def test_a_split_grouped_product_may_round_differently(shell):
+    body = """
+    torch.manual_seed(0)
+    a = torch.randn(1, 16, 65536).cuda().chunk(size, 2)[rank].contiguous()
+    b = torch.randn(1, 65536, 16).cuda().chunk(size, 1)[rank].contiguous()
+    weight = nn.Parameter(torch.zeros(16, 16, device="cuda"))
+    weight.grad = torch._grouped_mm(a, b)[0]
+    dist.all_reduce(weight.grad)
+    torch.optim.SGD([weight], lr=0.1).step()
+    """
+    assert_passed(parity(shell, 2, body), tensors=1)

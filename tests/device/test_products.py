@@ -192,6 +192,12 @@ def experts(dtype=BF16):
     return on_device(whole(64, 96), dtype), on_device(whole(3, 96, 32), dtype)
 
 
+def test_float32_groups_take_offsets_as_slices_do():
+    operands, ends = experts(torch.float32), offsets([3, 0, 10, 0, 1000])[::2]
+    expected = torch._grouped_mm(*(x.cpu() for x in (*operands, ends)))
+    torch.testing.assert_close(torch._grouped_mm(*operands, ends).cpu(), expected)
+
+
 def test_rows_past_the_last_offset_are_not_written():
     result = torch._grouped_mm(*experts(), offsets([3, 10, 41]))
     assert result[:41].isfinite().all() and result[41:].isnan().all()

@@ -1,5 +1,6 @@
 """torch.cuda, whose native half is missing from a CPU build and talks to a driver in a CUDA one."""
 
+import threading
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -255,16 +256,16 @@ def _declare_tensor_type(name: str) -> None:
     TENSOR_TYPES.replace(f"torch.cuda.{name}", _TensorType(f"torch.cuda.{name}", (), members))
 
 
-_default_type = SimpleNamespace(is_cuda=False)
+_default_type = threading.local()  # as the default device is
 
 
 def _set_default_tensor_type(set_type: Callable[[Any], None], /, kind: Any) -> None:
     """A CUDA type stands for its dtype and a default device."""
     is_cuda = isinstance(kind, _TensorType)
     set_type(kind.on_cpu if is_cuda else kind)
-    if is_cuda != _default_type.is_cuda:
+    if is_cuda or getattr(_default_type, "is_cuda", False):
         torch.set_default_device("cuda" if is_cuda else None)
-        _default_type.is_cuda = is_cuda
+    _default_type.is_cuda = is_cuda
 
 
 if not torch.version.cuda:

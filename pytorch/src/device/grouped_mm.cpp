@@ -98,6 +98,9 @@ class GroupedProduct {
     TORCH_CHECK(offsets_.defined() == (left_.is_cut() || right_.is_cut()),
                 "Have to provide offsets if there is a 2d matrix, or no offset if both matrices "
                 "are 3d");
+    if (offsets_.defined() && !has_grouped_kernel()) {
+      offsets_ = offsets_.clamp_max(cut_size()).contiguous();
+    }
     TORCH_CHECK(!offsets_.defined() || (offsets_.dim() == 1 && offsets_.scalar_type() == at::kInt &&
                                         offsets_.is_contiguous()),
                 "Offsets have to be int32, 1D and contiguous");
@@ -132,6 +135,16 @@ class GroupedProduct {
   }
 
  private:
+  // For other types CUDA multiplies slices, and so takes any offsets that slicing does.
+  [[nodiscard]] bool has_grouped_kernel() const {
+    return left_.scales.defined() || left_.matrices.scalar_type() == at::kBFloat16;
+  }
+
+  [[nodiscard]] std::int64_t cut_size() const {
+    const GroupedOperand& side = left_.is_cut() ? left_ : right_;
+    return side.matrices.size(side.cut_dim());
+  }
+
   [[nodiscard]] std::int64_t groups() const {
     return (offsets_.defined() ? offsets_ : left_.matrices).size(0);
   }
@@ -157,8 +170,8 @@ class GroupedProduct {
   void check_size(const GroupSpan& group, const at::Tensor& result) const {
     TORCH_CHECK(group.size >= 0, "CUDA error: device-side assert triggered: offset ", group.index,
                 " is less than the one before it");
-    // Only a bfloat16 result comes from a grouped kernel, and no group follows the last.
-    if (result.scalar_type() != at::kBFloat16 || group.index + 1 == groups()) return;
+    // No group follows the last.
+    if (!has_grouped_kernel() || group.index + 1 == groups()) return;
     const auto keeps_alignment = [&](const GroupedOperand& side) {
       return !side.is_cut_along_memory() || is_aligned_count(group.size, side.matrices);
     };

@@ -21,7 +21,8 @@ constexpr const char* kSums =
     "native_layer_norm_backward native_batch_norm native_batch_norm_backward native_group_norm "
     "native_group_norm_backward _fused_rms_norm _fused_rms_norm_backward embedding_dense_backward "
     "nll_loss_forward mse_loss _scaled_dot_product_flash_attention_for_cpu "
-    "_scaled_dot_product_flash_attention_for_cpu_backward";
+    "_scaled_dot_product_flash_attention_for_cpu_backward _grouped_mm _scaled_mm _scaled_mm_v2 "
+    "_scaled_grouped_mm _scaled_grouped_mm_v2";
 
 // Callbacks carry no state of their own, and autograd may run them on its threads.
 std::atomic<int> latest_rerun = 0;
@@ -62,7 +63,8 @@ bool narrows(const at::RecordFunction& op) {
 std::unique_ptr<at::ObserverContext> choose(const at::RecordFunction& op) {
   const std::string_view name = op.name();
   const bool in_backward = torch::autograd::get_current_graph_task_id() >= 0;
-  if (in_backward || name.ends_with("mm") || name == "aten::convolution") {
+  if (in_backward || name.ends_with("mm") || name.ends_with("mm_v2") ||
+      name == "aten::convolution") {
     handles_gradients = in_backward;
   }
   // Products are the terms of backward's sums. Elsewhere they may be on their way to an index.
@@ -87,8 +89,10 @@ void disturb(const at::RecordFunction& op, at::ObserverContext* chosen) {
   for (const c10::IValue& output : op.outputs()) {
     if (!output.isTensor()) continue;
     const at::Tensor& tensor = output.toTensor();
-    if (!is_plain(tensor) || tensor.numel() == 0 || !tensor.is_non_overlapping_and_dense())
-      continue;
+    if (!is_plain(tensor) || tensor.numel() == 0) continue;
+    // The rows of a grouped product are padded.
+    const bool is_grouped = std::string_view(op.name()).find("grouped_mm") != std::string::npos;
+    if (!is_grouped && !tensor.is_non_overlapping_and_dense()) continue;
     if (tensor.const_data_ptr() == inner) return;
     const HostCopy copy(tensor);
     seed = seed * 31 + tensor.numel();

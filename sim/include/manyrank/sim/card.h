@@ -42,13 +42,14 @@ class Card {
   // What `then` gets from now on waits for what `first` has got so far.
   virtual void order(Queue first, Queue then) = 0;
   virtual void synchronize(Queue queue) = 0;
-  // Whether the program is capturing a graph on it.
-  virtual bool is_capturing(Queue /*queue*/) { return false; }
 
   // Either side of a copy may be host memory.
   virtual void copy(Queue queue, void* to, const void* from, std::size_t size) = 0;
   virtual void fill(Queue queue, void* to, int value, std::size_t size) = 0;
   virtual void reduce(Queue queue, const kernels::Launch& launch) = 0;
+
+  // Whether the program is capturing a graph on that queue.
+  virtual bool is_capturing(Queue /*queue*/) { return false; }
 };
 
 // What one job has on the card: its blocks, and the queue on which the engine moves data. That

@@ -38,9 +38,9 @@ struct Transfer {
   std::vector<Part> parts;
   // Benchmarks send and receive in one buffer on purpose, so that is only a warning.
   bool may_be_timing_only = false;
+  std::any object;  // in place of the payload, if the context passes objects
   // A graph's launch takes one place in a queue, so only its first transfer waits for room.
   bool continues_launch = false;
-  std::any object;  // in place of the payload, if the context passes objects
 };
 
 // Hears of every access to device memory, by op or transfer, in program order.
