@@ -218,7 +218,7 @@ void run_grouped_mm(const c10::OperatorHandle& op, torch::jit::Stack& stack,
 void run_scaled_grouped_mm(const c10::OperatorHandle& op, torch::jit::Stack& stack,
                            c10::DeviceIndex /*device*/) {
   const OpArguments given(op.schema(), stack);
-  const at::Tensor left = given.first();
+  const at::Tensor& left = given.first();
   const at::Tensor right = given.tensor("mat2");
   TORCH_CHECK_VALUE(
       left.scalar_type() == at::kFloat8_e4m3fn && right.scalar_type() == at::kFloat8_e4m3fn,

@@ -61,7 +61,8 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     device_owner().refuse_if_capturing(to_sim(stream), "the CPU queries a capturing stream");
     return device_owner().query(device_owner().record(to_sim(stream)));
   }
-  // NOLINTNEXTLINE(modernize-use-override): older releases do not declare it
+  // Older releases do not declare it.
+  // NOLINTNEXTLINE(modernize-use-override,clang-diagnostic-inconsistent-missing-override)
   bool isStreamCapturing(const c10::Stream& stream) const {
     return CudaGraph::capturing(to_sim(stream)) != nullptr;
   }

@@ -107,7 +107,9 @@ void report_sync() {
   constexpr const char* kText = "called a synchronizing CUDA operation";
   const SyncDebugMode mode = rank_globals().sync_debug_mode;
   TORCH_CHECK(mode != SyncDebugMode::error, kText);
-  if (mode == SyncDebugMode::warn) TORCH_WARN(kText);
+  if (mode == SyncDebugMode::warn) {
+    TORCH_WARN(kText);
+  }
 }
 
 }  // namespace manyrank::pytorch

@@ -63,7 +63,7 @@ struct Factor {
   // The scale of each row, for one block of columns.
   [[nodiscard]] at::Tensor row_scales(std::int64_t block) const {
     if (scaling == Scaling::tensor) return scale.reshape({1});
-    const at::Tensor column = scale.select(1, block);
+    at::Tensor column = scale.select(1, block);
     if (scaling != Scaling::squares) return column;
     return column.repeat_interleave(kScaleBlock).narrow(0, 0, matrix.size(0));
   }
@@ -226,7 +226,7 @@ void run_scaled_mm(const c10::OperatorHandle& op, torch::jit::Stack& stack,
 void run_int_mm(const c10::OperatorHandle& op, torch::jit::Stack& stack,
                 c10::DeviceIndex /*device*/) {
   const OpArguments given(op.schema(), stack);
-  const at::Tensor left = given.first();
+  const at::Tensor& left = given.first();
   const at::Tensor right = given.tensor("mat2");
   check_matrices(left, right);
   TORCH_CHECK(left.size(0) > 16, "self.size(0) needs to be greater than 16, but got ",

@@ -181,7 +181,7 @@ at::Tensor as_float32(const at::Tensor& tensor) {
   return wide;
 }
 
-const at::Tensor& store_in(const at::Tensor& out, const at::Tensor& result) {
+at::Tensor store_in(const at::Tensor& out, const at::Tensor& result) {
   if (out.sizes() != result.sizes()) out.resize_(result.sizes());
   out.copy_(result);
   return out;

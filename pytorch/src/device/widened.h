@@ -18,6 +18,6 @@ void run_cpu_kernel(const c10::OperatorHandle& op, torch::jit::Stack& stack, Typ
 // Tensor::to, but several times faster for 8-bit floats.
 at::Tensor as_float32(const at::Tensor& tensor);
 // Copies a result to an out= argument, which it resizes at need and returns.
-const at::Tensor& store_in(const at::Tensor& out, const at::Tensor& result);
+at::Tensor store_in(const at::Tensor& out, const at::Tensor& result);
 
 }  // namespace manyrank::pytorch
