@@ -195,6 +195,7 @@ ncclResult_t ncclReduce(const void* in, void* out, size_t count, ncclDataType_t 
 """
 
 
+@pytest.mark.slow
 def test_a_crash_or_a_refusal_costs_one_case_and_no_later_world(shell, recorded):
     (shell.folder / "faulty.cpp").write_text(FAULTY_NCCL)
     flags = [f"-I{HEADERS}", "-shared", "-fPIC", LIBRARIES / "libnccl.so.2", "-o", "faulty.so"]

@@ -65,6 +65,7 @@ def test_nonsense_is_refused(shell, words, cause):
     assert cause in outcome.err
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_the_job_after_a_kill(shell):
     shell.write(
         """

@@ -21,6 +21,7 @@ def test_twenty_runs_give_one_finding(case, corpus_findings):
         assert corpus_findings(case, fixed=False)[0] == first
 
 
+@pytest.mark.slow
 def test_gloo_is_scored_by_what_it_says():
     assert on_gloo(CASES["one_vector_is_longer"]) == "named"
     assert on_gloo(CASES["sum_meets_max"]) == "silent"

@@ -36,6 +36,7 @@ def test_example_matches_one_device(shell, words, dtype):
     run_example(shell, words, dtype)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_four_ranks_resumes_on_two(shell):
     run_example(shell, "4 checkpoint.py --save saved", "float64")
     run_example(shell, "2 checkpoint.py --load saved", "float64")
@@ -61,6 +62,7 @@ def test_the_planted_bug_is_named(shell):
     assert named == ["print", *["dist.barrier"] * 3]
 
 
+@pytest.mark.slow
 def test_the_error_of_a_bfloat16_sum_is_plotted(shell, built):
     table = shell.call(built("manyrank_reduction_error", "tests/cpp")).out
     errors = {int(row[0]): row[1:] for row in np.loadtxt(table.splitlines()[1:], delimiter=",")}

@@ -37,6 +37,7 @@ def test_concurrent_starts_build_once(shell, variables):
     assert shell.call("python", "-c", BUILD, **variables).err == ""
 
 
+@pytest.mark.slow
 def test_a_damaged_build_is_named_and_rebuilt(shell, variables):
     binary = Path(shell.call("python", "-c", BUILD, **variables).out.strip())
     whole = binary.read_bytes()

@@ -44,6 +44,7 @@ def test_an_exception_under_torchrun_before_any_cuda_call(shell):
     assert shell.sites(finding) == [(1, shell.line("raise"))]
 
 
+@pytest.mark.slow
 def test_spawn_with_the_variable(shell):
     script = shell.write(SPAWN.format(fault="pass"))
     outcome = shell.call("python", script, MANYRANK_DEVICES="2").clean()
@@ -63,6 +64,7 @@ def test_findings_with_the_variable(shell, fault, kind, ranks, status, site):
     assert shell.sites(outcome.finding(kind, ranks, status))[0] == (site[0], shell.line(site[1]))
 
 
+@pytest.mark.slow
 def test_two_worlds_one_after_the_other(shell):
     script = shell.write(
         """

@@ -85,6 +85,7 @@ def test_the_cuda_code_links_with_the_real_runtime(shell, built):
     assert outcome.err.startswith("there is no GPU: ")
 
 
+@pytest.mark.slow
 def test_marked_tests(played):
     words = ["-q", "-p", "no:cacheprovider", "--manyrank-on=gpu", ROOT / "tests/gpu/test_ranks.py"]
     outcome = played.call(sys.executable, "-m", "pytest", *words)
@@ -152,6 +153,7 @@ def test_rings_are_read_from_a_log_in_nccls_form(tmp_path):
     assert real_nccl.rings_in(log) == [[0, 2, 1, 3], [0, 1]]
 
 
+@pytest.mark.slow
 def test_the_fake_follows_the_ring_in_nccls_log(played):
     script = played.folder / "script.py"
     script.write_text(

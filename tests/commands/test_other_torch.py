@@ -23,6 +23,7 @@ def altered(shell):
     return call
 
 
+@pytest.mark.slow
 def test_a_patch_that_does_not_fit(shell, altered):
     script = shell.write("join(); dist.all_reduce(ones(1)); dist.destroy_process_group()")
     (notice,) = altered("lacking", "run", "-n", 2, script).clean().report["notices"]

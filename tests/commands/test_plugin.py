@@ -95,6 +95,7 @@ def test_failures_say_which_rank_and_why(shell):
     assert re.findall(r"stdout of rank (\d).*\nI am (\d)", out) == [(n, n) for n in "012"]
 
 
+@pytest.mark.slow
 def test_exploring_prints_a_command_that_replays(shell):
     body = """
         import pytest

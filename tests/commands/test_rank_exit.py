@@ -109,6 +109,7 @@ def test_a_handler_that_waits_for_a_peer_is_woken_by_the_finding(shell):
     assert (outcome.out, outcome.report["notices"]) == ("saved\n", [])
 
 
+@pytest.mark.slow
 def test_a_peers_finding_lets_a_rank_under_a_launcher_finish_its_handlers(shell):
     ends = """
         import atexit
