@@ -143,3 +143,29 @@ def test_a_replay_is_checked_at_the_captured_lines(body, kind, threads):
     marked = {first + at for at, line in enumerate(source) if line.endswith(f"# {kind}\n")}
     assert (caught.value.kind, caught.value.ranks) == (kind, [0, 1])
     assert {site["line"] for site in caught.value.sites} == marked
+
+
+def live_graph(rank, release=lambda graph: None):
+    x = torch.ones(2, device="cuda")
+    graph, _ = captured(lambda: dist.all_reduce(x, async_op=True).wait())
+    without_calls, _ = captured(lambda: x.add_(1))
+    graph.replay()
+    without_calls.replay()
+    release(graph)
+    dist.destroy_process_group()  # invalid-call
+    return x.tolist()
+
+
+def test_a_group_must_outlive_the_graphs_that_hold_its_calls():
+    with pytest.raises(manyrank.FindingError, match="until a CUDA graph is destroyed") as caught:
+        manyrank.run(live_graph, ranks=2, fatal="warnings")
+    source, first = inspect.getsourcelines(live_graph)
+    line = first + next(at for at, text in enumerate(source) if text.endswith("# invalid-call\n"))
+    assert (caught.value.kind, caught.value.ranks) == ("invalid-call", [0, 1])
+    assert {site["line"] for site in caught.value.sites} == {line}
+
+
+@pytest.mark.parametrize(("ranks", "release"), [(2, lambda g: g.reset()), (1, lambda g: None)])
+def test_a_graph_that_was_reset_or_has_one_rank_does_not_hold_its_group(ranks, release):
+    results = manyrank.run(lambda rank: live_graph(rank, release), ranks=ranks, fatal="warnings")
+    assert list(results) == [[ranks + 1] * 2] * ranks

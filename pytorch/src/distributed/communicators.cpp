@@ -4,10 +4,35 @@
 
 #include <algorithm>
 
+#include "device/cuda_graph.h"
 #include "device/runtime.h"
 #include "distributed/copy_backs.h"
 
 namespace manyrank::pytorch {
+namespace {
+
+constexpr int kFirstVersionToWaitForGraphs = 22600;
+
+fakecomm::Profile profile_of_rank() {
+  const auto& chosen = rank_globals().profile;
+  return chosen ? *chosen : fakecomm::Profile::from_environment();
+}
+
+bool holds_calls(const std::weak_ptr<CudaGraph>& graph) {
+  const std::shared_ptr<CudaGraph> live = graph.lock();
+  return live && live->is_captured();
+}
+
+void warn_of_live_graph() {
+  sim::Context& context = job_context();
+  context.post(sim::Flag{sim::FindingKind::invalid_call,
+                         "real NCCL would wait here until a CUDA graph is destroyed",
+                         {{context.caller_site(), "ends a group whose calls a graph still holds"}},
+                         "Delete the graph, or call its reset(), before destroy_process_group().",
+                         /*is_warning=*/true});
+}
+
+}  // namespace
 
 Communicators::Channel Communicators::for_group(c10::DeviceIndex device, std::string_view purpose,
                                                 sim::SiteId site) {
@@ -44,6 +69,15 @@ void Communicators::adopt(const fakecomm::Communicator& communicator) {
   remember({communicator.device(), 0}, communicator);
 }
 
+// A single rank's calls are plain copies, which do not refer to the communicator.
+void Communicators::note_call(const Channel& channel, sim::Stream stream) {
+  CudaGraph* const graph = CudaGraph::capturing(stream);
+  if (graph == nullptr || channel.communicator.size() == 1) return;
+  const std::lock_guard lock(mutex_);
+  std::erase_if(graphs_, [](const auto& known) { return known.expired(); });
+  graphs_.insert(graph->weak_from_this());
+}
+
 Communicators::Channel Communicators::find_or_open(Key key, fakecomm::Invitation invitation,
                                                    sim::SiteId site) {
   {
@@ -53,9 +87,8 @@ Communicators::Channel Communicators::find_or_open(Key key, fakecomm::Invitation
     const auto found = channels_.find(key);
     if (found != channels_.end()) return found->second;
   }
-  const auto& chosen = rank_globals().profile;
   invitation.shares_device = is_on_card();
-  invitation.profile = chosen ? *chosen : fakecomm::Profile::from_environment();
+  invitation.profile = profile_of_rank();
   return remember(key, fakecomm::Communicator(active_context(), invitation, site));
 }
 
@@ -94,8 +127,13 @@ void Communicators::close(bool abort) {
   std::unique_lock lock(mutex_);
   closed_ = true;
   const std::map<Key, Channel> channels = std::exchange(channels_, {});
+  const auto graphs = std::exchange(graphs_, {});
   lock.unlock();
   if (is_in_bad_fork()) return;
+  if (!abort && std::ranges::any_of(graphs, holds_calls) &&
+      profile_of_rank().version >= kFirstVersionToWaitForGraphs) {
+    warn_of_live_graph();
+  }
   for (const auto& [key, channel] : channels) {
     if (abort) {
       channel.communicator.abort();

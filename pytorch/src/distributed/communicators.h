@@ -3,14 +3,18 @@
 #include <c10/core/Device.h>
 
 #include <map>
+#include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "manyrank/fakecomm/communicator.h"
 
 namespace manyrank::pytorch {
+
+class CudaGraph;
 
 // Who a process group is.
 struct GroupIdentity {
@@ -39,6 +43,9 @@ class Communicators {
   Channel for_group(c10::DeviceIndex device, std::string_view purpose, sim::SiteId site);
   Channel for_pair(int peer, c10::DeviceIndex device, std::string_view purpose, sim::SiteId site);
   void adopt(const fakecomm::Communicator& communicator);
+  // A call is about to be made on this stream. If a graph captures it, NCCL cannot end the
+  // communicator while that graph lives, and close() warns of that.
+  void note_call(const Channel& channel, sim::Stream stream);
 
   [[nodiscard]] std::optional<c10::DeviceIndex> first_device();
   [[nodiscard]] bool has_failed();
@@ -54,6 +61,7 @@ class Communicators {
   GroupIdentity identity_;
   std::mutex mutex_;  // never held while the thread is
   std::map<Key, Channel> channels_;
+  std::set<std::weak_ptr<CudaGraph>, std::owner_less<>> graphs_;
   bool closed_ = false;
 };
 

@@ -95,6 +95,7 @@ WorkPtr NcclBackend::launch(Launch launch) {
   const Communicators::Channel channel = channel_for(launch, site);
 
   sim::Stream stream = calling_stream(launch.device.index());
+  communicators_.note_call(channel, stream);
   if (launch.asynchronous) {
     context.wait(channel.stream, context.record(stream));
     stream = channel.stream;
