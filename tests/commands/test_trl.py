@@ -1,4 +1,4 @@
-"""TRL's own training script, as it is, on a tiny Llama. Its defaults include bfloat16 and Triton."""
+"""TRL's own training script on a tiny Llama. Its defaults include bfloat16 and Triton."""
 
 import json
 

@@ -19,7 +19,7 @@ from manyrank.torch_compat import (
     distributed,
     extensions,
     failures,
-    flash_versions,
+    hub_kernels,
     idle_threads,
     one_card,
     rank_children,
@@ -94,8 +94,8 @@ def _install_virtual_devices() -> None:
         for module in (cuda_only_ops, batch_norm):
             module.KERNELS.apply()
         attention.install()
-    flash_versions.PATCHES.apply()
     cuda_api.install()
     unsupported.install()
     extensions.install()
+    hub_kernels.install()
     triton_patches.install()
