@@ -62,7 +62,7 @@ _declare_kernel("_flash_attention_forward", entry_points.flash_forward, 7)
 _declare_kernel("_scaled_dot_product_flash_attention", entry_points.flash_attention, 3)
 
 
-@KERNELS.kernel("_flash_attention_backward", since=(2, 16))
+@KERNELS.kernel("_flash_attention_backward")
 def _backward(*arguments: Any, grad_logsumexp: Tensor | None = None, **rest: Any) -> Any:
     if grad_logsumexp is not None:
         refusal("a gradient through FA4's log-sum-exp", "detach it, or use flex_attention")()
