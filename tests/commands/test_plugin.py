@@ -4,6 +4,8 @@ import re
 import shlex
 import subprocess
 
+import pytest
+
 SUITE = """
     import pytest
 
