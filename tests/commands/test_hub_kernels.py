@@ -6,7 +6,7 @@ import pytest
 @pytest.mark.slow
 def test_a_model_on_a_gpu_keeps_its_own_layers(shell):
     body = """
-    import kernels
+    import kernels, pytest
 
     @kernels.use_kernel_forward_from_hub("Double")
     class Double(torch.nn.Module):
@@ -19,6 +19,8 @@ def test_a_model_on_a_gpu_keeps_its_own_layers(shell):
         for device in (None, "cuda", torch.device("cuda")):
             model = kernels.kernelize(model, mode=kernels.Mode.TRAINING, device=device)
             print(model(ones(1)).item())
+        with pytest.raises(TypeError, match="moed"):
+            kernels.kernelize(model, moed=kernels.Mode.TRAINING)
         try:
             kernels.kernelize(model.cpu(), mode=kernels.Mode.TRAINING)
         except ValueError as error:

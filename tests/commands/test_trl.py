@@ -71,30 +71,30 @@ def steps_on_one_device(model, tokens):
 
 
 @pytest.mark.parametrize(
-    ("flags", "notice"),
+    ("flags", "sign"),
     [
-        ("--fsdp full_shard", "Triton's interpreter"),
-        ("--use_liger_kernel", "Triton's interpreter"),
+        ("--fsdp full_shard", "reduce_scatter"),
+        ("--use_liger_kernel", "liger_kernel/ops"),
         ("--deepspeed none.json", "in place of DeepSpeed's FusedAdam"),
         ("--deepspeed cpu.json", "in place of DeepSpeed's CPUAdam"),
     ],
     ids=["fsdp", "liger", "zero-3", "zero-3 with offload"],
 )
-def test_its_steps_match_one_device(shell, flags, notice):
+def test_its_steps_match_one_device(shell, flags, sign):
     model, tokens = write_model(shell.folder / "model"), write_samples(shell.folder / "samples")
     for offload in ("none", "cpu"):
         write_zero_3(shell.folder / f"{offload}.json", offload)
     command = f"""
-        manyrank run -n {RANKS} --preload trl.trainer.sft_trainer -m trl.scripts.sft {flags}
+        manyrank run -n {RANKS} --trace trace.json --preload trl.trainer.sft_trainer
+        -m trl.scripts.sft {flags}
         --model_name_or_path model --dataset_name samples --output_dir out --max_steps 2
         --per_device_train_batch_size 1 --learning_rate {RATE} --lr_scheduler_type constant
         --logging_steps 1
     """
     outcome = shell.call(*command.split(), HF_HOME=str(shell.folder / "cache"), **OFFLINE).clean()
-    assert notice in outcome.err
+    assert sign in outcome.err + (shell.folder / "trace.json").read_text()
     state = json.loads((shell.folder / "out/checkpoint-2/trainer_state.json").read_text())
     logged = [(step["loss"], step["grad_norm"]) for step in state["log_history"]]
     expected = list(steps_on_one_device(model, tokens))
-    print(logged, expected)
     assert expected[1][0] < 0.7 * expected[0][0], "a wrong update must show in the second loss"
     torch.testing.assert_close(logged, expected, rtol=0.02, atol=0)

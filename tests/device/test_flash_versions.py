@@ -21,6 +21,10 @@ def test_an_activated_version_follows_the_formula_and_refuses_dropout(version):
             out.sum().backward()
             with pytest.raises(RuntimeError, match=f"{version} .* dropout_p must be 0"):
                 F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+            with pytest.raises(RuntimeError, match="alibi_slopes not supported"):
+                torch.ops.aten._flash_attention_forward(
+                    x, x, x, None, None, 2, 2, 0.0, False, False, alibi_slopes=x.new_ones(5).float()
+                )
         finally:
             attention.restore_flash_attention_impl()
         assert not F.scaled_dot_product_attention(x, x, x, dropout_p=0.5).equal(out)

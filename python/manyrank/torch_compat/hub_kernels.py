@@ -8,6 +8,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from manyrank.torch_compat import import_hook
 from manyrank.torch_compat.state import native
 
@@ -30,6 +32,7 @@ def _except_on_gpus(kernelize: Callable[..., Any]) -> Callable[..., Any]:
         device = options.get("device") or next((one.device for one in model.parameters()), None)
         if getattr(device, "type", device) != "cuda":
             return kernelize(model, **options)
+        kernelize(torch.nn.Module(), **options | {"device": "cpu"})  # checks the other arguments
         native().notice(NOTICE)
         return model
 

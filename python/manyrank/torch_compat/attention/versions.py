@@ -49,21 +49,42 @@ def _apply_kernels_once() -> None:
         KERNELS.apply()
 
 
-def _declare_kernel(op: str, kernel: Callable[..., Any], dropout_index: int) -> None:
-    @KERNELS.kernel(op)
-    def without_dropout(*arguments: Any, **rest: Any) -> tuple[Tensor, ...]:
+def _unsupported(version: str, has_dropout: bool, options: dict[str, Any]) -> str:
+    """What PyTorch's wrapper of that version refuses on an H100, or nothing."""
+    if has_dropout:
+        return "dropout_p must be 0"
+    if options.get("alibi_slopes") is not None:
+        return "alibi_slopes not supported"
+    if version == "FA4" and options.get("block_table") is not None:
+        return "paged KV (block_table) not supported on SM 90"
+    if version == "FA4" and (options.get("num_splits") or 0) > 1:
+        return "SplitKV (num_splits > 1) not supported on SM 90"
+    return ""
+
+
+def _declare_kernel(op: str, kernel: Callable[..., Any], dropout_index: int, **when: Any) -> None:
+    @KERNELS.kernel(op, **when)
+    def checked(*arguments: Any, **rest: Any) -> Any:
         has_dropout = len(arguments) > dropout_index and arguments[dropout_index] != 0
-        if has_dropout and (version := current_flash_attention_impl()) in VERSIONS:
-            raise RuntimeError(f"{version} forward unsupported: dropout_p must be 0")
-        return tuple(kernel(*arguments, **rest))
+        version = current_flash_attention_impl()
+        if version in VERSIONS and (why := _unsupported(version, has_dropout, rest)):
+            raise RuntimeError(f"{version} forward unsupported: {why}")
+        return kernel(*arguments, **rest)
 
 
 _declare_kernel("_flash_attention_forward", entry_points.flash_forward, 7)
 _declare_kernel("_scaled_dot_product_flash_attention", entry_points.flash_attention, 3)
+_declare_kernel(
+    "_flash_attention_forward_no_dropout_inplace",
+    entry_points.flash_forward_in_place,
+    8,
+    since=(2, 14),
+)
 
 
 @KERNELS.kernel("_flash_attention_backward")
 def _backward(*arguments: Any, grad_logsumexp: Tensor | None = None, **rest: Any) -> Any:
     if grad_logsumexp is not None:
-        refusal("a gradient through FA4's log-sum-exp", "detach it, or use flex_attention")()
+        what = "a gradient through flash attention's log-sum-exp"
+        refusal(what, "detach it, or use flex_attention")()
     return entry_points.flash_backward(*arguments, **rest)
