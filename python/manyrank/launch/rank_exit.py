@@ -41,6 +41,8 @@ def shut_down(inherited: Iterable[str]) -> None:
 
 def finalize(names: Iterable[str]) -> None:
     """Drops these modules, so that their objects are finalized while their globals still exist."""
+    # The collector finalizes in no fixed order, and would close a file before a ZipFile around it.
+    files = _system_files()
     namespaces = [_drop(name) for name in names]
     gc.collect()
     # A module that has survived the collection is still referred to, perhaps by a hook or a cache
@@ -50,7 +52,19 @@ def finalize(names: Iterable[str]) -> None:
             _release_objects(marker.members)
     if any(namespace() for namespace in namespaces):
         gc.collect()
+    del files
     flush_files()
+
+
+def _system_files() -> list[object]:
+    """The objects that open() makes, in all their layers."""
+
+    def innermost(item: Any) -> object:
+        item = item.buffer if type(item) is io.TextIOWrapper else item
+        is_buffered = type(item) is io.BufferedWriter or type(item) is io.BufferedRandom
+        return item.raw if is_buffered else item
+
+    return [item for item in gc.get_objects() if type(innermost(item)) is io.FileIO]
 
 
 def flush_files() -> None:
