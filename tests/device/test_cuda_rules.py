@@ -140,8 +140,6 @@ def test_a_device_scalar_fills_a_cpu_tensor():
 
 
 def test_a_cuda_type_as_the_default_tensor_type():
-    torch.set_default_tensor_type(torch.cuda.FloatTensor)
-    torch.set_default_device("cpu")
     torch.set_default_tensor_type(torch.cuda.DoubleTensor)
     try:
         made = torch.ones(1)

@@ -43,7 +43,7 @@ WAITS = {
     "x[mask] = tensor": lambda t: assign(t.x, t.mask, t.pair),
     "x[mask] = device scalar": lambda t: assign(t.x, t.mask, t.number),
     "x[CPU index] = device scalar": lambda t: assign(t.x, t.cpu.index, t.number),
-    "x[index] = number": lambda t: assign(t.x, t.index, 1.0),
+    "x[index] = CPU scalar": lambda t: assign(t.x, t.index, t.cpu.number),
     "masked_fill by a device scalar": lambda t: t.x.masked_fill(t.mask, t.number),
     "index_fill by a device scalar": lambda t: t.x.index_fill(0, t.index, t.number),
     "fill_ of a CPU tensor": lambda t: t.cpu.x.fill_(t.number),
