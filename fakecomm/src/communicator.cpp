@@ -122,6 +122,7 @@ Communicator::Forming Communicator::begin_open(sim::Context& context, const Invi
   future.device_ = invitation.device;
   future.profile_ = std::make_shared<Profile>(invitation.profile);
   forming.site_ = site;
+  if (invitation.timeout > 0) future.set_timeout(invitation.timeout);
   const Open open{invitation, context.node(),
                   invitation.shares_device ? -1 : context.physical(invitation.device)};
   forming.ticket_ = context.begin_exchange({future.lane_}, site, sim::wire::encode(Payload(open)));

@@ -163,6 +163,8 @@ sim::StuckCall GlooMatcher::stuck_call(const sim::Engine& engine, const Group& g
 std::optional<sim::Finding> GlooMatcher::diagnose(const sim::Engine& engine) const {
   std::optional<sim::Finding> chosen;
   for (const auto& [id, group] : groups_) {
+    const auto is_judged = [&](const auto& one) { return engine.is_in_current_world(one.second); };
+    if (std::ranges::none_of(group.contexts, is_judged)) continue;
     std::optional<sim::Finding> finding = group.collectives.diagnose(engine);
     if (finding && (!chosen || finding->ranks < chosen->ranks)) chosen = std::move(finding);
   }

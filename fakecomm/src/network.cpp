@@ -77,6 +77,7 @@ class Network final : public sim::Fabric {
       for (const auto& [lane, endpoint] : *own) {
         if (endpoint.rank != 0 || endpoint.clique->revoked || endpoint.clique->has_failed_member)
           continue;
+        if (!engine.is_in_current_world(endpoint.member().context)) continue;
         if (auto finding = check_collective(engine, *endpoint.clique)) return finding;
       }
     }

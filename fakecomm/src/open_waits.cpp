@@ -5,15 +5,16 @@
 namespace manyrank::fakecomm {
 namespace {
 
-// The other ranks that still live, or all of them if none does.
+// The other ranks that still live, or all of its world if none does.
 std::vector<sim::Need> other_ranks(const sim::Engine& engine, sim::ContextId own) {
   std::vector<sim::Need> all;
   std::vector<sim::Need> alive;
   for (std::size_t index = 0; index < engine.context_count(); ++index) {
     const auto id = static_cast<sim::ContextId>(index);
     if (id == own || engine.rank_of(id) < 0) continue;
-    all.push_back({engine.rank_of(id), id});
-    if (!has_finished(engine, id)) alive.push_back(all.back());
+    const sim::Need need{engine.rank_of(id), id};
+    if (engine.world_of(id) == engine.world_of(own)) all.push_back(need);
+    if (!has_finished(engine, id)) alive.push_back(need);
   }
   return alive.empty() ? all : alive;
 }

@@ -1,13 +1,18 @@
-"""The `manyrank` marker. pytest always loads this module, so it imports the rest only at need."""
+"""The `manyrank` marker, and the options for a suite that runs inside a job.
+
+pytest always loads this module, so it imports the rest only at need.
+"""
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Generator
 from typing import Any
 
 import pytest
 
+from manyrank.activation import DEVICES_VARIABLE, JOB_VARIABLE
 from manyrank.launch.options import Interface, Kind, options_of
 from manyrank.marker import LAYOUT, WATCHER
 from manyrank.marker.refusal import Refusal
@@ -27,6 +32,21 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         else:
             group.addoption(flag, type=int, metavar=option.metavar, help=option.help)
     group.addoption("--manyrank-html", metavar="FOLDER", help="Write a page for each test there.")
+    excuse = "Under `manyrank exec` or `run`, a test that provokes a finding on purpose."
+    group.addoption(
+        "--manyrank-excuse", action="append", default=[], metavar="[KIND@]ID", help=excuse
+    )
+    parser.addini("manyrank_excuse", excuse, type="linelist")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    _follow_job(early_config)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtestloop(session: pytest.Session) -> None:
+    _follow_job(session.config)  # a conftest.py may have asked for devices
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -115,6 +135,14 @@ def world_size(request: pytest.FixtureRequest) -> int:
 
     _require_marker(request)
     return layout_of(request.node).ranks
+
+
+def _follow_job(config: pytest.Config) -> None:
+    has_job = os.environ.get(JOB_VARIABLE) or os.environ.get(DEVICES_VARIABLE)
+    if has_job and not config.pluginmanager.has_plugin("manyrank-suite"):
+        from manyrank.suites.plugin import SuitePlugin
+
+        config.pluginmanager.register(SuitePlugin(), "manyrank-suite")
 
 
 def _watch_setups(config: pytest.Config) -> None:

@@ -9,6 +9,7 @@
 #include "manyrank/sim/job_server.h"
 #include "manyrank/sim/job_setup.h"
 #include "manyrank/sim/os.h"
+#include "manyrank/sim/test_runner.h"
 #include "parity.h"
 #include "replay.h"
 #include "settings.h"
@@ -74,22 +75,33 @@ PYBIND11_MODULE(_core, module) {
              report.findings.push_back(
                  {.kind = sim::FindingKind::stall, .message = std::move(message)});
            })
-      .def("add_failure", [](sim::Report& report, std::string message) {
-        report.findings.push_back(
-            {.kind = sim::FindingKind::rank_failed, .message = std::move(message)});
-      });
+      .def("add_failure", &sim::Report::add_failure);
+
+  py::class_<sim::TestRunner>(module, "TestRunner")
+      .def(py::init<std::string>(), WithoutGil())
+      .def("begin", &sim::TestRunner::begin, WithoutGil())
+      .def(
+          "fail",
+          [](sim::TestRunner& runner, std::string file, int line, std::string error) {
+            runner.fail({std::move(file), line}, std::move(error));
+          },
+          WithoutGil())
+      .def("report", &sim::TestRunner::report, WithoutGil());
 
   manyrank::bind_parity(module);
 
   py::class_<sim::JobServer>(module, "JobServer")
-      .def(py::init([](const sim::Settings& settings, int forked_ranks, bool stalls_when_idle) {
+      .def(py::init([](const sim::Settings& settings, int forked_ranks, bool stalls_when_idle,
+                       bool separates_worlds) {
              sim::ServerOptions options = sim::server_options_for(settings);
              options.seats = forked_ranks;
              options.release_ranks = false;  // the Python host kills the ranks itself
              options.stalls_when_idle = stalls_when_idle;
+             options.separates_worlds = separates_worlds;
              return std::make_unique<sim::JobServer>(options, manyrank::fakecomm::make_network());
            }),
-           py::arg("settings"), py::arg("forked_ranks"), py::arg("stalls_when_idle"))
+           py::arg("settings"), py::arg("forked_ranks"), py::arg("stalls_when_idle"),
+           py::arg("separates_worlds") = false)
       .def_property_readonly("address", &sim::JobServer::address)
       .def_property_readonly("verdict_fd", &sim::JobServer::verdict_fd)
       .def("has_verdict", &sim::JobServer::has_verdict, WithoutGil())

@@ -44,14 +44,20 @@ _ONE_DASH = ("-bind-to", "-map-by", "-rank-by")
 
 def prepare(words: Sequence[str]) -> list[str]:
     """Returns the command to run. Raises ValueError if it would leave this machine."""
-    start = next((i for i, word in enumerate(words) if _launcher_of(word)), None)
-    if start is None or any(word.endswith((".py", ".sh")) for word in words[:start]):
+    start = _start_of_launcher(words)
+    if start is None:
         return list(words)
     end = next((i for i in range(start + 1, len(words)) if _starts_program(words[i])), len(words))
     _refuse_remote_hosts(_launcher_of(words[start]), words[start + 1 : end], words[end:])
     if _launcher_of(words[start]) not in ("mpirun", "mpiexec"):
         return list(words)
     return ["-" * (start < i < end and word in _ONE_DASH) + word for i, word in enumerate(words)]
+
+
+def is_one_launch(words: Sequence[str]) -> bool:
+    """Whether the command is a launcher, which starts one script and has nothing to go on with."""
+    start = _start_of_launcher(words)
+    return start is not None and not any("pytest" in word for word in words[:start])
 
 
 def settle_open_mpi(scratch: Path) -> None:
@@ -67,6 +73,11 @@ def settle_open_mpi(scratch: Path) -> None:
         " OMPI_MCA_orte_tmpdir_base PRTE_MCA_prte_tmpdir_base"
     ).split():
         os.environ.setdefault(name, str(scratch))
+
+
+def _start_of_launcher(words: Sequence[str]) -> int | None:
+    start = next((i for i, word in enumerate(words) if _launcher_of(word)), None)
+    return None if any(word.endswith((".py", ".sh")) for word in words[:start]) else start
 
 
 def _launcher_of(word: str) -> str:

@@ -5,6 +5,7 @@ import signal
 from collections.abc import Sequence
 
 from manyrank import _core
+from manyrank.cluster.commands import is_one_launch
 from manyrank.launch.job import GRACE_SECONDS, Job
 from manyrank.launch.settings import Settings
 
@@ -14,6 +15,7 @@ class CommandJob(Job):
         super().__init__(settings)
         self._words = list(words)
         self._failure = ""
+        self.separates_worlds = not is_one_launch(words)
 
     def start(self) -> None:
         self.server.start()

@@ -25,6 +25,7 @@ class Job(ABC):
 
     forked_ranks = 0  # none if another program starts the ranks
     stalls_when_idle = False
+    separates_worlds = False  # an error ends only its world; under pytest, that is always so
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -57,7 +58,9 @@ class Job(ABC):
         self._selector = selectors.PollSelector()
         # The engine sees no call of real NCCL, so it cannot tell a stall from progress.
         served = replace(self.settings, timeout=0) if self.settings.recipe else self.settings
-        self.server = _core.JobServer(served.core, self.forked_ranks, self.stalls_when_idle)
+        self.server = _core.JobServer(
+            served.core, self.forked_ranks, self.stalls_when_idle, self.separates_worlds
+        )
         publish_job(self.server.address, self.settings)
         try:
             self.start()

@@ -1,20 +1,15 @@
 """Gives the name "nccl" to our backend."""
 
-import contextlib
-import functools
-import inspect
-import operator
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
 
 from manyrank import _core
 from manyrank.cluster import labels
-from manyrank.torch_compat import gloo, process_group_nccl, stores
+from manyrank.torch_compat import gloo, groups, process_group_nccl, stores
 from manyrank.torch_compat.process_group_nccl import (
     NCCL_TIMEOUT,
     NCCL_VERSION,
@@ -39,6 +34,7 @@ def install(bridges_gloo: bool) -> None:
     """`bridges_gloo` is false on a real GPU, whose tensors Gloo takes by itself."""
     process_group_nccl.complete_backend()
     NCCL.apply()
+    groups.PATCHES.apply()
     gloo.PATCHES.apply(bridges_gloo)
     stores.PATCHES.apply()
 
@@ -129,39 +125,6 @@ def _name_gradients(ddp: Any) -> None:
 
     name(f"the gradients of DDP({type(ddp.module).__name__})")
     weakref.finalize(ddp, name, "")
-
-
-_signature_of = functools.cache(inspect.signature)
-
-
-@NCCL.wrap(f"{C10D}._new_group_with_tag")
-def _new_group(create: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-    """All ranks must create each group, since PyTorch names groups by counting them."""
-    given = _signature_of(create).bind(*args, **options).arguments
-    if isinstance(given.get("ranks"), Iterator):
-        given["ranks"] = list(given["ranks"])
-    is_local = given.get("use_local_synchronization") or given.get("pg_tag")
-    if dist.is_initialized() and not is_local and not World.on_gloo:
-        # If the ranks are invalid, torch's own error follows.
-        with contextlib.suppress(TypeError, dist.DistBackendError):
-            _declare_group(given.get("ranks"), given.get("sort_ranks", True))
-    return create(**given)
-
-
-def _declare_group(ranks: Sequence[int] | None, sorts: bool) -> None:
-    size, backend = dist.get_world_size(), dist.get_backend_config()
-    if "nccl" in backend:
-        world = World.name
-    elif "gloo" in backend:
-        world = World.agree_on_id(c10d._get_default_store())
-    else:
-        return
-    members = list(map(operator.index, range(size) if ranks is None else ranks))
-    # With a bound device, NCCL splits the world's communicator, which takes all its ranks.
-    splits = "nccl" in backend and dist.group.WORLD.bound_device_id is not None
-    native().declare_group(
-        world, dist.get_rank(), size, sorted(members) if sorts else members, splits
-    )
 
 
 @STORES.wrap("torch.distributed.TCPStore.__init__")

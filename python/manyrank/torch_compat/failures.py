@@ -26,7 +26,6 @@ from manyrank.torch_compat.state import native
 CLAIM_VARIABLE = "MANYRANK_CLAIMED_RANK"
 
 PATCHES = registry.Patches("the job must learn of each rank's failure")
-AT_EXIT = registry.Patches("a rank's exit handlers must run after a finding")
 
 # Gives the FileGrade of a file's name, as a number.
 _grade: Callable[[bytes], int]
@@ -165,17 +164,19 @@ def _quiet_findings_at_exit() -> None:
             show(unraisable)
 
     sys.unraisablehook = show_unless_finding
-    AT_EXIT.apply()
 
 
-@AT_EXIT.wrap("torch.distributed.ProcessGroup.shutdown")
-def _shut_down_despite_finding(shut_down: Callable[..., None], group: Any) -> None:
-    """An exit handler may destroy the group and then save something, which works on a cluster."""
+def _end_despite_finding(end: Callable[..., None], group: Any) -> None:
+    """After an error, a program may end its group and go on, which works on a cluster."""
     try:
-        shut_down(group)
+        end(group)
     except RuntimeError as error:
         if not is_repeated_finding(error):
             raise
+
+
+PATCHES.wrap("torch.distributed.ProcessGroup.shutdown")(_end_despite_finding)
+PATCHES.wrap("torch.distributed.ProcessGroup.abort")(_end_despite_finding)
 
 
 def _site_of(error: BaseException) -> tuple[bytes, int]:

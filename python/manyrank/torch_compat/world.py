@@ -40,3 +40,8 @@ class World:
         registry.post_notices()
         rank_children.note_world()
         failures.offer_stack_if_main()
+
+    @classmethod
+    def leave(cls) -> None:
+        if cls.name and native().has_joined():
+            native().leave_world(cls.name)

@@ -49,6 +49,7 @@ class OpRunner {
         device_(static_cast<c10::DeviceIndex>(op.stream.device)) {}
 
   void run(torch::jit::Stack& stack) {
+    const sim::TensorWork work = context_.begin_work();
     announce();
     TrainingWatch* const watch = TrainingWatch::of_this_thread();
     const Lineage::Links links = watch != nullptr ? watch->before_op(op_) : Lineage::Links();

@@ -100,6 +100,8 @@ void bind_job(py::module_& module) {
   module.def("identify", [](std::string world, int rank, int size) {
     job_context().post(sim::Identify{std::move(world), rank, size});
   });
+  module.def("leave_world",
+             [](std::string world) { job_context().post(sim::LeaveWorld{std::move(world)}); });
   module.def("note_unchecked",
              [](std::string group) { job_context().post(sim::NoteUnchecked{std::move(group)}); });
   module.def("notice", [](std::string text) { job_context().post(sim::Notice{std::move(text)}); });
@@ -134,11 +136,12 @@ void bind_job(py::module_& module) {
     job_context().flag(std::move(flag));
   });
   module.def("declare_group", [](std::string world, int rank, int size, std::vector<int> members,
-                                 bool needs_outsiders) {
+                                 bool needs_outsiders, bool divides_group) {
     job_context().post(sim::DeclareGroup{{std::move(world), rank, size},
                                          std::move(members),
                                          job_context().caller_site(),
-                                         needs_outsiders});
+                                         needs_outsiders,
+                                         divides_group});
   });
   module.def("inject", [](std::string_view kind, std::uint64_t at) {
     const sim::Fault::Kind fault = sim::Fault::kind_named(kind);

@@ -51,7 +51,9 @@ class WaitTable {
     for (const ContextId id : job_.contexts.ids()) {
       const int rank = job_.contexts[id].rank;
       const bool has_row = needed_.contains(rank) || std::ranges::count(waiting, rank) != 0;
-      if (job_.contexts.is_running_rank(id) && !has_row) add_missing_rank(rank, id);
+      const bool is_left =
+          job_.worlds.is_current(id) || job_.worlds.has_failed(job_.contexts[id].world);
+      if (job_.contexts.is_running_rank(id) && is_left && !has_row) add_missing_rank(rank, id);
     }
   }
 

@@ -125,8 +125,15 @@ struct Exited {
 // A request has been carried out, with all the transfers that it has let start.
 struct RequestHandled {};
 
-// No request will come any more.
-struct JobEnded {};
+// The test that a context's own process runs has failed.
+struct TestFailed {
+  ContextId context;
+  const Site& site;
+  const std::string& error;
+};
+
+// No request will come from the current world any more.
+struct WorldEnded {};
 
 // There is an error, and the verdict is about to be chosen. This is the last chance to add one.
 struct Deciding {};
@@ -134,6 +141,11 @@ struct Deciding {};
 // The verdict's root cause, to which a check may add what led up to it.
 struct Explaining {
   Finding& finding;
+};
+
+// The verdict, before which a check may put a finding that it has followed from.
+struct Decided {
+  std::vector<Finding>& findings;
 };
 
 // A copy of the report is going out, at the job's end or before.

@@ -1,5 +1,5 @@
 // Warns of two ranks that use one file, at least one of them changing it, with nothing between the
-// two uses that orders their CPUs. Races are judged at the job's end, when it is known which
+// two uses that orders their CPUs. Races are judged at a world's end, when it is known which
 // processes were ranks of one world, and which files were locks.
 
 #include <fmt/format.h>
@@ -79,15 +79,22 @@ class FileRaceCheck final : public Check {
     }
   }
 
-  void on(const event::JobEnded& /*event*/) override {
+  void on(const event::WorldEnded& /*event*/) override {
+    if (job_.worlds.size_of(job_.worlds.current()) < 2) return;
     std::set<Site> racing_lines;
     for (const auto& [uses, file] : std::exchange(races_, {})) {
+      if (!job_.worlds.is_current(uses.first.context)) {
+        races_.emplace(uses, file);
+        continue;
+      }
       if (!judge({uses.first, uses.second, file})) continue;
       racing_lines.insert({site_of(uses.first), site_of(uses.second)});
     }
     // Where some ranks have found the file and others have not, it is one mistake.
-    for (const FileRace& race : std::exchange(missed_, {}).races(job_.contexts)) {
-      if (!racing_lines.contains(site_of(race.two))) judge(race);
+    for (const FileRace& race : missed_.races(job_.contexts)) {
+      if (job_.worlds.is_current(race.one.context) && !racing_lines.contains(site_of(race.two))) {
+        judge(race);
+      }
     }
   }
 
@@ -185,7 +192,7 @@ class FileRaceCheck final : public Check {
     }
     const Kind first = race.has(Kind::remove) ? Kind::remove : Kind::write;
     const Kind second = race.one.kind == first ? race.two.kind : race.one.kind;
-    findings_.classify_even_if_closed(
+    findings().classify_even_if_closed(
         {FindingKind::file_race,
          fmt::format("one rank {} a file that another {}, and nothing orders the two",
                      verb_of(first), verb_of(second)),

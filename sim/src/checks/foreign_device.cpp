@@ -52,7 +52,7 @@ class ForeignDeviceCheck final : public Check {
   }
 
   void warn(ContextId context, SiteId site, Device device) {
-    findings_.classify(
+    findings().classify(
         {FindingKind::foreign_device,
          " allocates on another rank's device",
          {{ranks_[context], job_.contexts.site(context, site),

@@ -1,4 +1,8 @@
 // Compares the process groups that the ranks of each world create, in order.
+//
+// PyTorch names a group by counting the calls of new_group, and its members find each other under
+// that name in the store. So the members must give one list in calls of the same number, and no
+// other group may have that number. What a rank says of a group that it is not in does not matter.
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -22,8 +26,9 @@ class GroupMismatchCheck final : public Check {
     const DeclareGroup& group = event.group;
     World& world = enrol(event.context, group.self);
     const int rank = group.self.rank;
-    world.open[++world.declared[rank]][rank] = {
-        group.members, job_.contexts.site(event.context, group.site), group.needs_outsiders};
+    world.open[++world.declared[rank]][rank] = {group.members,
+                                                job_.contexts.site(event.context, group.site),
+                                                group.needs_outsiders, group.divides_group};
     review(world, /*partial=*/false);
   }
 
@@ -40,15 +45,24 @@ class GroupMismatchCheck final : public Check {
     }
   }
 
+  void on(const event::Reporting& event) override {
+    if (!has_divided_groups_) return;
+    event.report.notices.insert(
+        "new_subgroups(group=...) gave groups of several ranks one name, so on a cluster they may "
+        "read each other's keys; new_subgroups_by_enumeration with all groups on all ranks does "
+        "not");
+  }
+
   // Groups that differ can lead to any other finding, before all ranks have created theirs.
   void on(const event::Deciding& /*event*/) override { review_what_there_is(); }
-  void on(const event::JobEnded& /*event*/) override { review_what_there_is(); }
+  void on(const event::WorldEnded& /*event*/) override { review_what_there_is(); }
 
  private:
   struct Claim {
     std::vector<int> members;
     Site site;
     bool needs_outsiders = false;
+    bool divides_group = false;
   };
   struct World {
     int size = 0;
@@ -81,20 +95,47 @@ class GroupMismatchCheck final : public Check {
       if (!partial && std::ssize(claims) + silent < world.size) break;
       if (!first) first = compare(world, number, claims);
     }
-    if (first) findings_.add_root_cause(*first);
+    if (first) findings().add_root_cause(*first);
   }
 
-  static std::optional<Remark> compare(const World& world, int number,
-                                       const std::map<int, Claim>& claims) {
+  static bool members_disagree(const std::map<int, Claim>& claims) {
+    return std::ranges::any_of(claims, [&](const auto& one) {
+      const std::vector<int>& members = one.second.members;
+      return std::ranges::count(members, one.first) != 0 &&
+             std::ranges::any_of(members, [&](int member) {
+               return claims.contains(member) && claims.at(member).members != members;
+             });
+    });
+  }
+
+  // A single rank reads no key, and groups that are split from the world's communicator use none.
+  static bool share_keys(const std::map<int, Claim>& claims) {
+    std::set<std::vector<int>> readers;
+    for (const auto& [rank, claim] : claims) {
+      const bool is_member = std::ranges::count(claim.members, rank) != 0;
+      if (is_member && claim.members.size() > 1 && !claim.needs_outsiders) {
+        readers.insert(claim.members);
+      }
+    }
+    return readers.size() > 1;
+  }
+
+  std::optional<Remark> compare(const World& world, int number,
+                                const std::map<int, Claim>& claims) {
     const Claim& first = claims.begin()->second;
     Remark remark{
         FindingKind::group_mismatch,
         fmt::format("the ranks disagree on process group {}", number),
         {},
         "Make every rank create every group, in the same order, also those that it is not in."};
-    bool differ = false;
+    bool differ = members_disagree(claims);
+    if (!differ && share_keys(claims)) {
+      has_divided_groups_ |= first.divides_group;
+      differ = !first.divides_group;
+      remark.advice.insert(
+          0, "These groups get one name, and so read each other's keys in the store. ");
+    }
     for (const auto& [rank, claim] : claims) {
-      differ |= claim.members != first.members;
       remark.rows.push_back({rank, claim.site,
                              std::ranges::is_sorted(claim.members) && !claim.members.empty()
                                  ? "new_group of " + name_ranks(claim.members)
@@ -109,6 +150,7 @@ class GroupMismatchCheck final : public Check {
   }
 
   std::map<std::string, World> worlds_;
+  bool has_divided_groups_ = false;
 };
 
 }  // namespace

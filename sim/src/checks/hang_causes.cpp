@@ -128,7 +128,7 @@ class HangCausesCheck final : public Check {
     if (!(is_hang || has_waited_in_vain(finding)) || advice == std::string::npos) return;
     std::vector<int> ranks = finding.ranks;
     if (!is_hang) {
-      ranks.resize(job_.report.ranks);
+      ranks.resize(world_size());
       std::iota(ranks.begin(), ranks.end(), 0);
     }
     std::string text;
@@ -156,10 +156,12 @@ class HangCausesCheck final : public Check {
   };
   using ByRank = std::map<int, Catches>;
 
+  [[nodiscard]] int world_size() const { return job_.worlds.size_of(job_.worlds.current()); }
+
   // What all ranks catch equally often, like a failed import, does not set them apart.
   [[nodiscard]] bool is_routine(const Exception& exception, const ByRank& by_rank) const {
     const std::int64_t count = by_rank.begin()->second.count;
-    return !exception.type.ends_with("MemoryError") && std::ssize(by_rank) >= job_.report.ranks &&
+    return !exception.type.ends_with("MemoryError") && std::ssize(by_rank) >= world_size() &&
            std::ranges::all_of(by_rank, [&](const auto& one) { return one.second.count == count; });
   }
 

@@ -32,7 +32,7 @@ class OrderHazardCheck final : public Check {
       remark.rows.push_back({party.rank, job_.contexts.site(party.transfer.context, party.site),
                              (is_later ? "then:  " : "first: ") + role.what()});
     }
-    findings_.classify(std::move(remark), Severity::warning);
+    findings().classify(std::move(remark), Severity::warning);
   }
 
   SerialReplay replay_;

@@ -20,10 +20,10 @@ class OverflowCheck final : public Check {
     for (auto& [key, by_context] : unseen_) by_context.erase(event.context);
   }
 
-  void on(const event::JobEnded& /*event*/) override {
+  void on(const event::WorldEnded& /*event*/) override {
     for (auto& [key, by_context] : std::exchange(unseen_, {})) {
       for (auto& [context, remark] : by_context) {
-        findings_.classify_even_if_closed(std::move(remark), Severity::warning);
+        findings().classify_even_if_closed(std::move(remark), Severity::warning);
       }
     }
   }

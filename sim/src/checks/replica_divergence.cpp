@@ -66,7 +66,7 @@ class ReplicaDivergenceCheck final : public TrainingCheck {
       distinct.insert(track.distinct_starts().begin(), track.distinct_starts().end());
     }
     // A rank that has failed ends early, and in the middle of a step.
-    const bool has_failed = job_.has_verdict() || findings_.has_errors();
+    const bool has_failed = job_.has_verdict() || findings().has_errors();
     std::vector<const Divergence*> found;
     std::size_t stepped = 0;
     std::size_t averaged = 0;

@@ -20,7 +20,7 @@ struct Trainer {
   auto operator<=>(const Trainer&) const = default;
 };
 
-// A check of what the ranks of each world say of their training. It judges when the job ends,
+// A check of what the ranks of each world say of their training. It judges when the world ends,
 // since only then is it known that a difference was not meant.
 class TrainingCheck : public Check {
  public:
@@ -44,7 +44,7 @@ class TrainingCheck : public Check {
   // What follows a fault on demand is not in step any more.
   void on(const event::FaultFired& /*event*/) final { has_fault_ = true; }
 
-  void on(const event::JobEnded& /*event*/) final {
+  void on(const event::WorldEnded& /*event*/) final {
     if (!std::exchange(has_judged_, true)) judge();
   }
 
@@ -57,7 +57,7 @@ class TrainingCheck : public Check {
     return {trainer.rank, job_.contexts.site(trainer.context, site), std::move(what)};
   }
   void warn(Remark remark) {
-    findings_.classify_even_if_closed(std::move(remark), Severity::warning);
+    findings().classify_even_if_closed(std::move(remark), Severity::warning);
   }
 
  private:

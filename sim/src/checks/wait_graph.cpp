@@ -21,6 +21,8 @@ WaitGraph::WaitGraph(const JobState& job, Assumptions assumptions)
     }
     changed |= std::erase_if(stuck_, [&](TransferId id) { return transfer_is_free(id); }) != 0;
   }
+  std::erase_if(stuck_, [&](TransferId id) { return !job.worlds.is_current(id.context); });
+  std::erase_if(calls_, [&](const auto& one) { return !job.worlds.is_current(one.first.context); });
 }
 
 bool WaitGraph::context_is_free(ContextId id) const {
@@ -29,6 +31,7 @@ bool WaitGraph::context_is_free(ContextId id) const {
   if (assumptions_.active != nullptr && assumptions_.active->contains(id)) return true;
   return std::ranges::any_of(job_.held.of(id), [&](const Await& wait) {
     return ((wait.bystanders || wait.hold == Hold::open_ended) && assumptions_.bystanders_act) ||
+           wait.limit.is_expected ||
            (wait.hold == Hold::tensor_op && assumptions_.tensor_ops_queue) ||
            std::ranges::all_of(wait.tickets, [&](Ticket t) { return can_finish({id, t}); });
   });

@@ -13,7 +13,8 @@ namespace manyrank::sim {
 // A queued transfer waits for those before it. A started one waits for a call from each missing
 // peer, which cannot come before that peer's oldest unfinished transfer on the same lane or, if
 // there is none, before the peer's program goes on. A held thread waits for transfers. Whatever
-// might happen is assumed to, so that "stuck" is a proof.
+// might happen is assumed to, so that "stuck" is a proof. All worlds go into that, but the answers
+// are for the transfers of the current one.
 class WaitGraph {
  public:
   struct Assumptions {

@@ -22,17 +22,20 @@ class ContextTable {
     std::vector<Site> sites{Site{}};
     SiteId last_site{};  // of its last transfer
     std::uint64_t checked_calls = 0;
+    WorldId world{};
+    std::optional<Test> test;  // if a test runner has started its process
   };
 
   // The first `launched` contexts are the ranks that the host starts itself.
   ContextTable(int launched, std::function<Site(const Site&)> source_line);
 
   ContextId add();
-  // Change `rank` and `state` only through identify() and set_state().
+  // Change `rank`, `state` and `world` only through the three functions that follow.
   Record& operator[](ContextId id) { return records_.at(static_cast<std::size_t>(id)); }
   const Record& operator[](ContextId id) const { return records_.at(static_cast<std::size_t>(id)); }
   void identify(ContextId id, const Identify& self);
   void set_state(ContextId id, RankState state);
+  void set_world(ContextId id, WorldId world);
 
   [[nodiscard]] std::size_t size() const { return records_.size(); }
   [[nodiscard]] auto ids() const {
@@ -45,7 +48,10 @@ class ContextTable {
   [[nodiscard]] bool is_running_rank(ContextId id) const {
     return (*this)[id].rank >= 0 && (*this)[id].state == RankState::running;
   }
-  [[nodiscard]] bool has_running_ranks() const { return running_ranks_ != 0; }
+  [[nodiscard]] bool has_running_ranks(WorldId world) const {
+    const auto index = static_cast<std::size_t>(world);
+    return index < running_ranks_.size() && running_ranks_[index] != 0;
+  }
   [[nodiscard]] std::optional<ContextId> find_rank(const std::string& world, int rank) const;
 
   // As the context has defined it, which in compiled code is an address.
@@ -62,6 +68,7 @@ class ContextTable {
   }
 
  private:
+  void count_if_running(ContextId id, int change);
   [[nodiscard]] const Site& looked_up(const Site& site) const;
 
   int launched_;
@@ -69,7 +76,7 @@ class ContextTable {
   mutable std::map<Site, Site> source_lines_;
   std::vector<Record> records_;
   std::map<std::pair<std::string, int>, ContextId> by_world_and_rank_;
-  int running_ranks_;
+  std::vector<int> running_ranks_;  // by world
 };
 
 }  // namespace manyrank::sim

@@ -4,6 +4,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "engine/context_copies.h"
 #include "engine/request_router.h"
 
@@ -13,12 +15,24 @@ namespace manyrank::sim {
 struct Engine::Parts {
   JobState job;
   bool gathers;
-  PendingFindings findings{job.controls.rules()};
+  FindingsByWorld findings{job.controls.rules(), job.worlds};
   Checks checks{{job, findings}};
   Scheduler scheduler{job, checks};
   Verdict verdict{job, findings, checks, scheduler, gathers};
   RankErrors errors{job, findings, checks, verdict};
+  WorldChanges worlds{job, checks, scheduler, verdict};
+  Timeouts timeouts{job, findings, scheduler};
   ContextCopies copies{job};
+
+  void for_each_open_world(const auto& step) {
+    for (const WorldId world : job.worlds.open()) {
+      job.worlds.work_for(world);
+      step();
+    }
+  }
+  std::vector<Finding>& verdict_of(WorldId world) {
+    return world == Worlds::kCommand ? job.report.findings : job.worlds[world].verdict;
+  }
 };
 
 Engine::Engine(std::unique_ptr<Fabric> fabric, int seats, const std::optional<Controls>& controls,
@@ -49,6 +63,7 @@ Engine::Parts& Engine::change() {
 
 // For hosts.
 
+void Engine::separate_worlds() { parts_->job.worlds.separate(); }
 ContextId Engine::add_context() { return parts_->job.contexts.add(); }
 
 void Engine::attach(ContextId id, std::shared_ptr<AddressSpace> memory) {
@@ -60,12 +75,16 @@ void Engine::handle(ContextId id, Request request) { handle_swapping(id, request
 void Engine::handle_swapping(ContextId id, Request& request) {
   Parts& parts = change();
   if (state_of(id) == RankState::finished) return;
-  std::visit(RequestRouter{id, parts.job, parts.checks, parts.scheduler, parts.errors}, request);
+  parts.job.worlds.work_for(id);
+  std::visit(RequestRouter{id, parts.job, parts.checks, parts.scheduler, parts.errors, parts.worlds,
+                           parts.timeouts},
+             request);
   parts.scheduler.start_ready_transfers();
+  parts.job.worlds.work_for(id);
   parts.checks.publish(event::RequestHandled{});
   parts.verdict.decide_unless_gathering();
   parts.scheduler.release_after_request(id);
-  if (!parts.job.contexts.has_running_ranks()) {
+  if (!parts.job.contexts.has_running_ranks(parts.job.worlds.current())) {
     parts.verdict.look_for_deadlock(/*trust_bystanders=*/true);
   }
   change().copies.update();
@@ -81,37 +100,101 @@ void Engine::deliver_replies(const std::function<void(ContextId, Reply&)>& deliv
   parts_->job.held.deliver_replies(deliver);
 }
 
-void Engine::settle() { change().verdict.look_for_deadlock(/*trust_bystanders=*/false); }
+void Engine::settle() {
+  change().for_each_open_world(
+      [&] { parts_->verdict.look_for_deadlock(/*trust_bystanders=*/false); });
+}
 
 void Engine::settle(const std::set<ContextId>& active) {
-  change().verdict.look_for_deadlock_beside(active);
+  change().for_each_open_world([&] { parts_->verdict.look_for_deadlock_beside(active); });
 }
 
 void Engine::give_up(const std::exception& error) {
-  change().verdict.end_with({internal_error(fmt::format("the engine failed: {}", error.what()))});
+  change().verdict.end_job_with(
+      {internal_error(fmt::format("the engine failed: {}", error.what()))});
 }
 
-void Engine::declare_stall(double seconds, bool even_if_idle) {
-  change().verdict.declare_stall(seconds, even_if_idle);
+bool Engine::declare_stall(double seconds, bool even_if_idle) {
+  return change().verdict.declare_stall(seconds, even_if_idle);
 }
 
-void Engine::add_stacks(std::string stacks) {
-  parts_->job.report.findings.back().traceback = std::move(stacks);
+std::vector<WorldId> Engine::stalled_worlds() const {
+  std::vector<WorldId> worlds = parts_->job.worlds.open();
+  std::erase_if(worlds, [&](WorldId world) {
+    const std::vector<Finding>& verdict = parts_->verdict_of(world);
+    return verdict.empty() || verdict.back().kind != FindingKind::stall ||
+           !verdict.back().traceback.empty();
+  });
+  return worlds;
 }
 
-bool Engine::has_suspects() const { return parts_->findings.has_errors(); }
-void Engine::decide() { change().verdict.decide(); }
+void Engine::add_stacks(std::string stacks, WorldId world) {
+  parts_->verdict_of(world).back().traceback = std::move(stacks);
+}
+
+bool Engine::has_suspects() const {
+  return std::ranges::any_of(parts_->job.worlds.ids(),
+                             [&](WorldId world) { return parts_->findings[world].has_errors(); });
+}
+
+std::vector<WorldId> Engine::suspect_worlds() const {
+  std::vector<WorldId> worlds;
+  for (const WorldId world : parts_->job.worlds.ids()) {
+    if (parts_->findings[world].has_errors()) worlds.push_back(world);
+  }
+  return worlds;
+}
+
+void Engine::decide() {
+  for (const WorldId world : suspect_worlds()) decide(world);
+}
+
+void Engine::decide(WorldId world) {
+  parts_->job.worlds.work_for(world);
+  change().verdict.decide();
+}
+
+double Engine::shortest_timeout() const { return parts_->timeouts.shortest(); }
+
+void Engine::pass_time(double seconds, const std::function<double(ContextId)>& elsewhere) {
+  change().timeouts.pass(seconds, elsewhere);
+}
+
+bool Engine::lingers(ContextId id) const {
+  const JobState& job = parts_->job;
+  return job.worlds.has_failed(world_of(id)) && job.worlds.has_name(id) && !job.contexts[id].test;
+}
+
+void Engine::note_test(ContextId id, Test test) {
+  if (state_of(id) != RankState::finished) change().worlds.note_test(id, std::move(test));
+}
+
+void Engine::note_failed_test(ContextId id, Site site, std::string error) {
+  parts_->job.worlds.work_for(id);
+  parts_->checks.publish(event::TestFailed{id, site, error});
+}
+
+Report Engine::report_of_test(std::uint64_t run) {
+  for (const WorldId world : suspect_worlds()) {
+    if (parts_->job.worlds.serves(world, run)) decide(world);
+  }
+  change().worlds.end_deserted_worlds(run);
+  Report report;
+  parts_->findings.add_to(report, run);
+  return report;
+}
+
 std::optional<ContextId> Engine::turn() const { return parts_->scheduler.turn(); }
 void Engine::lend_turn() { change().scheduler.lend_turn(); }
 bool Engine::is_paused() const { return parts_->job.pauses > 0; }
 void Engine::conclude() { change().verdict.conclude(); }
-bool Engine::aborted() const { return parts_->job.has_verdict(); }
+bool Engine::aborted() const { return parts_->job.is_over(); }
 const Report& Engine::report() const { return parts_->job.report; }
 
 Report Engine::full_report() const {
   Report full = report();
-  parts_->findings.add_warnings_to(full);
-  parts_->checks.publish(event::Reporting{full});
+  parts_->findings.add_to(full);
+  parts_->checks.publish_to_all(event::Reporting{full});
   return full;
 }
 
@@ -131,17 +214,17 @@ void Engine::met(std::span<const TransferId> transfers) {
 }
 
 void Engine::report(Finding finding) {
-  parts_->findings.add_error(std::move(finding));
+  parts_->findings.current().add_error(std::move(finding));
   change().verdict.decide_unless_gathering();
 }
 
 void Engine::report(Remark remark) {
-  parts_->findings.add_error(std::move(remark));
+  parts_->findings.current().add_error(std::move(remark));
   change().verdict.decide_unless_gathering();
 }
 
 bool Engine::weigh(Remark remark, Severity usual) {
-  const bool is_error = parts_->findings.classify(std::move(remark), usual);
+  const bool is_error = parts_->findings.current().classify(std::move(remark), usual);
   change().verdict.decide_unless_gathering();
   return is_error;
 }
@@ -194,8 +277,11 @@ std::optional<ContextId> Engine::find_rank(const std::string& world, int rank) c
   return parts_->job.contexts.find_rank(world, rank);
 }
 
+bool Engine::is_in_current_world(ContextId id) const { return parts_->job.worlds.is_current(id); }
+
 // For analyses.
 
+WorldId Engine::world_of(ContextId id) const { return parts_->job.contexts[id].world; }
 int Engine::rank_of(ContextId id) const { return parts_->job.contexts[id].rank; }
 RankState Engine::state_of(ContextId id) const { return parts_->job.contexts[id].state; }
 

@@ -4,9 +4,9 @@
 
 namespace manyrank::sim {
 
-void HeldThreads::withdraw(ContextId id, WaitId wait) {
+void HeldThreads::withdraw(ContextId id, WaitId wait, Hold why) {
   for (Await& held : own_[id].waits) {
-    if (held.id == wait) held = {wait, {}, Hold::withdrawn};
+    if (held.id == wait) held = {wait, {}, why};
   }
 }
 
@@ -20,7 +20,9 @@ bool HeldThreads::is_over(ContextId id, const Await& wait) const {
 
 void HeldThreads::answer(ContextId id, bool may_run) {
   OfContext& own = own_[id];
-  const bool has_verdict = !report_.findings.empty();
+  if (own.waits.size() == 0) return;
+  const Finding* const verdict = worlds_.verdict_for(id);
+  const bool has_verdict = verdict != nullptr;
   for (std::size_t index = 0; index < own.waits.size();) {
     const Await& wait = own.waits[index];
     const bool over = is_over(id, wait);
@@ -35,10 +37,11 @@ void HeldThreads::answer(ContextId id, bool may_run) {
     reply.finished.swap(transfers_.completions(id));
     reply.broken.assign(transfers_.broken(id).begin(), transfers_.broken(id).end());
     reply.struck = std::exchange(own.fault_fired, false);
+    reply.timed_out = wait.hold == Hold::timed_out;
     reply.abort_reason.clear();
     // After a finding a rank still gets what was done before it, however late it asks.
     if (has_verdict && wait.hold != Hold::withdrawn && (!over || wait.tickets.empty())) {
-      reply.abort_reason = to_text(report_.findings.front());
+      reply.abort_reason = to_text(*verdict);
     }
     own.waits.remove(index);
   }

@@ -6,6 +6,7 @@
 #include "engine/held_threads.h"
 #include "engine/recovery.h"
 #include "engine/transfer_graph.h"
+#include "engine/worlds.h"
 
 namespace manyrank::sim {
 
@@ -18,16 +19,22 @@ struct JobState {
         controls(std::move(given)),
         report{.ranks = launched},
         contexts(launched, std::move(source_line)),
-        held(contexts, transfers, report),
+        worlds(contexts, report),
+        held(contexts, transfers, worlds),
         recovery(controls.fault_list(), contexts, report) {}
 
-  [[nodiscard]] bool has_verdict() const { return !report.findings.empty(); }
+  [[nodiscard]] bool is_over() const { return !report.findings.empty(); }
+  // For the current world.
+  [[nodiscard]] bool has_verdict() const {
+    return is_over() || worlds.has_failed(worlds.current());
+  }
 
   Engine* engine;  // for the fabric, which answers through it
   std::unique_ptr<Fabric> fabric;
   Controls controls;
   Report report;
   ContextTable contexts;
+  Worlds worlds;
   TransferGraph transfers;
   HeldThreads held;
   Recovery recovery;

@@ -17,6 +17,16 @@ int lowest_rank(const Remark& remark) {
   return std::ranges::min(remark.rows, {}, &Remark::Row::rank).rank;
 }
 
+void add_tagged(Report& report, Finding finding, Severity severity, int world, const TestTag& tag) {
+  finding.world = world;
+  finding.test = tag.id;
+  if (tag.is_excused) {
+    report.excused.insert(fmt::format("{} in {}", name_of(finding.kind), tag.id));
+  } else {
+    (severity == Severity::error ? report.findings : report.warnings).push_back(std::move(finding));
+  }
+}
+
 }  // namespace
 
 PendingFindings::Key PendingFindings::key_of(const Remark& remark) {
@@ -46,13 +56,46 @@ void PendingFindings::MergedRemark::absorb(Remark other) {
 bool PendingFindings::classify_even_if_closed(Remark remark, Severity usual) {
   Key key = key_of(remark);
   const Severity severity = severity_under(rules_, remark.kind, usual, std::get<2>(key));
-  if (severity == Severity::silent) silenced_.emplace(remark.kind, remark.rows.back().site);
-  if (severity == Severity::warning) {
-    warnings_[std::move(key)].absorb(std::move(remark));
-  } else if (severity == Severity::error) {
-    add_error(std::move(remark));
+  if (severity == Severity::silent) {
+    silenced_.emplace(remark.kind, remark.rows.back().site);
+    return false;
   }
-  return severity == Severity::error;
+  std::set<int> ranks;
+  for (const Remark::Row& row : remark.rows) ranks.insert(row.rank);
+  TestTag tag = worlds_.tag_for(remark.kind, ranks);
+  const bool goes_on = tag.is_excused || (!tag.id.empty() && worlds_.current_test()->runs_here);
+  if (severity == Severity::error && !goes_on) {
+    add_error(std::move(remark));
+    return true;
+  }
+  Other& other = others_[{tag.id, std::move(key)}];
+  other.merged.absorb(std::move(remark));
+  tag.runs.merge(other.test.runs);
+  other.test = std::move(tag);
+  other.severity = severity;
+  return false;
+}
+
+void PendingFindings::blame_bad_ends() {
+  if (bad_ends_.empty()) return;
+  if (!errors_.empty()) {
+    const FindingKind kind = errors_.front().kind();
+    if (kind != FindingKind::deadlock && kind != FindingKind::stall && !is_failure(kind)) return;
+  }
+  errors_.clear();
+  index_of_.clear();
+  for (auto& [remark, by_signal] : std::exchange(bad_ends_, {})) {
+    add_error(std::move(remark), by_signal);
+  }
+}
+
+std::optional<Finding> PendingFindings::first_bad_end() const {
+  if (bad_ends_.empty()) return std::nullopt;
+  MergedRemark merged;
+  for (const auto& [remark, by_signal] : bad_ends_) {
+    if (key_of(remark) == key_of(bad_ends_.front().first)) merged.absorb(remark);
+  }
+  return finding_of(merged.remark);
 }
 
 void PendingFindings::add_root_cause(const Remark& remark) {
@@ -96,8 +139,12 @@ std::vector<Finding> PendingFindings::verdict() const {
   return {chosen.value()};
 }
 
-void PendingFindings::add_warnings_to(Report& report) const {
-  for (const auto& [key, one] : warnings_) report.warnings.push_back(finding_of(one.remark));
+void PendingFindings::add_others_to(Report& report, int world,
+                                    std::optional<std::uint64_t> run) const {
+  for (const auto& [key, one] : others_) {
+    if (run && !one.test.runs.contains(*run)) continue;
+    add_tagged(report, finding_of(one.merged.remark), one.severity, world, one.test);
+  }
   for (const auto& [kind, site] : silenced_) {
     report.silenced.insert(
         fmt::format("{}{}{}", name_of(kind), site.known() ? " at " : "", name_site(site)));
@@ -119,6 +166,19 @@ Finding PendingFindings::finding_of(const Remark& remark) {
   Finding finding = explanation.finish(remark.kind, headline, remark.advice);
   finding.traceback = remark.traceback;
   return finding;
+}
+
+void FindingsByWorld::add_to(Report& report, std::optional<std::uint64_t> run) {
+  const std::vector<Finding> last = std::exchange(report.findings, {});
+  for (const WorldId id : worlds_.ids()) {
+    const Worlds::World& world = worlds_[id];
+    (*this)[id].add_others_to(report, world.number, run);
+    if (run && !world.test.runs.contains(*run)) continue;
+    for (const Finding& finding : world.verdict) {
+      add_tagged(report, finding, Severity::error, world.number, world.test);
+    }
+  }
+  report.findings.insert(report.findings.end(), last.begin(), last.end());
 }
 
 }  // namespace manyrank::sim

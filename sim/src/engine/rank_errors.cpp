@@ -41,32 +41,42 @@ Remark exit_remark(int rank, const Site& last, Exit exit) {
 }  // namespace
 
 void RankErrors::flag(ContextId id, Flag flag) {
+  // This tells of a rank's early exit, and a test judges those itself.
+  if (flag.kind == FindingKind::nothing_checked && job_.contexts[id].test) return;
   Remark remark{flag.kind, std::move(flag.headline), {}, std::move(flag.advice)};
   for (Flag::Row& row : flag.rows) {
     const int rank = row.rank >= 0 ? row.rank : std::max(job_.contexts[id].rank, 0);
     remark.rows.push_back({rank, job_.contexts.site(id, row.site), std::move(row.what)});
   }
-  if (findings_.classify(std::move(remark),
-                         flag.is_warning ? Severity::warning : Severity::error)) {
+  if (findings_.current().classify(std::move(remark),
+                                   flag.is_warning ? Severity::warning : Severity::error)) {
     job_.contexts.set_state(id, RankState::halted);
   }
 }
 
 void RankErrors::fail(ContextId id, Fail failure) {
-  if (job_.has_verdict()) return;
   if (failure.kind == FindingKind::internal_error) {
     Finding finding = internal_error(failure.error);
     finding.traceback = std::move(failure.traceback);
-    return verdict_.end_with({std::move(finding)});
+    return verdict_.end_job_with({std::move(finding)});
   }
   const int rank = failure.rank >= 0 ? failure.rank : job_.contexts[id].rank;
-  if (rank < 0 || job_.recovery.may_fail(id)) return;
+  if (job_.has_verdict() || rank < 0 || job_.recovery.may_fail(id)) return;
   failure.site = job_.contexts.source_line(failure.site);
   Remark remark = exception_remark(rank, std::move(failure));
   if (job_.recovery.leave_to_launcher(id, remark)) return;
+  const std::optional<Test>& test = job_.contexts[id].test;
+  if (test && !test->runs_here && remark.kind != FindingKind::invalid_buffer) {
+    return defer(id, std::move(remark), /*by_signal=*/false);
+  }
   job_.contexts.set_state(id, RankState::halted);
-  first_error_is_exception_ |= !findings_.has_errors();
-  findings_.add_error(std::move(remark));
+  if (!findings_.current().has_errors()) begun_with_exception_.insert(job_.worlds.current());
+  findings_.current().add_error(std::move(remark));
+}
+
+void RankErrors::defer(ContextId id, Remark remark, bool by_signal) {
+  job_.recovery.excuse(id);
+  findings_.current().add_bad_end(std::move(remark), by_signal);
 }
 
 void RankErrors::exit(ContextId id, Exit exit) {
@@ -85,17 +95,24 @@ void RankErrors::exit(ContextId id, Exit exit) {
 void RankErrors::report_bad_exit(ContextId id, Exit exit) {
   const bool by_signal = exit.cause == Exit::Cause::signal;
   // The peers of a killed rank can raise, and so end the job, before its death is known.
+  const WorldId world = job_.worlds.current();
   const bool is_late_cause =
-      job_.has_verdict() && by_signal && std::exchange(first_error_is_exception_, false);
+      job_.has_verdict() && by_signal && begun_with_exception_.erase(world) != 0;
   if (job_.has_verdict() && !is_late_cause) return;
 
   const ContextTable::Record& context = job_.contexts[id];
   Remark remark = exit_remark(context.rank, job_.contexts.site(id, context.last_site), exit);
   if (is_late_cause) {
-    job_.report.findings.insert(job_.report.findings.begin(), PendingFindings::finding_of(remark));
-  } else if (!job_.recovery.leave_to_launcher(id, remark)) {
-    findings_.add_error(std::move(remark), by_signal);
+    std::vector<Finding>& verdict =
+        world == Worlds::kCommand ? job_.report.findings : job_.worlds[world].verdict;
+    return void(verdict.insert(verdict.begin(), PendingFindings::finding_of(remark)));
   }
+  if (job_.recovery.leave_to_launcher(id, remark)) return;
+  // Test harnesses skip by exit status, and end their workers with a signal.
+  if (world != Worlds::kCommand && (exit.cause == Exit::Cause::status || context.test)) {
+    return defer(id, std::move(remark), by_signal);
+  }
+  findings_.current().add_error(std::move(remark), by_signal);
 }
 
 }  // namespace manyrank::sim

@@ -7,7 +7,7 @@ namespace manyrank::sim {
 // Makes findings of what a rank says about itself: a mistake, an exception, or its exit.
 class RankErrors {
  public:
-  RankErrors(JobState& job, PendingFindings& findings, const Checks& checks, Verdict& verdict)
+  RankErrors(JobState& job, FindingsByWorld& findings, Checks& checks, Verdict& verdict)
       : job_(job), findings_(findings), checks_(checks), verdict_(verdict) {}
 
   void flag(ContextId id, Flag flag);
@@ -16,12 +16,14 @@ class RankErrors {
 
  private:
   void report_bad_exit(ContextId id, Exit exit);
+  // The end is an error only if it leaves a peer waiting.
+  void defer(ContextId id, Remark remark, bool by_signal);
 
   JobState& job_;
-  PendingFindings& findings_;
-  const Checks& checks_;
+  FindingsByWorld& findings_;
+  Checks& checks_;
   Verdict& verdict_;
-  bool first_error_is_exception_ = false;
+  std::set<WorldId> begun_with_exception_;  // whose first error was one
 };
 
 }  // namespace manyrank::sim

@@ -22,12 +22,13 @@ bool Recovery::reach(ContextId id, const ReachFaultPoint& point) {
     excuse(id);
     report_.killed_ranks.insert(fault.rank);
   }
-  if (fault.kind != Fault::Kind::oom && !first_fault_) {
-    first_fault_ = Remark{FindingKind::rank_failed,
-                          fault.describe() + ", and the job did not recover",
-                          {{fault.rank, contexts_.site(id, point.site), "the fault struck here"}},
-                          "To recover, notice the error (wait with a timeout, or poll "
-                          "ncclCommGetAsyncError), abort the communicator, and make a new one."};
+  if (fault.kind != Fault::Kind::oom && !first_faults_.contains(contexts_[id].world)) {
+    first_faults_[contexts_[id].world] =
+        Remark{FindingKind::rank_failed,
+               fault.describe() + ", and the job did not recover",
+               {{fault.rank, contexts_.site(id, point.site), "the fault struck here"}},
+               "To recover, notice the error (wait with a timeout, or poll "
+               "ncclCommGetAsyncError), abort the communicator, and make a new one."};
   }
   return true;
 }

@@ -20,8 +20,11 @@ class Recovery {
   void expect(ContextId id, Fault fault);
   // Whether the fault fires. Each does once in a job, so not again after a restart.
   bool reach(ContextId id, const ReachFaultPoint& point);
-  // The finding for a job that does not recover from its first broken communicator, if it has one.
-  [[nodiscard]] const std::optional<Remark>& first_fault() const { return first_fault_; }
+  // The finding for a world that does not recover from its first broken communicator. May be null.
+  [[nodiscard]] const Remark* first_fault(WorldId world) const {
+    const auto found = first_faults_.find(world);
+    return found != first_faults_.end() ? &found->second : nullptr;
+  }
   // An error if a fault never fired: a test of recovery must not pass with nothing to recover from.
   [[nodiscard]] std::optional<Remark> unused_fault() const;
 
@@ -35,14 +38,15 @@ class Recovery {
   void excuse(ContextId id) { excused_.insert(id); }
   // After a fault, it is also for their own launcher to say whether ranks that fail end the job.
   [[nodiscard]] bool may_fail(ContextId id) const {
-    return is_excused(id) || (!contexts_.is_launched(id) && first_fault_);
+    return is_excused(id) ||
+           (!contexts_.is_launched(id) && first_faults_.contains(contexts_[id].world));
   }
 
  private:
   const ContextTable& contexts_;
   Report& report_;
   std::vector<Fault> waiting_;
-  std::optional<Remark> first_fault_;
+  std::map<WorldId, Remark> first_faults_;
   std::map<ContextId, std::string> attempts_;
   std::set<std::string> failed_attempts_;
   std::set<ContextId> excused_;

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <algorithm>
-
 #include "engine/rank_errors.h"
+#include "engine/timeouts.h"
+#include "engine/world_changes.h"
 
 namespace manyrank::sim {
 
@@ -11,13 +11,19 @@ namespace manyrank::sim {
 struct RequestRouter {
   ContextId id;
   JobState& job;
-  const Checks& checks;
+  Checks& checks;
   Scheduler& scheduler;
   RankErrors& errors;
+  WorldChanges& worlds;
+  Timeouts& timeouts;
 
   void operator()(Submit& request) const { scheduler.submit(id, request); }
   void operator()(Cancel request) const { scheduler.cancel(id, request.lane); }
-  void operator()(Await& request) const { job.held.add(id, request); }
+  void operator()(Await& request) const {
+    timeouts.expect(request.limit.seconds);
+    job.held.add(id, request);
+  }
+  void operator()(LimitLane request) const { timeouts.limit(id, request); }
   void operator()(Withdraw request) const { job.held.withdraw(id, request.id); }
 
   void operator()(Flag& request) const { errors.flag(id, std::move(request)); }
@@ -25,24 +31,20 @@ struct RequestRouter {
   void operator()(Exit request) const {
     errors.exit(id, request);
     scheduler.end_waits_that_raise(id);
+    worlds.note_exit(id);
   }
 
   void operator()(DefineSite& request) const {
     job.contexts[id].sites.push_back(std::move(request.site));
   }
   void operator()(CountThread request) const { job.contexts[id].threads += request.change; }
-  void operator()(const Identify& request) const {
-    job.contexts.identify(id, request);
-    job.report.ranks = std::max(job.report.ranks, request.size);
-    checks.publish(event::Identified{id, request});
-  }
+  void operator()(const Identify& request) const { worlds.identify(id, request); }
+  void operator()(const LeaveWorld& request) const { worlds.leave(id, request.world); }
 
   void operator()(const DeclareGroup& request) const {
     checks.publish(event::GroupDeclared{id, request});
   }
-  void operator()(const UseDevice& request) const {
-    checks.publish(event::DeviceUsed{id, request});
-  }
+  void operator()(const UseDevice& request) const { worlds.note_device(id, request); }
   void operator()(const UseFile& request) const {
     checks.publish(event::HostWaited{id, request.waited});
     checks.publish(event::FileUsed{id, request});

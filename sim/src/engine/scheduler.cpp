@@ -13,10 +13,13 @@ void Scheduler::submit(ContextId id, Submit& request) {
   job_.transfers.add(id, request);
 }
 
-void Scheduler::cancel(ContextId id, LaneId lane) {
+void Scheduler::cancel(ContextId id, LaneId lane) { give_up(id, lane); }
+void Scheduler::drop_transfers(ContextId id) { give_up(id, std::nullopt); }
+
+void Scheduler::give_up(ContextId id, std::optional<LaneId> lane) {
   std::vector<Ticket> cancelled;
   for (const auto& [ticket, transfer] : job_.transfers.of(id)) {
-    if (std::ranges::count(transfer.request.lanes, lane) == 0) continue;
+    if (lane && std::ranges::count(transfer.request.lanes, *lane) == 0) continue;
     if (transfer.started) job_.fabric->cancel({id, ticket});
     cancelled.push_back(ticket);
   }
@@ -44,9 +47,11 @@ void Scheduler::end_waits_that_raise(ContextId gone) {
 }
 
 void Scheduler::start_ready_transfers() {
-  while (!job_.has_verdict()) {
+  while (!job_.is_over()) {
     const std::optional<TransferId> transfer = job_.transfers.start_next();
     if (!transfer) return;
+    job_.worlds.work_for(transfer->context);
+    if (job_.has_verdict()) continue;
     const Submit& request = job_.transfers[*transfer].request;
     if (request.severs) {
       job_.fabric->sever(*job_.engine, transfer->context, request.lanes.at(0));
@@ -79,7 +84,7 @@ void Scheduler::release(ContextId id) {
 void Scheduler::release_after_request(ContextId id) {
   turns_.end_turn_if_over(id);
   release(id);
-  if (turns_.is_turn_free() && !job_.has_verdict()) pass_turn();
+  if (turns_.is_turn_free() && !job_.is_over()) pass_turn();
   // Not before now, since the fabric may still have been reading one of their requests.
   for (const ContextId context : retired_) job_.transfers.retire(context);
   retired_.clear();

@@ -10,12 +10,14 @@ namespace manyrank::sim {
 // when their waits are over.
 class Scheduler {
  public:
-  Scheduler(JobState& job, const Checks& checks)
+  Scheduler(JobState& job, Checks& checks)
       : job_(job), checks_(checks), turns_(job.controls, job.contexts, job.held) {}
 
   // Takes the request's contents, and leaves stale ones.
   void submit(ContextId id, Submit& request);
   void cancel(ContextId id, LaneId lane);
+  // Gives up all that the context has left unfinished in a world that is over.
+  void drop_transfers(ContextId id);
   // Lets the ranks go on whose library raises an error now that this peer is gone.
   void end_waits_that_raise(ContextId gone);
   void start_ready_transfers();
@@ -31,10 +33,12 @@ class Scheduler {
   void lend_turn();
 
  private:
+  // Without a lane, on all.
+  void give_up(ContextId id, std::optional<LaneId> lane);
   bool pass_turn();
 
   JobState& job_;
-  const Checks& checks_;
+  Checks& checks_;
   SerialTurns turns_;
   std::vector<ContextId> retired_;  // finished, with no transfer left
 };

@@ -15,11 +15,29 @@ namespace manyrank::sim {
 
 // Comes with the descriptor of the sender's heap, which begins with its own Ledger.
 struct Hello {
+  // In place of a seat. Such a process sends no heap, and then only TestRequests.
+  static constexpr int kTestRunner = -2;
+
   int node = 0;
   int seat = -1;
   Address heap_base{};
   std::uint64_t heap_size = 0;
+  int process = 0;
 };
+
+// See TestRunner. Each is answered with a string.
+struct BeginTest {
+  std::string id;
+  std::vector<std::string> excused;
+  static auto fields(auto& self) { return std::tie(self.id, self.excused); }
+};
+struct FailTest {
+  Site site;
+  std::string error;
+  static auto fields(auto& self) { return std::tie(self.site, self.error); }
+};
+struct ReportTest {};
+using TestRequest = std::variant<BeginTest, FailTest, ReportTest>;
 
 // Comes with the descriptor of the job's Ledger, all nodes in a row.
 struct Welcome {
@@ -28,10 +46,11 @@ struct Welcome {
   static auto fields(auto& self) { return std::tie(self.topology, self.controls); }
 };
 
-// After the Ledger there is room for the text of a stack.
+// After the Ledger come the counter of TensorWork, and room for the text of a stack.
+inline constexpr std::size_t kWorkOffset = 2048;
 inline constexpr std::size_t kStackOffset = 4096;
 inline constexpr std::size_t kHeapHeader = std::size_t{1} << 20U;
-static_assert(kMaxDevicesPerNode * sizeof(std::int64_t) <= kStackOffset);
+static_assert(kMaxDevicesPerNode * sizeof(std::int64_t) <= kWorkOffset);
 
 // Whole messages over a stream socket. One thread may send while another reads.
 class Channel {

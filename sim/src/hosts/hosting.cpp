@@ -49,9 +49,7 @@ void finish_hosting(int status) {
   if (status == 0) check_coverage(report, job.devices, job.controls);
   int final_status = report.exit_status();
   if (status != 0 && report.findings.empty()) {
-    report.findings.push_back(
-        {.kind = FindingKind::rank_failed,
-         .message = "the program exited with status " + std::to_string(status)});
+    report.add_failure("the program exited with status " + std::to_string(status));
     final_status = status;
   }
   std::cerr << report.to_text() << std::flush;

@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include <condition_variable>
 #include <cstdlib>
 #include <map>
@@ -5,6 +7,7 @@
 
 #include "hosts/channel.h"
 #include "manyrank/sim/job_server.h"
+#include "manyrank/sim/test_runner.h"
 
 namespace manyrank::sim {
 namespace {
@@ -102,7 +105,8 @@ Channel connect_to_job(const std::string& address) {
 void report_internal_error(const std::string& address, std::string error, std::string traceback) {
   Channel channel = connect_to_job(address);
   // Only the ledger of a heap, since a whole one may be what this process could not get.
-  channel.send(Hello{.heap_size = kStackOffset}, os::shared_memory(kStackOffset));
+  channel.send(Hello{.heap_size = kStackOffset, .process = getpid()},
+               os::shared_memory(kStackOffset));
   while (!channel.next<Welcome>()) fill(channel);
   channel.send(Request(BeginExit{}));
   channel.send(Request(Fail{.kind = FindingKind::internal_error,
@@ -117,7 +121,8 @@ Membership join_job(const std::string& address, int node, std::optional<int> sea
 
   os::Fd heap_file = os::shared_memory(kHeapReservation);
   os::Mapping pages = os::Mapping::up_to(heap_file, kHeapReservation);
-  channel.send(Hello{node, seat.value_or(-1), address_of(pages.data()), pages.size()}, heap_file);
+  channel.send(Hello{node, seat.value_or(-1), address_of(pages.data()), pages.size(), getpid()},
+               heap_file);
   std::optional<Welcome> welcome;
   while (!(welcome = channel.next<Welcome>())) fill(channel);
 
@@ -129,13 +134,48 @@ Membership join_job(const std::string& address, int node, std::optional<int> sea
   os::Mapping ledger(channel.take_attachment(), topology.devices() * sizeof(std::int64_t));
   const Ledger node_row = ledger_at(ledger.data(), node * devices, devices);
   const Ledger own_row = ledger_at(pages.data(), 0, devices);
+  auto* const work = reinterpret_cast<std::atomic<std::uint64_t>*>(pages.data() + kWorkOffset);
   return {std::make_unique<SocketLink>(std::move(channel), std::move(ledger)),
           topology,
           node,
           DeviceMemory(std::make_shared<Heap>(std::move(pages), kHeapHeader), topology, node_row,
                        own_row),
           welcome->controls,
-          std::move(heap_file)};
+          std::move(heap_file),
+          work};
 }
+
+class TestRunner::Impl {
+ public:
+  explicit Impl(const std::string& address) : channel_(connect_to_job(address)) {
+    channel_.send(Hello{.seat = Hello::kTestRunner, .process = getpid()});
+  }
+
+  std::string ask(const TestRequest& request) {
+    channel_.send(request);
+    std::optional<std::string> answer;
+    while (!(answer = channel_.next<std::string>())) fill(channel_);
+    return *answer;
+  }
+
+ private:
+  Channel channel_;
+};
+
+TestRunner::TestRunner(const std::string& address) : impl_(std::make_unique<Impl>(address)) {
+  begin("", {});
+}
+
+TestRunner::~TestRunner() = default;
+
+void TestRunner::begin(std::string id, std::vector<std::string> excused) {
+  impl_->ask(BeginTest{std::move(id), std::move(excused)});
+}
+
+void TestRunner::fail(Site site, std::string error) {
+  impl_->ask(FailTest{std::move(site), std::move(error)});
+}
+
+std::string TestRunner::report() { return impl_->ask(ReportTest{}); }
 
 }  // namespace manyrank::sim

@@ -1,18 +1,24 @@
 #include "manyrank/sim/job_server.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <mutex>
 #include <thread>
 
 #include "hosts/channel.h"
 #include "hosts/remote_space.h"
+#include "hosts/test_runners.h"
 #include "hosts/watchdog.h"
 #include "manyrank/sim/engine.h"
 
 namespace manyrank::sim {
 namespace {
 
-constexpr int kTickMilliseconds = 250;
+constexpr double kTickSeconds = 0.25;
+// What the ranks of a world that has failed get to end, or to go on to another world.
+constexpr double kLingerSeconds = 3;
+constexpr double kExitSeconds = 20;  // once their exit handlers run
 
 }  // namespace
 
@@ -21,12 +27,15 @@ class JobServer::Impl {
   Impl(const ServerOptions& options, std::unique_ptr<Fabric> fabric)
       : options_(options),
         engine_(std::move(fabric), options.seats, options.controls),
-        watchdog_(options.stall_seconds,
-                  options.stalls_when_idle ? Watchdog::IdleStalls::always
-                                           : Watchdog::IdleStalls::unless_working,
-                  [this](ContextId id, OfferStack offer) { return stack_of(id, offer); }),
+        watchdog_(
+            options.stall_seconds,
+            options.stalls_when_idle ? Watchdog::IdleStalls::always
+                                     : Watchdog::IdleStalls::unless_working,
+            [this](ContextId id, OfferStack offer) { return stack_of(id, offer); },
+            [this](ContextId id) { return activity_of(id); }),
         ledger_file_(os::shared_memory(ledger_bytes())),
         ledger_(ledger_file_, ledger_bytes()) {
+    if (options.separates_worlds) engine_.separate_worlds();
     std::tie(listener_, address_) = os::listen_local();
     std::tie(verdict_in_, verdict_out_) = os::socket_pair();
     std::tie(stop_in_, stop_out_) = os::socket_pair();
@@ -93,6 +102,9 @@ class JobServer::Impl {
     int node = 0;
     bool gone = false;
     bool is_exiting = false;
+    int process = 0;
+    bool runs_tests = false;  // then it has no context
+    std::optional<double> lingers_since;
   };
 
   template <typename Step>
@@ -111,8 +123,10 @@ class JobServer::Impl {
   }
 
   void serve() {
+    double tick = kTickSeconds;
     for (std::vector<int> fds{stop_out_.get(), listener_.get()};;) {
-      const std::vector<std::size_t> readable = os::wait_readable(fds, kTickMilliseconds);
+      const std::vector<std::size_t> readable =
+          os::wait_readable(fds, static_cast<int>(tick * 1000));
       if (!readable.empty() && readable.front() == 0) return;
       const std::lock_guard lock(mutex_);
       guarded([&] {
@@ -125,8 +139,11 @@ class JobServer::Impl {
             read(peers_[index - 2]);
           }
         }
+        answer_test_runners();
         watchdog_.check(engine_);
+        end_lingering_ranks();
       });
+      tick = std::min(kTickSeconds, ProgramClock::interval(engine_));
       deliver();
       std::erase_if(peers_, [](const Peer& peer) { return peer.gone; });
       fds.resize(2);
@@ -137,10 +154,11 @@ class JobServer::Impl {
   void read(Peer& peer) {
     if (peer.gone) return;
     const bool open = peer.channel.fill();
-    if (!peer.context) {
+    if (!peer.context && !peer.runs_tests) {
       if (const auto hello = peer.channel.next<Hello>()) greet(peer, *hello);
     }
     peer.gone |= !open;
+    if (peer.gone && peer.runs_tests) tests_.remove_runner(peer.process);
     if (!peer.context) return;
     const ContextId id = *peer.context;
     while (auto request = peer.channel.next<Request>()) {
@@ -149,6 +167,7 @@ class JobServer::Impl {
     }
     if (!peer.gone) return;
 
+    tests_.remove_context(id);
     const std::size_t devices = options_.topology.devices_per_node;
     auto* const row = reinterpret_cast<std::atomic<std::int64_t>*>(ledger_.data());
     for (std::size_t device = 0; device < devices; ++device) {
@@ -157,7 +176,40 @@ class JobServer::Impl {
     if (static_cast<int>(id) >= options_.seats) handle(id, Exit{.cause = Exit::Cause::vanished});
   }
 
+  void answer_test_runners() {
+    for (Peer& runner : peers_) {
+      if (!runner.runs_tests || runner.gone) continue;
+      const std::optional<TestRequest> request = runner.channel.next<TestRequest>();
+      if (!request) continue;
+      // What its ranks have said before must count for the right test.
+      for (Peer& peer : peers_) read(peer);
+      std::string answer = "{}";
+      guarded([&] { answer = tests_.answer(runner.process, *request); });
+      runner.channel.send(answer);
+    }
+  }
+
+  // PyTorch's watchdog also takes a process down whose communicator has failed.
+  void end_lingering_ranks() {
+    const double now = os::coarse_seconds();
+    if (now - last_look_for_lingerers_ < kTickSeconds) return;
+    last_look_for_lingerers_ = now;
+    for (Peer& peer : peers_) {
+      if (peer.gone || !peer.context || peer.process == getpid() ||
+          !engine_.lingers(*peer.context)) {
+        peer.lingers_since.reset();
+      } else if (!peer.lingers_since) {
+        peer.lingers_since = now;
+      } else if (now - *peer.lingers_since >= (peer.is_exiting ? kExitSeconds : kLingerSeconds)) {
+        os::kill_process(peer.process);
+      }
+    }
+  }
+
   void greet(Peer& peer, const Hello& hello) {
+    peer.process = hello.process;
+    peer.runs_tests = hello.seat == Hello::kTestRunner;
+    if (peer.runs_tests) return tests_.add_runner(peer.process);
     if (hello.node < 0 || hello.node >= options_.topology.nodes || hello.seat >= options_.seats) {
       peer.gone = true;
       return;
@@ -166,6 +218,7 @@ class JobServer::Impl {
     peer.node = hello.node;
     peer.context = hello.seat >= 0 ? static_cast<ContextId>(hello.seat) : engine_.add_context();
     engine_.attach(*peer.context, peer.space);
+    tests_.add_context(*peer.context, peer.process);
     peer.channel.send(Welcome{options_.topology, options_.controls}, ledger_file_);
   }
 
@@ -183,9 +236,17 @@ class JobServer::Impl {
     return await_stack([&] { return peer->space->stack(); });
   }
 
+  std::optional<ProgramClock::Activity> activity_of(ContextId id) {
+    const auto peer = std::ranges::find(peers_, id, &Peer::context);
+    // The ops on a GPU are not seen.
+    if (peer == peers_.end() || peer->gone || options_.controls.on_gpu) return std::nullopt;
+    return ProgramClock::Activity{peer->process, peer->space->work()};
+  }
+
   void deliver() {
     for (const auto& [context, reply] : engine_.take_replies()) {
-      const bool is_released = reply.abort_reason.empty() || options_.release_ranks;
+      const bool is_released =
+          reply.abort_reason.empty() || !engine_.aborted() || options_.release_ranks;
       for (Peer& peer : peers_) {
         if (peer.context == context && (is_released || peer.is_exiting)) peer.channel.send(reply);
       }
@@ -197,6 +258,8 @@ class JobServer::Impl {
   std::mutex mutex_;
   Engine engine_;
   Watchdog watchdog_;
+  TestRunners tests_{engine_};
+  double last_look_for_lingerers_ = 0;
   os::Fd ledger_file_;
   os::Mapping ledger_;
   os::Fd listener_;

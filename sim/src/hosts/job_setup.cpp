@@ -20,8 +20,10 @@ JobAddress address_of(std::string server, const Settings& settings) {
 }
 
 JobAddress host_own_job(const Settings& settings, std::unique_ptr<Fabric> fabric) {
-  JobAddress job = address_of(
-      host_until_exit(server_options_for(settings), std::move(fabric), settings.report), settings);
+  ServerOptions options = server_options_for(settings);
+  options.separates_worlds = true;
+  JobAddress job =
+      address_of(host_until_exit(options, std::move(fabric), settings.report), settings);
   // The other variables already say what the address says. They are left alone, because adding a
   // variable is a risk while the program's threads read the environment.
   setenv(variable::kJob, job.variables().at(variable::kJob).c_str(), 1);

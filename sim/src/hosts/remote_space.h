@@ -35,6 +35,11 @@ class RemoteSpace final : public AddressSpace {
     return {reinterpret_cast<std::atomic<std::int64_t>*>(views_.front().data()), devices};
   }
 
+  // See TensorWork.
+  [[nodiscard]] std::uint64_t work() const {
+    return *reinterpret_cast<std::atomic<std::uint64_t>*>(views_.front().data() + kWorkOffset);
+  }
+
   [[nodiscard]] std::string stack() const {
     const auto* const text = reinterpret_cast<const char*>(views_.front().data()) + kStackOffset;
     return {text, strnlen(text, kHeapHeader - kStackOffset)};

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "hosts/job_processes.h"
+#include "hosts/program_clock.h"
 #include "manyrank/sim/engine.h"
 #include "manyrank/sim/os.h"
 #include "os/stacks.h"
@@ -39,10 +40,12 @@ class Watchdog {
   using ReadStack = std::function<std::string(ContextId, OfferStack)>;
 
   // With `stall_seconds` of 0, no wait is too long.
-  Watchdog(double stall_seconds, IdleStalls idle_stalls, ReadStack read_stack)
+  Watchdog(double stall_seconds, IdleStalls idle_stalls, ReadStack read_stack,
+           ProgramClock::ReadActivity read_activity = {})
       : stall_seconds_(stall_seconds),
         idle_stalls_(idle_stalls),
-        read_stack_(std::move(read_stack)) {}
+        read_stack_(std::move(read_stack)),
+        program_clock_(std::move(read_activity)) {}
 
   // Asking what has finished is no progress: a rank that polls forever must still be reported.
   static bool is_progress(const Request& request) {
@@ -60,6 +63,7 @@ class Watchdog {
     idle_.reset();
     if (std::holds_alternative<NoteWork>(request)) last_tensor_op_ = os::coarse_seconds();
     if (!is_progress(request)) return;
+    if (std::holds_alternative<Await>(request)) program_clock_.note_wait(id);
     last_change_ = os::coarse_seconds();
     // A thread that only wakes up now and then must not keep a hang from being reported.
     if (!std::holds_alternative<CountThread>(request)) {
@@ -81,17 +85,17 @@ class Watchdog {
   void check(Engine& engine) {
     const double now = os::coarse_seconds();
     if (engine.aborted()) return;
-    // The time runs from here, since the request with the error may itself have been slow.
-    if (!engine.has_suspects() || engine.is_paused()) {
-      error_seen_at_.reset();
-    } else if (!error_seen_at_) {
-      error_seen_at_ = now;
-    }
+    program_clock_.check(engine, now);
     if (engine.is_paused()) {
+      errors_seen_at_.clear();
       last_progress_ = last_change_ = last_look_ = now;
       return;
     }
-    if (error_seen_at_ && now - *error_seen_at_ >= kGatherSeconds) engine.decide();
+    // The time runs from here, since the request with the error may itself have been slow.
+    for (const WorldId world : engine.suspect_worlds()) {
+      const double since = errors_seen_at_.try_emplace(world, now).first->second;
+      if (now - since >= kGatherSeconds) engine.decide(world);
+    }
     watch_turn(engine, now);
     look_at_quiet_contexts(engine, now);
     const double quiet = now - last_progress_;
@@ -101,9 +105,10 @@ class Watchdog {
     }
     const bool stalls_idle = stall_seconds_ > 0 && stalls_while_idle(engine, now);
     if (!stalled || engine.aborted()) return;
-    engine.declare_stall(stall_seconds_, stalls_idle);
-    if (engine.aborted() && engine.report().findings.back().kind == FindingKind::stall)
-      add_stacks(engine);
+    if (!engine.declare_stall(stall_seconds_, stalls_idle)) return;
+    for (const WorldId world : engine.stalled_worlds()) add_stacks(engine, world);
+    start();
+    meter_.reset();
   }
 
  private:
@@ -112,15 +117,17 @@ class Watchdog {
     return (std::holds_alternative<Kinds>(request) || ...);
   }
 
-  // The offers of the ranks that have not finished, by rank. A process that is expected to join
-  // stands for its rank until it does.
-  [[nodiscard]] std::map<int, ContextId> stack_givers(const Engine& engine) const {
+  // The offers of a world's ranks that have not finished, by rank. The command's world takes those
+  // of all. A process that is expected to join stands for its rank until it does.
+  [[nodiscard]] std::map<int, ContextId> stack_givers(const Engine& engine,
+                                                      WorldId world = {}) const {
     std::map<int, ContextId> givers;
     std::set<int> joined;
     for (const auto& [id, offer] : offers_) {
       if (engine.rank_of(id) < 0) continue;
       joined.insert(offer.process);
-      if (engine.state_of(id) != RankState::finished) givers[engine.rank_of(id)] = id;
+      const bool is_asked = world == WorldId{} || world == engine.world_of(id);
+      if (is_asked && engine.state_of(id) != RankState::finished) givers[engine.rank_of(id)] = id;
     }
     for (const auto& [id, offer] : offers_ | std::views::reverse) {
       if (offer.expected_rank < 0 || joined.contains(offer.process)) continue;
@@ -195,16 +202,17 @@ class Watchdog {
     idle_ = {now, used};
   }
 
-  void add_stacks(Engine& engine) const {
+  void add_stacks(Engine& engine, WorldId world) const {
     std::map<int, std::string> stacks;
-    for (const auto& [rank, id] : stack_givers(engine))
+    for (const auto& [rank, id] : stack_givers(engine, world))
       stacks[rank] = read_stack_(id, offers_.at(id));
-    engine.add_stacks(describe_stacks(stacks));
+    engine.add_stacks(describe_stacks(stacks), world);
   }
 
   double stall_seconds_;
   IdleStalls idle_stalls_;
   ReadStack read_stack_;
+  ProgramClock program_clock_;
   std::map<ContextId, OfferStack> offers_;
   double last_progress_ = os::coarse_seconds();
   double last_change_ = last_progress_;  // of what a proof rests on
@@ -213,7 +221,7 @@ class Watchdog {
   double next_reading_ = 0;
   std::set<ContextId> in_open_waits_;
   bool had_helpers_ = false;  // at the last look
-  std::optional<double> error_seen_at_;
+  std::map<WorldId, double> errors_seen_at_;
   std::optional<std::pair<double, double>> idle_;  // since when, and the CPU time then
   bool settled_ = false;
   double last_look_ = os::coarse_seconds();

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <csignal>
 #include <filesystem>
 #include <fstream>
 #include <iterator>
@@ -60,5 +61,23 @@ std::map<int, Process> descendants() {
   }
   return found;
 }
+
+std::vector<int> lineage_of(int process) {
+  std::vector<int> lineage{process};
+  while (const std::optional<Process> last = read_status(lineage.back())) {
+    lineage.push_back(last->parent);
+  }
+  return lineage;
+}
+
+std::optional<ThreadTimes> times_of(int process) {
+  constexpr double kNanosecond = 1e-9;
+  ThreadTimes times;
+  std::istringstream line(contents_of(process, "schedstat"));
+  if (!(line >> times.running >> times.waiting_for_a_core)) return std::nullopt;
+  return ThreadTimes{times.running * kNanosecond, times.waiting_for_a_core * kNanosecond};
+}
+
+void kill_process(int process) { kill(process, SIGKILL); }
 
 }  // namespace manyrank::sim::os

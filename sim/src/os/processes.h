@@ -1,7 +1,9 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
+#include <vector>
 
 namespace manyrank::sim::os {
 
@@ -14,5 +16,16 @@ struct Process {
 
 // The living descendants of this process, by their ids.
 std::map<int, Process> descendants();
+// Its id, that of its parent, and so on.
+std::vector<int> lineage_of(int process);
+
+// What the scheduler has counted for the main thread of a process, in seconds.
+struct ThreadTimes {
+  double running = 0;
+  double waiting_for_a_core = 0;
+};
+std::optional<ThreadTimes> times_of(int process);
+
+void kill_process(int process);
 
 }  // namespace manyrank::sim::os

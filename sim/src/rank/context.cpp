@@ -18,6 +18,7 @@ struct Context::Parts : RankServices {
         node(membership.node),
         is_serial(membership.controls.serial),
         stack_file(std::move(membership.stack_file)),
+        work(membership.work != nullptr ? membership.work : &unread_work),
         blocks(*this, node, topology.poison),
         ops(*this, membership.controls.serial),
         syncs(*this),
@@ -28,6 +29,8 @@ struct Context::Parts : RankServices {
   bool is_serial;
   std::atomic<bool> has_exited = false;  // so the engine answers no more
   os::Fd stack_file;
+  std::atomic<std::uint64_t> unread_work = 0;
+  std::atomic<std::uint64_t>* work;
   std::mutex mutex;
   BlockAllocator blocks;
   OpQueue ops;
@@ -144,10 +147,12 @@ void Context::synchronize_device(int device) {
   parts_->syncs.synchronize(lock, parts_->streams.device_tail(device));
 }
 
-void Context::synchronize_or_fail(const Event& event) {
+void Context::synchronize_or_fail(const Event& event) { (void)synchronize_within(event, {}); }
+
+bool Context::synchronize_within(const Event& event, WaitLimit limit) {
   Lock lock(mutex());
   parts_->captures.refuse_host_wait(event);
-  parts_->syncs.synchronize_or_fail(lock, event);
+  return parts_->syncs.synchronize_within(lock, event, limit);
 }
 
 void Context::catch_up(Stream stream) {
@@ -213,6 +218,8 @@ void Context::access(Stream stream, std::string_view what, SiteId site,
   parts_->captures.refuse(stream, "manyrank cannot record this operation in a graph");
   parts_->ops.add_op(lock, stream, what, site, accesses);
 }
+
+TensorWork Context::begin_work() { return TensorWork(*parts_->work); }
 
 void Context::observe(AccessObserver observer) {
   const Lock lock(mutex());

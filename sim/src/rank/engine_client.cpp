@@ -21,7 +21,7 @@ SiteId EngineClient::current_site(Lock& lock, bool while_freeing) {
 
 void EngineClient::await(Lock& lock, std::span<const Ticket> tickets, Hold reason, SiteId site,
                          const std::function<void(Reply&)>& absorb,
-                         const std::function<bool()>& gives_up) {
+                         const std::function<bool()>& gives_up, WaitLimit limit) {
   std::unique_ptr<Wait> wait = spare_waits_.take();
   if (!wait) wait = std::make_unique<Wait>();
   wait->is_answered = false;
@@ -29,6 +29,7 @@ void EngineClient::await(Lock& lock, std::span<const Ticket> tickets, Hold reaso
   request.id = wait->id = WaitId{++last_wait_};
   request.tickets.assign(tickets.begin(), tickets.end());
   request.hold = reason;
+  request.limit = limit;
   lock.unlock();
 
   const auto caller = request.tickets.empty() ? LanguageRuntime::Caller() : runtime_->caller();

@@ -31,10 +31,11 @@ class EngineClient {
   SiteId current_site(Lock& lock, bool while_freeing = false);
 
   // Holds the thread until the engine replies, and gives the reply to `absorb` under the lock.
-  // Throws JobAborted once a finding has ended the job. The wait is withdrawn once `gives_up`
+  // Throws JobAborted once a finding has ended the world. The wait is withdrawn once `gives_up`
   // returns true.
   void await(Lock& lock, std::span<const Ticket> tickets, Hold reason, SiteId site,
-             const std::function<void(Reply&)>& absorb, const std::function<bool()>& gives_up = {});
+             const std::function<void(Reply&)>& absorb, const std::function<bool()>& gives_up = {},
+             WaitLimit limit = {});
 
   // Ends the rank, as a fault on demand. If it lives on, as a thread does, its waits all throw.
   void die();

@@ -18,15 +18,16 @@ void HostSyncs::synchronize(Lock& lock, Stream stream) {
   rank_.backend->await_stream(lock, stream);
 }
 
-void HostSyncs::synchronize_or_fail(Lock& lock, const Event& event) {
+bool HostSyncs::synchronize_within(Lock& lock, const Event& event, WaitLimit limit) {
   rank_.streams.note_asked_about(event);
   while (!rank_.pending.before(event).empty()) {
     if (rank_.pending.is_broken(event)) {
       throw CommunicatorError("remote process exited or there was a network error (on demand)");
     }
-    hold_for(lock, event, Hold::watchful);
+    if (!rank_.pending.hold_within(lock, rank_.pending.before(event), limit)) return false;
   }
   note_happened(event);
+  return true;
 }
 
 void HostSyncs::catch_up(Lock& lock, const Event& event) {

@@ -13,7 +13,7 @@ class HostSyncs {
   // The event must not change while the lock is released, so it cannot be a stream's tail.
   void synchronize(Lock& lock, const Event& event);
   void synchronize(Lock& lock, Stream stream);
-  void synchronize_or_fail(Lock& lock, const Event& event);
+  bool synchronize_within(Lock& lock, const Event& event, WaitLimit limit);
   void catch_up(Lock& lock, const Event& event);
   bool query(Lock& lock, const Event& event);
 

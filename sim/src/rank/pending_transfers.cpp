@@ -73,6 +73,18 @@ void PendingTransfers::hold(Lock& lock, std::span<const Ticket> tickets, Hold re
   client_.await(lock, tickets, reason, site, [this](Reply& reply) { absorb(reply); }, gives_up);
 }
 
+bool PendingTransfers::hold_within(Lock& lock, std::span<const Ticket> tickets, WaitLimit limit) {
+  client_.require_alive();
+  spans_.flush();
+  bool timed_out = false;
+  const auto take = [&](Reply& reply) {
+    timed_out = reply.timed_out;
+    absorb(reply);
+  };
+  client_.await(lock, tickets, Hold::watchful, {}, take, {}, limit);
+  return !timed_out;
+}
+
 void PendingTransfers::absorb(Reply& reply) {
   spans_.skip();
   bytes_since_poll_ = 0;

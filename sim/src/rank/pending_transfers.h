@@ -36,6 +36,8 @@ class PendingTransfers {
   // Waits for the transfers, or until `gives_up` returns true.
   void hold(Lock& lock, std::span<const Ticket> tickets, Hold reason, SiteId site = {},
             const std::function<bool()>& gives_up = {});
+  // A watchful wait. False if the limit has passed.
+  bool hold_within(Lock& lock, std::span<const Ticket> tickets, WaitLimit limit);
   // Only learns what has finished. In a serial job, other ranks run meanwhile.
   void poll(Lock& lock) { hold(lock, {}, Hold::host_sync); }
   // Whether a reply since the last call has said that a fault fires.

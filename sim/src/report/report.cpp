@@ -18,13 +18,31 @@ namespace {
 
 constexpr int kReportFormat = 1;
 
-constexpr std::array<std::string_view, 24> kKindNames{
-    "collective-mismatch", "p2p-mismatch",   "group-mismatch",     "deadlock",
-    "unsupported-overlap", "invalid-buffer", "duplicate-device",   "out-of-memory",
-    "rank-failed",         "stall",          "replica-divergence", "parity-mismatch",
-    "not-comparable",      "stream-race",    "use-after-free",     "order-hazard",
-    "foreign-device",      "overflow",       "nothing-checked",    "invalid-call",
-    "internal-error",      "repeated-data",  "same-randomness",    "file-race"};
+constexpr std::array<std::string_view, 25> kKindNames{"collective-mismatch",
+                                                      "p2p-mismatch",
+                                                      "group-mismatch",
+                                                      "deadlock",
+                                                      "unsupported-overlap",
+                                                      "invalid-buffer",
+                                                      "duplicate-device",
+                                                      "out-of-memory",
+                                                      "rank-failed",
+                                                      "stall",
+                                                      "replica-divergence",
+                                                      "parity-mismatch",
+                                                      "not-comparable",
+                                                      "stream-race",
+                                                      "use-after-free",
+                                                      "order-hazard",
+                                                      "foreign-device",
+                                                      "overflow",
+                                                      "nothing-checked",
+                                                      "invalid-call",
+                                                      "internal-error",
+                                                      "repeated-data",
+                                                      "same-randomness",
+                                                      "file-race",
+                                                      "timeout"};
 
 nlohmann::ordered_json to_json(const Finding& finding, std::string_view severity) {
   auto sites = nlohmann::ordered_json::array();
@@ -37,8 +55,39 @@ nlohmann::ordered_json to_json(const Finding& finding, std::string_view severity
                               {"message", finding.message},
                               {"sites", sites}};
   if (!finding.traceback.empty()) json["traceback"] = finding.traceback;
+  if (finding.world != 0) json["world"] = finding.world;
+  if (!finding.test.empty()) json["test"] = finding.test;
   return json;
 }
+
+// With the report's own, those of the ranks whose exit was no finding.
+std::set<std::string> all_notices(const Report& report) {
+  std::set<std::string> notices = report.notices;
+  for (const Finding& exit : report.harmless_exits) {
+    notices.insert(exit.message.substr(0, exit.message.find('\n')) + ", and left no peer waiting");
+  }
+  return notices;
+}
+
+// Puts a line before each run of findings that share a world and a test.
+class Headings {
+ public:
+  explicit Headings(int worlds) : names_worlds_(worlds > 1) {}
+
+  std::string before(const Finding& finding) {
+    std::vector<std::string> places;
+    if (names_worlds_ && finding.world != 0)
+      places.push_back(fmt::format("world {}", finding.world));
+    if (!finding.test.empty()) places.push_back(finding.test);
+    if (std::exchange(last_, places) == places) return "";
+    if (places.empty()) return "manyrank: in the command itself:\n";
+    return fmt::format("manyrank: in {}:\n", fmt::join(places, ", "));
+  }
+
+ private:
+  bool names_worlds_;
+  std::vector<std::string> last_;
+};
 
 }  // namespace
 
@@ -82,10 +131,22 @@ void Report::keep_warnings_of(const Report& earlier, std::uint64_t earlier_seed)
   }
 }
 
+void Report::add_failure(std::string message) {
+  findings.push_back(harmless_exits.empty()
+                         ? Finding{.kind = FindingKind::rank_failed, .message = std::move(message)}
+                         : harmless_exits.back());
+  if (!harmless_exits.empty()) harmless_exits.pop_back();
+}
+
 int Report::exit_status() const {
-  if (findings.empty()) return 0;
-  const FindingKind cause = findings.front().kind;
-  return cause == FindingKind::rank_failed || cause == FindingKind::out_of_memory ? 1 : 3;
+  std::set<std::pair<int, std::string>> places;
+  for (const Finding& finding : findings) {
+    const bool is_root_cause = places.emplace(finding.world, finding.test).second;
+    const bool is_failure =
+        finding.kind == FindingKind::rank_failed || finding.kind == FindingKind::out_of_memory;
+    if (is_root_cause && !is_failure) return 3;
+  }
+  return findings.empty() ? 0 : 1;
 }
 
 std::string Report::to_json() const {
@@ -97,10 +158,12 @@ std::string Report::to_json() const {
                               {"findings", list},
                               {"checked_calls", checked_calls},
                               {"unchecked_groups", unchecked_groups},
-                              {"notices", notices},
+                              {"notices", all_notices(*this)},
                               {"interrupted", interrupted}};
   if (gloo_calls != 0) json["gloo_calls"] = gloo_calls;
   if (!silenced.empty()) json["silenced"] = silenced;
+  if (worlds != 0) json["worlds"] = worlds;
+  if (!excused.empty()) json["excused"] = excused;
   if (!killed_ranks.empty()) json["killed_ranks"] = killed_ranks;
   for (const Section& section : sections)
     json[section.key] = nlohmann::ordered_json::parse(section.json);
@@ -109,17 +172,22 @@ std::string Report::to_json() const {
 
 std::string Report::to_text() const {
   std::string text;
-  for (const std::string& notice : notices) text += fmt::format("manyrank: {}\n", notice);
+  for (const std::string& notice : all_notices(*this))
+    text += fmt::format("manyrank: {}\n", notice);
   for (const std::string& group : unchecked_groups) {
     text += fmt::format("manyrank: not checked: {}\n", group);
   }
   for (const std::string& one : silenced) text += fmt::format("manyrank: silenced: {}\n", one);
+  for (const std::string& one : excused) text += fmt::format("manyrank: excused: {}\n", one);
+  Headings headings(worlds);
   for (const Finding& finding : warnings) {
-    text += fmt::format("manyrank: warning: {}\n", sim::to_text(finding));
+    text +=
+        fmt::format("{}manyrank: warning: {}\n", headings.before(finding), sim::to_text(finding));
   }
   for (const Section& section : sections) text += section.text;
   for (const Finding& finding : findings) {
-    text += fmt::format("{}manyrank: {}\n", finding.traceback, sim::to_text(finding));
+    text += fmt::format("{}{}manyrank: {}\n", headings.before(finding), finding.traceback,
+                        sim::to_text(finding));
   }
   if (!findings.empty()) return text;
   if (interrupted) {
@@ -131,9 +199,10 @@ std::string Report::to_text() const {
   }
   std::string calls = counted(checked_calls, "NCCL call");
   if (gloo_calls != 0) calls += " and " + counted(gloo_calls, "Gloo call");
-  return text + fmt::format("manyrank: {} in {} on {}\n",
+  const std::string where = worlds > 1 ? fmt::format("{} worlds of up to ", worlds) : "";
+  return text + fmt::format("manyrank: {} in {} on {}{}\n",
                             warnings.empty() ? "no findings" : counted(warnings.size(), "warning"),
-                            calls, counted(ranks, "rank"));
+                            calls, where, counted(ranks, "rank"));
 }
 
 std::string Report::write(const std::string& json_path, const std::string& trace_path,

@@ -30,6 +30,7 @@ struct Invitation {
 
   Profile profile;
   bool shares_device = false;  // with other members, on purpose
+  double timeout = 0;          // see set_timeout()
 
   static auto fields(auto& self) {
     return std::tie(self.id, self.rank, self.size, self.device, self.name, self.purpose, self.world,
@@ -67,6 +68,9 @@ class Communicator {
   void abort() const;
   // Ends unfinished calls likewise, but stays: the members can still split it.
   void revoke() const;
+
+  // The program's own timeout for each call, in seconds; 0 is none. See sim::LimitLane.
+  void set_timeout(double seconds) const { context_->post(sim::LimitLane{lane_, seconds}); }
 
   // Whether a fault on demand keeps one of this rank's calls from finishing.
   [[nodiscard]] bool has_failed() const { return context_->has_failed(lane_); }

@@ -52,6 +52,25 @@ struct LastUse {
   bool is_being_written = false;  // by a transfer that may be unfinished
 };
 
+// While one of these lives, its rank runs a tensor op. A GPU would be faster at that, so the time
+// does not count against the timeouts of the ranks that wait.
+class TensorWork {
+ public:
+  // In the rank's counter, the ops that are running are below this, and those that have ended
+  // above.
+  static constexpr std::uint64_t kEnded = std::uint64_t{1} << 16U;
+
+  explicit TensorWork(std::atomic<std::uint64_t>& counter) : counter_(counter) {
+    counter_.fetch_add(1, std::memory_order_relaxed);
+  }
+  TensorWork(const TensorWork&) = delete;
+  TensorWork& operator=(const TensorWork&) = delete;
+  ~TensorWork() { counter_.fetch_add(kEnded - 1, std::memory_order_relaxed); }
+
+ private:
+  std::atomic<std::uint64_t>& counter_;
+};
+
 // Hears of every access to device memory, by op or transfer, in program order.
 using AccessObserver = std::function<void(Stream, std::string_view what, std::span<const Access>)>;
 
@@ -103,6 +122,8 @@ class Context {
   void synchronize_device(int device);
   // The same, but throws CommunicatorError if one that comes before the event has failed.
   void synchronize_or_fail(const Event& event);
+  // Likewise, but returns false if the limit passes first.
+  [[nodiscard]] bool synchronize_within(const Event& event, WaitLimit limit);
   // Whether a fault keeps a transfer from finishing: on that lane, or before that event.
   bool has_failed(LaneId lane);
   bool has_failed(const Event& event);
@@ -135,6 +156,7 @@ class Context {
   void access(Stream stream, std::string_view what, std::span<const Access> accesses);
   // The same for an op whose site is known already.
   void access(Stream stream, std::string_view what, SiteId site, std::span<const Access> accesses);
+  [[nodiscard]] TensorWork begin_work();
   void observe(AccessObserver observer);
   // For the block that holds these bytes. It is no use of them, and never holds the thread.
   LastUse last_use(Address begin, std::uint64_t size);

@@ -45,6 +45,14 @@ struct Surroundings {
   static Surroundings of_this_process();
 };
 
+// The test for which a context works. Between two tests, it has no id.
+struct Test {
+  std::uint64_t run = 0;  // tells it from all others of the job, and from other runs of itself
+  std::string id;
+  std::vector<std::string> excused;  // the kinds that it provokes on purpose; "*" stands for all
+  bool runs_here = false;  // the context's own process runs it, and does not only serve it
+};
+
 // A copy of all that the engine knows of one context.
 struct ContextState {
   struct Transfer {
@@ -92,6 +100,8 @@ class Engine {
   ~Engine();
 
   // For hosts.
+  // From now on an error ends only its world, and the job goes on. That is always so in a test.
+  void separate_worlds();
   ContextId add_context();
   void attach(ContextId id, std::shared_ptr<AddressSpace> memory);
   void handle(ContextId id, Request request);
@@ -107,11 +117,29 @@ class Engine {
   void settle(const std::set<ContextId>& active);
   // Ends the job with `internal-error`: the engine or its host has thrown this.
   void give_up(const std::exception& error);
-  // Nothing has happened for `seconds`, too long for a job in which someone waits.
-  void declare_stall(double seconds, bool even_if_idle = false);
-  void add_stacks(std::string stacks);
+  // Nothing has happened for `seconds`, too long for a job in which someone waits. True if that has
+  // ended a world.
+  bool declare_stall(double seconds, bool even_if_idle = false);
+  // The worlds that it has ended and that have no stacks yet.
+  [[nodiscard]] std::vector<WorldId> stalled_worlds() const;
+  void add_stacks(std::string stacks, WorldId world = {});
   [[nodiscard]] bool has_suspects() const;
+  [[nodiscard]] std::vector<WorldId> suspect_worlds() const;
   void decide();
+  void decide(WorldId world);
+  // The shortest timeout of the program's own that may be running; 0 if there is none.
+  [[nodiscard]] double shortest_timeout() const;
+  // `elsewhere` says how many of these seconds a running context has spent outside tensor ops.
+  void pass_time(double seconds, const std::function<double(ContextId)>& elsewhere);
+  // Whether its world has a verdict, and it has neither left that world nor a test to end it.
+  [[nodiscard]] bool lingers(ContextId id) const;
+
+  void note_test(ContextId id, Test test);
+  // The test that this context runs has failed, so it may have left out calls.
+  void note_failed_test(ContextId id, Site site, std::string error);
+  // What has been found during one run of a test, without waiting any longer for its ranks.
+  Report report_of_test(std::uint64_t run);
+
   // In a serial job, the rank that runs. If it sleeps, another can be let run beside it.
   [[nodiscard]] std::optional<ContextId> turn() const;
   void lend_turn();
@@ -120,7 +148,7 @@ class Engine {
   void conclude();
   [[nodiscard]] bool aborted() const;
   [[nodiscard]] const Report& report() const;
-  // With the warnings and the timeline.
+  // With the findings of all worlds, the warnings and the timeline.
   [[nodiscard]] Report full_report() const;
 
   // For the fabric.
@@ -152,8 +180,11 @@ class Engine {
   // As a source line, for a finding.
   [[nodiscard]] const Site& site(ContextId id, SiteId site) const;
   [[nodiscard]] std::optional<ContextId> find_rank(const std::string& world, int rank) const;
+  // Whether the context is of the world that a finding would now belong to.
+  [[nodiscard]] bool is_in_current_world(ContextId id) const;
 
   // For analyses.
+  [[nodiscard]] WorldId world_of(ContextId id) const;
   // -1 for a process that is no rank, such as a launcher.
   [[nodiscard]] int rank_of(ContextId id) const;
   [[nodiscard]] RankState state_of(ContextId id) const;

@@ -11,6 +11,8 @@ namespace manyrank::sim {
 
 // One client of the engine: a thread rank, or a process that uses the devices.
 enum class ContextId : std::uint32_t {};
+// The contexts that share a verdict. World 0 is the command itself, so its verdict ends the job.
+enum class WorldId : std::uint32_t {};
 // One transfer of a context. Tickets rise in the order of submission.
 enum class Ticket : std::uint64_t {};
 // A queue of one context whose transfers run one at a time, whatever their streams. Each

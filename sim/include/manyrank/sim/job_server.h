@@ -19,6 +19,7 @@ struct ServerOptions {
   double stall_seconds = 600;  // PyTorch's own timeout for NCCL; 0 turns the watchdog off
   Controls controls;
   bool stalls_when_idle = false;  // also if no call is unfinished
+  bool separates_worlds = false;  // see Engine::separate_worlds
 };
 
 // Hosts the engine for ranks that are processes. They reach it over a local socket, and it

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -12,7 +13,7 @@
 
 namespace manyrank::sim {
 
-// Thrown in a rank that waits after a finding has ended the job. The text is the finding's.
+// Thrown in a rank that waits after a finding has ended its world. The text is the finding's.
 class JobAborted : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
@@ -51,7 +52,8 @@ struct Membership {
   int node = 0;
   DeviceMemory memory;
   Controls controls;
-  os::Fd stack_file;  // where a process writes its stack; see OfferStack
+  os::Fd stack_file;                           // where a process writes its stack; see OfferStack
+  std::atomic<std::uint64_t>* work = nullptr;  // where the host reads it; see TensorWork
 };
 
 // What a context needs from the language that it serves.

@@ -37,6 +37,7 @@ enum class FindingKind : std::uint8_t {
   repeated_data,
   same_randomness,
   file_race,
+  timeout,
 };
 
 // The kind as users see it, such as "collective-mismatch".
@@ -59,6 +60,8 @@ struct Finding {
   std::string message;  // a headline, what each rank did, and what to do about it
   std::vector<RankSite> sites;
   std::string traceback;  // for a stall, every rank's stack
+  int world = 0;          // counted from 1, in a job that judges its worlds one by one
+  std::string test;       // the id of the test that was running
 };
 
 // A failure of manyrank's own, as a finding. `error` says what went wrong.
@@ -78,7 +81,7 @@ struct Section {
 
 struct Report {
   int ranks = 0;
-  std::vector<Finding> findings;  // the errors, root cause first
+  std::vector<Finding> findings;  // the errors by world, each root cause first
   std::uint64_t checked_calls = 0;
   std::set<std::string> unchecked_groups;
   std::set<std::string> notices;
@@ -92,6 +95,13 @@ struct Report {
   bool lost_output = false;        // what the ranks printed could not be written; see `notices`
   bool over_real_nccl = false;     // so no call was seen, as the user has asked
   std::uint64_t gloo_calls = 0;    // checked too, beside `checked_calls`
+  int worlds = 0;                  // in a job that judges them one by one
+  std::set<std::string> excused;   // each as "KIND in TEST"
+  std::vector<Finding> harmless_exits;  // with a status other than 0, that left no peer waiting
+
+  // The command has failed, as `message` says. A rank's exit is the better account, if there is
+  // one.
+  void add_failure(std::string message);
 
   // Adds the warnings of an earlier run that this one lacks, and what that run silenced.
   void keep_warnings_of(const Report& earlier, std::uint64_t earlier_seed);

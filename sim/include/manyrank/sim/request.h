@@ -29,6 +29,12 @@ struct Identify {
   static auto fields(auto& self) { return std::tie(self.world, self.rank, self.size); }
 };
 
+// The context is done with the world of that name, or with all if the name is empty.
+struct LeaveWorld {
+  std::string world;
+  static auto fields(auto& self) { return std::tie(self.world); }
+};
+
 // Queues a transfer. It starts once `after`, and all earlier transfers of its lanes, have
 // finished. Only the Fabric reads the payload.
 struct Submit {
@@ -59,6 +65,19 @@ enum class Hold : std::uint8_t {
   withdrawn,
   host_call,   // a call that blocks the CPU itself, such as one of Gloo
   open_ended,  // likewise, but what the engine cannot see may end it, as with a wait on a store
+  timed_out,   // only the engine sets this
+};
+
+// A program's own timeout for a wait. Time does not count while the peers only run tensor ops.
+struct WaitLimit {
+  double seconds = 0;        // 0 is none
+  bool is_expected = false;  // the program goes on after it, so the wait is part of no deadlock
+};
+
+// The program's own timeout for each transfer of a lane; 0 is none. One that passes is a warning.
+struct LimitLane {
+  LaneId lane{};
+  double seconds = 0;
 };
 
 // Holds a thread until the transfers have finished. With no tickets, it only asks which transfers
@@ -69,8 +88,9 @@ struct Await {
   Hold hold{};
   SiteId site{};
   bool bystanders = false;  // the context has threads that have not used a device, but may
+  WaitLimit limit;
   static auto fields(auto& self) {
-    return std::tie(self.id, self.tickets, self.hold, self.site, self.bystanders);
+    return std::tie(self.id, self.tickets, self.hold, self.site, self.bystanders, self.limit);
   }
 };
 
@@ -148,8 +168,9 @@ struct DeclareGroup {
   std::vector<int> members;
   SiteId site{};
   bool needs_outsiders = false;  // its members wait for the other ranks too
+  bool divides_group = false;    // PyTorch creates it for new_subgroups(group=...)
   static auto fields(auto& me) {
-    return std::tie(me.self, me.members, me.site, me.needs_outsiders);
+    return std::tie(me.self, me.members, me.site, me.needs_outsiders, me.divides_group);
   }
 };
 
@@ -291,7 +312,7 @@ using Request =
     std::variant<DefineSite, Identify, Submit, Await, Withdraw, Cancel, CountThread, NoteUnchecked,
                  Notice, Fail, Exit, Flag, DeclareGroup, UseDevice, CheckFinite, ExpectFault,
                  ReachFaultPoint, Pause, OfferStack, AddSpans, Restartable, BeginExit, NoteTrail,
-                 NoteWork, UseStore, NoteTraining, UseFile>;
+                 NoteWork, UseStore, NoteTraining, UseFile, LeaveWorld, LimitLane>;
 
 struct Completion {
   Ticket ticket{};
@@ -303,11 +324,13 @@ struct Completion {
 struct Reply {
   WaitId id{};
   std::vector<Completion> finished;  // all that no earlier reply has named
-  std::string abort_reason;          // not empty once a finding has ended the job
+  std::string abort_reason;          // not empty once a finding has ended the world
   std::vector<Ticket> broken;        // all that a failed communicator keeps from finishing
   bool struck = false;               // the fault that the context has just reached strikes it
+  bool timed_out = false;            // the wait's limit has passed
   static auto fields(auto& self) {
-    return std::tie(self.id, self.finished, self.abort_reason, self.broken, self.struck);
+    return std::tie(self.id, self.finished, self.abort_reason, self.broken, self.struck,
+                    self.timed_out);
   }
 };
 

@@ -1,0 +1,1 @@
+"""Ties a job's findings to the tests of a pytest that runs inside the job."""
