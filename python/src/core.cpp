@@ -30,6 +30,14 @@ PYBIND11_MODULE(_core, module) {
   module.def("remove_openmp_leftovers", &sim::os::remove_openmp_leftovers);
   module.def("keep_loopback_numeric", &sim::os::keep_loopback_numeric);
   module.def("report_internal_error", &sim::report_internal_error, WithoutGil());
+  // The size of a device, and what is free on each of a node's.
+  module.def("read_device_memory", [](const std::string& server, int node) {
+    const sim::Membership guest = sim::join_job(server, node, {});
+    std::vector<std::uint64_t> free(guest.topology.devices_per_node);
+    for (int device = 0; device < std::ssize(free); ++device)
+      free[device] = guest.memory.available(device);
+    return std::pair(guest.topology.device_memory, free);
+  });
   module.def("host_own_job", [](const sim::Settings& settings) {
     return sim::host_own_job(settings, manyrank::fakecomm::make_network());
   });

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import resource
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from manyrank.cluster.hosts import Host
 from manyrank.cluster.variables import Launcher
 from manyrank.gpu import card
 from manyrank.gpu.real_nccl import Recipe
-from manyrank.job_address import STAND_INS
+from manyrank.job_address import STAND_IN_PROGRAMS, STAND_INS
 from manyrank.launch.options import OPTIONS, File, as_variables
 from manyrank.variable_names import (
     DEVICES_VARIABLE,
@@ -154,6 +155,11 @@ def publish_job(server: str, settings: Settings) -> None:
     os.environ.update(settings.core.address_at(server).variables())
     if settings.controls.on_gpu:
         card.hide_others()
+    else:
+        os.environ["MANYRANK_PYTHON"] = sys.executable
+        os.environ["PATH"] = os.pathsep.join(
+            dict.fromkeys([STAND_IN_PROGRAMS, *os.get_exec_path()])
+        )
     for name in ("TORCH_DEVICE_BACKEND_AUTOLOAD", FORKED_RANK_VARIABLE, WORLD_MEMBER_VARIABLE):
         os.environ.pop(name, None)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
