@@ -198,3 +198,15 @@ def test_names_the_line_that_scales_a_gradient(shell):
     """
     finding = parity(shell, 2, body).finding("parity-mismatch", [0, 1])
     assert f"written by div at script.py:{shell.line('divide')}" in finding["message"]
+
+
+def test_the_norm_of_a_large_gradient_does_not_depend_on_its_shards(shell):
+    body = """
+        from torch.distributed.fsdp import fully_shard
+        torch.manual_seed(0)
+        model = fully_shard(nn.Sequential(nn.Linear(6, 1500), nn.Linear(1500, 1500)).cuda())
+        train(model, fix=lambda: nn.utils.clip_grad_norm_(model.parameters(), {}), steps=1)
+    """
+    assert_passed(parity(shell, 2, body.format("0.01")))
+    outcome = parity(shell, 2, body.format("0.01 + 1e-5 * (size - 1)"))
+    assert "1.001 times the reference" in outcome.finding("parity-mismatch", [0, 1])["message"]

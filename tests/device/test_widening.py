@@ -58,3 +58,19 @@ def test_the_widened_copies_do_not_count_as_device_memory():
     torch.cuda.reset_peak_memory_stats()
     square @ square
     assert torch.cuda.max_memory_allocated() - before == square.nbytes
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        torch.linalg.vector_norm,
+        lambda x: torch.nn.utils.get_total_norm([x]),
+        lambda x: torch.ops.aten.norm(x.view(1, -1), 2, [1]),
+        lambda x: torch.linalg.vector_norm(x.bfloat16(), dtype=torch.float32),
+    ],
+)
+def test_a_long_norm_is_the_exact_one_rounded_once(norm):
+    values = torch.randint(200, (500_000,), generator=torch.Generator().manual_seed(0))
+    result = norm(values.to("cuda", torch.float32))
+    assert result.dtype == torch.float32
+    assert result.item() == torch.tensor(int(values.square().sum()) ** 0.5).item()

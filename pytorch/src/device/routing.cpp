@@ -49,6 +49,8 @@ std::map<std::string, Way> special_ways() {
   add({Route::host, {.kernel = &run_widened}},
       "mm mm.out addmm addmm.out addmm_ bmm bmm.out baddbmm baddbmm.out baddbmm_ addbmm addbmm.out "
       "addbmm_ addmv addmv.out addmv_ dot");
+  add({Route::host, {.kernel = &run_norm}},
+      "linalg_vector_norm norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype");
   add({Route::host, {.kernel = &run_scaled_mm}},
       "_scaled_mm _scaled_mm.out _scaled_mm_v2 _scaled_mm_v2.out");
   add({Route::host, {.kernel = &run_int_mm}}, "_int_mm _int_mm.out");

@@ -152,6 +152,26 @@ void run_widened(const c10::OperatorHandle& op, torch::jit::Stack& stack,
   run_in_wider_type(op, stack, *narrow);
 }
 
+void run_norm(const c10::OperatorHandle& op, torch::jit::Stack& stack,
+              c10::DeviceIndex /*device*/) {
+  constexpr std::int64_t kMostInFloat32 = 4096;
+  constexpr TypeSet kSummedInFloat32{at::kFloat, at::kHalf, at::kBFloat16};
+  const c10::FunctionSchema& schema = op.schema();
+  const std::span<c10::IValue> arguments = std::span(stack).last(schema.arguments().size());
+  const at::Tensor input = arguments.front().toTensor();
+  const c10::IValue asked = OpArguments(schema, arguments)["dtype"];
+  const at::ScalarType type = asked.isNone() ? input.scalar_type() : asked.toScalarType();
+  const bool widens = input.numel() > kMostInFloat32 &&
+                      kSummedInFloat32.contains(input.scalar_type()) &&
+                      (type == input.scalar_type() || type == at::kFloat);
+  if (widens) {
+    arguments.front() = input.to(at::kDouble);
+    if (const auto place = schema.argumentIndexWithName("dtype")) arguments[*place] = at::kDouble;
+  }
+  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+  if (widens) stack.back() = stack.back().toTensor().to(type);
+}
+
 const OpTable<TypeSet>& types_to_widen() {
   static const auto* const types = new auto(make_types_to_widen());
   return *types;

@@ -9,6 +9,10 @@ namespace manyrank::pytorch {
 // partial sums on some machines, and are many times slower on most.
 void run_widened(const c10::OperatorHandle& op, torch::jit::Stack& stack, c10::DeviceIndex device);
 
+// A HostKernel for norms, which sums long ones in float64. The CPU's kernel adds term after term in
+// float32, and so loses a thousandth of the norm of 30 million elements.
+void run_norm(const c10::OperatorHandle& op, torch::jit::Stack& stack, c10::DeviceIndex device);
+
 // The types that an op's CUDA kernel takes and its CPU kernel lacks. An op has one entry at most.
 const OpTable<TypeSet>& types_to_widen();
 // Runs the op's CPU kernel. If it works on one of these types, that is in a wider type, and the
