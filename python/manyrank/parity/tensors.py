@@ -254,7 +254,7 @@ class Tensors:
         """Fresh memory holds NaN here, which would hide all else. On a GPU it is mostly zero."""
         tracked, held = self._held(parameter)
         for member, values in _pieces(tracked, held) if _can_record(held) else ():
-            if values.numel() and native().host_values(values).isnan().all():
+            if values.numel() and _is_nan(values[(0,) * values.dim()]) and _is_nan(values):
                 native().overwrite(values, torch.zeros((), device="cpu"))
                 if self._log:
                     self._log.add("unwritten", member.name)
@@ -327,6 +327,10 @@ def _pieces(tracked: Tracked, tensor: Tensor) -> Iterator[tuple[Member, Tensor]]
         if layout := member.layout or layouts.layout_of(tensor):
             values = local if member.within is None else local.reshape(-1)[member.within]
             yield Member(member.name, layout), values
+
+
+def _is_nan(values: Tensor) -> bool:
+    return bool(native().host_values(values).isnan().all())
 
 
 def _can_record(tensor: Any) -> bool:

@@ -1,6 +1,8 @@
 #include "parity/host_copy.h"
 
-#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+
+#include <memory>
 
 #include "device/cuda_graph.h"
 #include "device/runtime.h"
@@ -24,6 +26,16 @@ bool may_skip_sync() {
   return pytorch::job_context_if_joined() != nullptr && !pytorch::is_on_card();
 }
 
+// Not from torch's allocator. glibc hardly reuses the aligned blocks that it frees, and so one copy
+// after another would grow the heap by several times the model's size.
+at::Tensor empty_on_host(const at::Tensor& like, at::ScalarType type) {
+  const std::shared_ptr<void> memory(::operator new(like.numel() * c10::elementSize(type)),
+                                     [](void* start) { ::operator delete(start); });
+  return at::from_blob(
+      memory.get(), like.sizes(), [memory](void* /*start*/) {},
+      at::TensorOptions(type).device(at::kCPU));
+}
+
 }  // namespace
 
 HostCopy::HostCopy(const at::Tensor& tensor)
@@ -39,7 +51,7 @@ HostCopy::HostCopy(const at::Tensor& tensor)
                    "Parity cannot read a tensor subclass that has no memory of its own");
   const auto [scalar, type] = stored_as(tensor.scalar_type());
   type_ = type;
-  host_ = at::empty(tensor.sizes(), at::TensorOptions(scalar).device(at::kCPU));
+  host_ = empty_on_host(tensor, scalar);
   host_.copy_(tensor, may_skip_sync());
 }
 
