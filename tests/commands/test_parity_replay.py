@@ -234,3 +234,37 @@ def test_a_script_that_spawns_its_ranks(shell):
     """)
     section = assert_passed(shell.call("manyrank", "parity", "-n", 2, script))
     assert "the ranks' data" not in " ".join(section["rests_on"])
+
+
+LAST_STAGE_DIVIDES = """
+    last = size > 1 and rank % 2
+    shares, model = max(size // 2, 1), mlp(nn.BatchNorm1d(10))
+    groups = [dist.new_group(list(range(stage, size, 2))) for stage in range(min(size, 2))]
+    own = model if size == 1 else model[3:] if last else model[:3]
+    class Stage(nn.Module):
+        def forward(self, x, hidden=None):
+            return self.layers(x if hidden is None else hidden)
+    stage, optimizer = Stage(), torch.optim.SGD(own.parameters(), 0.1)
+    stage.layers, x = own, batch(0, rank // 2, shares)
+    if last:
+        dist.recv(hidden := torch.empty(len(x), 10, device="cuda"), rank - 1)
+    y = stage(x, hidden.requires_grad_()) if last else stage(x)
+    if last or size == 1:
+        (y.square().sum() / (24 // shares)).backward()
+    if last:
+        dist.send(hidden.grad, rank - 1)
+    elif size > 1:
+        dist.send(y.detach(), rank + 1)
+        dist.recv(gradient := torch.empty_like(y), rank + 1)
+        y.backward(gradient)
+    for parameter in own.parameters():
+        dist.all_reduce(parameter.grad, dist.ReduceOp.{}, groups[rank % 2])
+    optimizer.step()
+"""
+
+
+@slow
+def test_a_divisor_that_only_the_last_stage_has_is_counted_anew(shell):
+    assert_passed(parity(shell, 4, LAST_STAGE_DIVIDES.format("AVG")), says="their 2 shares")
+    finding = parity(shell, 4, LAST_STAGE_DIVIDES.format("SUM")).finding("parity-mismatch", [0, 2])
+    assert "2.0 times the reference" in finding["message"]

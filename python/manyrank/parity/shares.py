@@ -16,7 +16,7 @@ class Shares:
         self._repeated: set[Key] = set()
         self._keys = [set(tape.all_keys()) for tape in tapes]
         self.keys = list(dict.fromkeys(key for tape in tapes for key in tape.all_keys()))
-        batches = [key for key in self.keys if self._is_batch(key)]
+        batches = self._batches = [key for key in self.keys if self._is_batch(key)]
         states = [key for key in self.keys if key.path == GENERATORS]
         # The first batch that enters the first stage.
         self.leader = next(iter(batches or states), None)
@@ -45,7 +45,11 @@ class Shares:
         if len(holders) == len(self._first_stage) and self._places:
             ranks = [holders[place] for place in self._places]
         else:
-            ranks = [holders[place] for place in self._distinct(holders, [key]) or ()]
+            places = self._distinct(holders, [key]) or []
+            if len(places) != len(self):
+                # A divisor may be equal in all shares. The labels of its ranks tell them apart.
+                places = self._distinct(holders, self._batches_of(holders) or [key]) or []
+            ranks = [holders[place] for place in places]
         if len(ranks) != len(self):
             return None
         return [self._data(rank, key, iteration) for rank in ranks]
@@ -75,6 +79,10 @@ class Shares:
 
     def _holders(self, key: Key) -> list[int]:
         return [rank for rank, keys in enumerate(self._keys) if key in keys]
+
+    def _batches_of(self, ranks: list[int]) -> list[Key]:
+        """The keys of the batches that all of these ranks have."""
+        return [key for key in self._batches if all(key in self._keys[rank] for rank in ranks)]
 
     def _is_batch(self, key: Key) -> bool:
         return next(self._tapes[self._holders(key)[0]].series(key)).is_batch
