@@ -17,13 +17,14 @@ from manyrank.parity import dropout
 from manyrank.parity.arguments import tensors_in
 from manyrank.parity.averaging import Averaging
 from manyrank.parity.boundaries import Boundaries, Call
+from manyrank.parity.catalog import Catalog
+from manyrank.parity.catalog import Tracked as Tracked
 from manyrank.parity.data import DataFlow
 from manyrank.parity.files import FileWatch
 from manyrank.parity.settings import replace_settings, settings_in
 from manyrank.parity.tape import COMPILED, MODULE, Log
 from manyrank.parity.task import Task
 from manyrank.parity.tensors import Tensors
-from manyrank.parity.tensors import Tracked as Tracked
 from manyrank.parity.tracer import Tracer
 from manyrank.torch_compat.registry import Patches
 from manyrank.torch_compat.state import native
@@ -54,11 +55,12 @@ class Observer:
         self._recorder, self._most_steps, self._progress = recorder, most_steps, progress
         self._task, self._rank = task or Task(), rank
         self._log = Log(self._task.tape, rank) if self._task.tape else None
-        self._tensors = Tensors(recorder, self._log)
+        self._catalog = Catalog()
+        self._tensors = Tensors(self._catalog, recorder, self._log)
         self._data = DataFlow(self._task, self._log)
         self._boundaries = Boundaries(self)
         self._origins = native().Origins()
-        self._tracer = self._task.trace and Tracer(self._task.trace, rank, self._tensors)
+        self._tracer = self._task.trace and Tracer(self._task.trace, rank, self._catalog)
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._sought: dict[Tensor, bool] = WeakIdKeyDictionary()  # among the modules
         self._overflows: set[int] = set()
@@ -176,7 +178,7 @@ class Observer:
             return None
         for given in tensors_in((call.args, call.kwargs)):
             leaf = given if given._base is None or given.is_leaf else given._base
-            if leaf.is_leaf and leaf.requires_grad and not tensors.is_known(leaf):
+            if leaf.is_leaf and leaf.requires_grad and leaf not in self._catalog:
                 self._unseen(self._start_leaf)(leaf)
         return None
 
@@ -186,7 +188,7 @@ class Observer:
             self._tensors.start([leaf], Models())
         for optimizer in self._optimizers:
             held = (one for group in optimizer.param_groups for one in group["params"])
-            if not self._tensors.is_known(leaf) and any(one is leaf for one in held):
+            if leaf not in self._catalog and any(one is leaf for one in held):
                 self._tensors.start_plain(optimizer, leaf)
 
     def _end_iteration(self) -> int:
@@ -221,15 +223,16 @@ class Observer:
     def _before_step(self, optimizer: Any, tensors: list[Tensor]) -> None:
         # Horovod makes a step before the first forward pass, to create the optimizer's state.
         is_early = not (self._data.iteration or self._data.has_seen_backward)
-        if is_early and not all(map(self._tensors.is_known, tensors)):
+        if is_early and any(tensor not in self._catalog for tensor in tensors):
             self._tensors.start(tensors, Models())
-        self._tensors.track(optimizer, tensors)
-        if any(self._tensors.steps_of(tensor) == self._most_steps for tensor in tensors):
+        self._catalog.add_optimized(optimizer, tensors, confirms=not self._recorder.has_adopted())
+        steps = {self._catalog[tensor].steps for tensor in tensors}
+        if self._most_steps in steps:
             _end_rank()
         iteration = self._tensors.iteration = self._end_iteration()
         if self._tracer and self._data.iteration > self._tracer.iteration:
             self._tracer.end()
-        if self._log and not any(map(self._tensors.steps_of, tensors)):
+        if self._log and not any(steps):
             self._log.add("has_stepped")
         self._follow_settings(optimizer, iteration)
         self._tensors.write_before(tensors)

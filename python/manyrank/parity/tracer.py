@@ -13,10 +13,11 @@ from torch.distributed.tensor import DTensor
 
 from manyrank.parity.arguments import tensors_in
 from manyrank.parity.boundaries import Call
+from manyrank.parity.catalog import Catalog
 from manyrank.parity.sketches import Act, Seen, Side, Site, Sketch
 from manyrank.parity.tape import Log
 from manyrank.parity.task import Trace
-from manyrank.parity.tensors import Tensors, gradient_of
+from manyrank.parity.tensors import gradient_of
 from manyrank.torch_compat.registry import Patches
 from manyrank.torch_compat.state import native
 from manyrank.training import layouts
@@ -35,9 +36,9 @@ PATCHES.call("torch.compiler.set_stance", "force_eager", reason="compiled code h
 
 
 class Tracer:
-    def __init__(self, trace: Trace, rank: int, tensors: Tensors) -> None:
+    def __init__(self, trace: Trace, rank: int, catalog: Catalog) -> None:
         self.iteration = trace.iteration
-        self._log, self._tensors = Log(trace.folder, rank), tensors
+        self._log, self._catalog = Log(trace.folder, rank), catalog
         names = trace.names.get(rank, {})
         self._parameter = next(
             (own for own, whole in names.items() if whole == trace.parameter), trace.parameter
@@ -75,7 +76,7 @@ class Tracer:
         if self._stage != "backward" or not WRITES.fullmatch(call.consumer):
             return
         targets = tensors_in(call.args[:1])
-        for tensor in self._tensors.named(self._parameter):
+        for tensor in self._catalog.named(self._parameter):
             gradient = gradient_of(tensor)
             is_set = call.consumer == "__set__" and targets and targets[0] is tensor
             if is_set or (gradient is not None and any(_overlap(one, gradient) for one in targets)):
