@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from manyrank.training import owners
+from manyrank.training.modules import walk
 from manyrank.training.subjects import own_part
 
 LOCAL_STATISTICS = re.compile(r"BatchNorm|InstanceNorm|Renorm|BN|Observer|FakeQuant")
@@ -38,7 +39,7 @@ class Slot:
 
 def shared_buffers(root: nn.Module) -> Iterator[tuple[Slot, Any]]:
     """Each with the DDP module around it, if any. Leaves out caches, logs and local statistics."""
-    for prefix, module, ddp in owners.walk(root):
+    for prefix, module, ddp in walk(root):
         buffers = vars(module).get("_buffers", {})
         if "num_batches_tracked" in buffers or LOCAL_STATISTICS.search(type(module).__name__):
             continue
@@ -63,7 +64,7 @@ def averaged_weights(root: nn.Module) -> Iterator[Slot]:
     """Those of models like this one that get no gradients, such as its moving average."""
     for other in owners.lookalikes_of(root):
         if all(one.grad is None for one in other.parameters()):
-            for prefix, module, _ in owners.walk(other):
+            for prefix, module, _ in walk(other):
                 for attribute, tensor in module._parameters.items():
                     if type(tensor) is nn.Parameter:
                         name = f"{prefix}{attribute} of the model's untrained copy"

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from manyrank.torch_compat.state import native
-from manyrank.training import ddp, hooks, owners
+from manyrank.training import ddp, hooks
+from manyrank.training.modules import walk
 from manyrank.training.owners import Owner
 from manyrank.training.subjects import Subject, own_part
 
@@ -163,7 +164,7 @@ def is_inner_loop(optimizer: Optimizer, tensors: list[Tensor]) -> bool:
 
 def has_own_gathers(root: nn.Module) -> bool:
     """Whether the model gathers its parameters or statistics, which splits no layer."""
-    kinds = {type(module) for _, module, _ in owners.walk(root)}
+    kinds = {type(module) for _, module, _ in walk(root)}
     names = {base.__name__ for kind in kinds for base in kind.__mro__}
     return bool(names & {"FSDPModule", "FullyShardedDataParallel", "SyncBatchNorm"})
 
@@ -179,7 +180,7 @@ def _ranks_of(mesh: Any) -> int:
 
 def _fsdp_ranks(owner: Owner | None) -> int:
     root = owner and owner.root()
-    for _, module, _ in owners.walk(root) if root is not None else ():
+    for _, module, _ in walk(root) if root is not None else ():
         if type(module).__name__ == "FullyShardedDataParallel" and dist.is_initialized():
             return hooks.digest_of(*dist.get_process_group_ranks(module.process_group))
     return 0

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from manyrank.torch_compat.registry import Patches
 from manyrank.torch_compat.state import native
 from manyrank.training import buffers, hooks, owners, subjects
+from manyrank.training.modules import walk
 from manyrank.training.subjects import Kind, Subject
 
 DDP = "torch.nn.parallel.DistributedDataParallel"
@@ -24,7 +25,7 @@ class DdpRecord(hooks.Record):
         self.ranks = 0 if self._is_alone else hooks.digest_of(*members)
         named = {
             id(tensor): prefix + attribute
-            for prefix, module, _ in reversed(list(owners.walk(ddp.module)))
+            for prefix, module, _ in reversed(list(walk(ddp.module)))
             for attribute, tensor in module._parameters.items()
         }
         self._parameters = list(ddp._module_parameters)

@@ -1,15 +1,13 @@
 """Gives a parameter the name that it has in the whole, unwrapped model."""
 
-import gc
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 
 from manyrank.training.entries import Layout
-
-# The attributes in which FSDP1, torch.compile and activation checkpointing keep what they wrap.
-WRAPPED = ("_fsdp_wrapped_module", "_orig_mod", "_checkpoint_wrapped_module")
+from manyrank.training.modules import WRAPPED as WRAPPED
+from manyrank.training.modules import find_roots, walk
 
 
 @dataclass(frozen=True)
@@ -25,20 +23,13 @@ class Models:
     """All modules that are alive now. Do not keep this: it keeps them alive."""
 
     def __init__(self) -> None:
-        modules = [
-            item
-            for item in gc.get_objects()
-            if issubclass(type(item), nn.Module) and "_modules" in vars(item)
-        ]
-        children = {id(child) for module in modules for child in module._modules.values()}
-        roots = [module for module in modules if id(module) not in children]
         self._members: dict[int, list[Member]] = {}
         self._roots: dict[int, nn.Module] = {}
         self._prefixes: dict[int, str] = {}
         # A stage may be a new container over a model's layers. The model has the true names.
-        self.roots = sorted(roots, key=lambda root: -sum(1 for _ in root.parameters()))
+        self.roots = sorted(find_roots(), key=lambda root: -sum(1 for _ in root.parameters()))
         for root in self.roots:
-            for prefix, module in _walk(root):
+            for prefix, module, _ in walk(root):
                 self._prefixes.setdefault(id(module), prefix)
             for tensor, members in _members_of(root):
                 self._members.setdefault(id(tensor), members)
@@ -59,17 +50,9 @@ class Models:
         return self._prefixes.get(id(module), "")
 
 
-def _walk(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    yield prefix, module
-    for name, child in module.named_children():
-        # DDP, and wrappers that people write after it, own nothing but `module`.
-        wraps = name == "module" and len(module._modules) == 1 and not module._parameters
-        yield from _walk(child, prefix if wraps or name in WRAPPED else f"{prefix}{name}.")
-
-
 def _members_of(root: nn.Module) -> Iterator[tuple[Tensor, list[Member]]]:
-    walked = list(_walk(root))
-    prefixes = {id(module): prefix for prefix, module in reversed(walked)}
+    walked = [(prefix, module) for prefix, module, _ in walk(root)]
+    prefixes = {id(module): prefix for prefix, module in walked}
     for _, module in walked:
         flat = getattr(vars(module).get("_handle"), "flat_param", None)
         if flat is not None:

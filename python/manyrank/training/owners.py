@@ -1,16 +1,15 @@
 """Finds the modules that hold an optimizer's tensors, with no hook in any module."""
 
-import gc
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-# The attributes in which FSDP1, torch.compile and activation checkpointing keep what they wrap.
-WRAPPERS = ("_fsdp_wrapped_module", "_orig_mod", "_checkpoint_wrapped_module")
+from manyrank.training.modules import find_roots, walk
+
 # A search reads all of the process's objects, and a program may make an optimizer in each step.
 MOST_SEARCHES = 24
 
@@ -61,7 +60,7 @@ def lookalikes_of(root: nn.Module) -> list[nn.Module]:
     names: dict[int, set[str]] = {}
     roots = {id(owner.root()): owner.root() for owner in _found.owners.values()}
     for owner in _found.owners.values():
-        # AveragedModel and its like keep their copy as `module`.
+        # A moving average may keep its copy as `module`, beside other things.
         names.setdefault(id(owner.root()), set()).add(owner.name.removeprefix("module."))
     own = names.pop(id(root), None)
     return [roots[key] for key, its in names.items() if its == own and roots[key] is not None]
@@ -72,37 +71,8 @@ def forget() -> None:
     _found.owners = {}
 
 
-def walk(
-    module: nn.Module, prefix: str = "", ddp: DistributedDataParallel | None = None
-) -> Iterator[tuple[str, nn.Module, DistributedDataParallel | None]]:
-    """Each module once, with the prefix of its tensors' names and the DDP module around it."""
-    seen, stack = set(), [(prefix, module, ddp)]
-    while stack:
-        prefix, module, ddp = stack.pop()
-        if id(module) in seen:
-            continue
-        seen.add(id(module))
-        yield prefix, module, ddp
-        is_ddp = isinstance(module, DistributedDataParallel)
-        for name, child in reversed(_children(module).items()):
-            if isinstance(child, nn.Module):
-                own = prefix if is_ddp or name in WRAPPERS else f"{prefix}{name}."
-                stack.append((own, child, module if is_ddp else ddp))
-
-
-def _children(module: nn.Module) -> dict[str, nn.Module]:
-    """Those of a TorchScript module are not in a dict."""
-    return dict(vars(module).get("_modules", {}).items())
-
-
 def _search() -> dict[int, Owner]:
-    kinds, unseen = set(), [nn.Module]
-    while unseen:
-        kinds.add(kind := unseen.pop())
-        unseen += type.__subclasses__(kind)
-    modules = [item for item in gc.get_objects() if type(item) in kinds]
-    children = {id(child) for module in modules for child in _children(module).values()}
-    trees = [list(walk(module)) for module in modules if id(module) not in children]
+    trees = [list(walk(root)) for root in find_roots()]
     owners: dict[int, Owner] = {}
     # A container over a model's layers has fewer modules than the model, which has the true names.
     for tree in sorted(trees, key=lambda tree: (not any(ddp for *_, ddp in tree), -len(tree))):
