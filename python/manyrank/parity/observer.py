@@ -3,7 +3,6 @@
 import os
 import sys
 import time
-import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -34,9 +33,15 @@ from manyrank.training.names import Member, Models
 SECONDS_BETWEEN_PROGRESS = 10.0
 OVERFLOW_CHECK = "_amp_foreach_non_finite_check_and_unscale_"
 # Scripts also slice and copy parameters while they build a model, which does not start it.
-COMPUTING_OPS = ("mm", "mul", "linear", "einsum", "embedding", "conv", "norm", "add", "sub")
+COMPUTING_OPS = frozenset(
+    """add sub subtract __rsub__ mul multiply div __rdiv__ addcmul mm bmm addmm addbmm baddbmm mv
+    addmv dot matmul __rmatmul__ multi_dot linalg_multi_dot linalg_matmul tensordot einsum linear
+    bilinear _grouped_mm grouped_mm _scaled_mm scaled_mm embedding embedding_bag convolution conv1d
+    conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d norm linalg_norm
+    linalg_vector_norm normalize _weight_norm layer_norm rms_norm batch_norm group_norm
+    instance_norm multi_head_attention_forward""".split()
+)
 
-PATCHES = Patches("parity must know each optimizer")
 FILE_PATCHES = Patches("parity must know whether a script saves a checkpoint")
 FILE_PATCHES.wrap("torch.save")(FileWatch.save)
 
@@ -61,17 +66,18 @@ class Observer:
         self._boundaries = Boundaries(self)
         self._origins = native().Origins()
         self._tracer = self._task.trace and Tracer(self._task.trace, rank, self._catalog)
-        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._sought: dict[Tensor, bool] = WeakIdKeyDictionary()  # among the modules
+        # For each leaf that was not found, the numbers of tensors that the optimizers had by then.
+        self._sought: dict[Tensor, list[tuple[int, int]]] = WeakIdKeyDictionary()
         self._overflows: set[int] = set()
         self._own_settings: list[tuple[dict[str, Any], str, Any]] = []
         self._has_started_all = False
         self._record_unseen = self._unseen(self._record)
+        self._follow_overflow_unseen = self._unseen(self._follow_overflow)
+        self._start_leaf_unseen = self._unseen(self._start_leaf)
         self._last_progress = time.monotonic()
 
     def install(self) -> None:
         parity.active, task = self, self._task
-        PATCHES.apply(self)
         if self._log:
             files = FileWatch(self._log, task.ranks_files)
             files.install()
@@ -133,13 +139,8 @@ class Observer:
         self._data.keep_shapes(call)
         result = call.run()
         if call.consumer == OVERFLOW_CHECK:
-            self._unseen(self._follow_overflow)(call.args[1])
+            self._follow_overflow_unseen(call.args[1])
         return result
-
-    @PATCHES.wrap("torch.optim.Optimizer.__init__")
-    def _note_optimizer(self, init: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-        init(*args, **kwargs)
-        self._optimizers.add(args[0])
 
     def _unseen(self, function: Callable[..., None]) -> Callable[..., None]:
         """Neither torch.compile nor parity itself may take our own ops for the script's."""
@@ -174,19 +175,29 @@ class Observer:
             for root in Models().roots:
                 if any(one.is_cuda and one.requires_grad for one in root.parameters()):
                     tensors.start_module(root)
-        if call.owner is None and not _computes(call.consumer):
+        if call.owner is None and call.consumer.partition(".")[0] not in COMPUTING_OPS:
             return None
         for given in tensors_in((call.args, call.kwargs)):
             leaf = given if given._base is None or given.is_leaf else given._base
             if leaf.is_leaf and leaf.requires_grad and leaf not in self._catalog:
-                self._unseen(self._start_leaf)(leaf)
+                self._seek(leaf)
         return None
 
+    def _seek(self, leaf: Tensor) -> None:
+        """An input may need a gradient too. It is sought again only if an optimizer has grown."""
+        sizes = [
+            (id(optimizer), len(group["params"]))
+            for optimizer in optimizers.alive()
+            for group in optimizer.param_groups
+        ]
+        if sizes and self._sought.get(leaf) != sizes:
+            self._start_leaf_unseen(leaf)
+            self._sought[leaf] = sizes
+
     def _start_leaf(self, leaf: Tensor) -> None:
-        if isinstance(leaf, torch.nn.Parameter) and self._optimizers and leaf not in self._sought:
-            self._sought[leaf] = True
+        if isinstance(leaf, torch.nn.Parameter) and leaf not in self._sought:
             self._tensors.start([leaf], Models())
-        for optimizer in self._optimizers:
+        for optimizer in optimizers.alive():
             held = (one for group in optimizer.param_groups for one in group["params"])
             if leaf not in self._catalog and any(one is leaf for one in held):
                 self._tensors.start_plain(optimizer, leaf)
@@ -265,11 +276,6 @@ class Observer:
         ):
             self._last_progress = time.monotonic()
             os.write(self._progress, f"manyrank:   step {self._data.iteration}\n".encode())
-
-
-def _computes(op: str) -> bool:
-    is_in_place = op.endswith("_") and not op.endswith("__")  # as initializers are
-    return not is_in_place and any(word in op for word in COMPUTING_OPS)
 
 
 def _is_custom(optimizer: Any) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from manyrank.torch_compat.state import native
-from manyrank.training import ddp, hooks
+from manyrank.training import ddp, hooks, optimizers
 from manyrank.training.modules import walk
 from manyrank.training.owners import Owner
 from manyrank.training.subjects import Subject, own_part
@@ -143,7 +143,7 @@ def compare_hand_split(weights: Iterable[Tensor], settled: list[Subject], placem
 
 def is_inner_loop(optimizer: Optimizer, tensors: list[Tensor]) -> bool:
     """Whether it steps a clone of the weights that an older optimizer trains, as in MAML."""
-    older = itertools.takewhile(lambda one: one is not optimizer, hooks.rank.created.values())
+    older = itertools.takewhile(lambda one: one is not optimizer, optimizers.alive())
     groups = (group for one in older for group in vars(one).get("param_groups", ()))
     own, digest = set(map(id, tensors)), native().training.digest
     originals = [

@@ -28,8 +28,6 @@ class _RankState(threading.local):
         self.keys: Counter[str] = Counter()
         self.records: weakref.WeakSet[Record] = weakref.WeakSet()
         self.optimizers = 0
-        # The optimizers that are alive, by their ids, the oldest first.
-        self.created: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.steps = 0
         self.last_stepped = 0  # an optimizer's id
         self.is_uneven = False  # under Join, the ranks' n-th steps are not the same step

@@ -1,8 +1,9 @@
-"""Calls back around every update of every torch.optim optimizer."""
+"""Knows every torch.optim optimizer, and calls back around each of its updates."""
 
 import functools
 import inspect
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -11,16 +12,20 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from manyrank.torch_compat.registry import Patches
+from manyrank.training import hooks
 
 Callback = Callable[[Optimizer, list[Tensor]], None]
 
-PATCHES = Patches("the checks of training must see each update of an optimizer")
+PATCHES = Patches("parity and the checks of training must see each optimizer, and its updates")
 
 _watchers: list[tuple[Callback, Callback]] = []
 
 
 class _ThreadState(threading.local):
     is_stepping = False
+
+    def __init__(self) -> None:
+        self.created: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
 
 
 _thread = _ThreadState()
@@ -31,6 +36,24 @@ def watch_steps(before: Callback, after: Callback) -> None:
     if not _watchers:
         PATCHES.apply()
     _watchers.append((before, after))
+
+
+def alive() -> list[Optimizer]:
+    """Those that this thread has made since steps are watched, the oldest first."""
+    return list(_thread.created.values())
+
+
+def _noting(create: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(create)
+    def create_and_note(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
+        create(optimizer, *args, **kwargs)
+        if not torch.compiler.is_compiling():
+            _thread.created[id(optimizer)] = optimizer
+
+    return hooks.never_compiled(create_and_note, with_callees=False)
+
+
+PATCHES.derive("torch.optim.Optimizer.__init__", _noting)
 
 
 @PATCHES.edit("torch.optim")

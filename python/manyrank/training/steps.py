@@ -17,7 +17,7 @@ SETTINGS = {"lr": "learning rate", "momentum": "momentum", "weight_decay": "weig
 # The engine keeps a little for each tensor that it is told of.
 MOST_OPTIMIZERS = 2048
 
-PATCHES = Patches("the checks of training must know each optimizer, and what sets its rate")
+PATCHES = Patches("the checks of training must know what sets an optimizer's rate")
 
 
 class OptimizerRecord(hooks.Record):
@@ -150,13 +150,6 @@ def _after_step(optimizer: Optimizer, tensors: list[Tensor]) -> None:
     hooks.rank.steps += 1
     hooks.rank.last_stepped = id(optimizer)
     native().training.end_step()
-
-
-def _after_creation(optimizer: Optimizer, /, *_: Any, **__: Any) -> None:
-    hooks.rank.created[id(optimizer)] = optimizer
-
-
-PATCHES.derive("torch.optim.Optimizer.__init__", hooks.calling(after=_after_creation))
 
 
 def _after_scheduler(scheduler: Any, /, *_: Any, **__: Any) -> None:
