@@ -88,7 +88,7 @@ class Observer:
             Averaging(task, self._rank, lambda: self._data.iteration).install()
         if self._tracer:
             self._tracer.install()
-        optimizers.watch_steps(self._unseen(self._before_step), self._unseen(self._after_step))
+        optimizers.watch_updates(self._unseen(self._before_step), self._unseen(self._after_step))
         self._boundaries.install()
 
     def finish(self) -> None:

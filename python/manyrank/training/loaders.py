@@ -34,7 +34,7 @@ _latest = _Latest()
 
 
 def install() -> None:
-    optimizers.watch_steps(lambda *_: None, _after_step)
+    optimizers.watch_updates(lambda *_: None, _after_step)
     PATCHES.apply()
 
 

@@ -31,7 +31,14 @@ class _ThreadState(threading.local):
 _thread = _ThreadState()
 
 
-def watch_steps(before: Callback, after: Callback) -> None:
+def watch_steps(
+    before: Callable[[list[Tensor]], None], after: Callable[[list[Tensor]], None]
+) -> None:
+    """Like watch_updates(), for callbacks that take only the tensors."""
+    watch_updates(lambda _, tensors: before(tensors), lambda _, tensors: after(tensors))
+
+
+def watch_updates(before: Callback, after: Callback) -> None:
     """`before` sees the gradients that the update uses: after the user's hooks and closure."""
     if not _watchers:
         PATCHES.apply()

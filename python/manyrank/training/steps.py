@@ -111,7 +111,7 @@ class OptimizerRecord(hooks.Record):
 
 
 def install() -> None:
-    optimizers.watch_steps(_before_step, _after_step)
+    optimizers.watch_updates(_before_step, _after_step)
     PATCHES.apply()
 
 
