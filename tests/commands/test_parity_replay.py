@@ -201,6 +201,27 @@ def test_later_runs_do_not_resume_from_the_first(shell):
 
 
 @slow
+def test_nor_from_what_it_has_saved_through_a_file_object_or_safetensors(shell):
+    body = """
+        from safetensors.torch import load_file, save_file
+        model = mlp()
+        if os.path.exists("model.safetensors"):
+            model.load_state_dict(load_file("model.safetensors"))
+        if os.path.exists("latest"):
+            model.load_state_dict(torch.load("latest", "cpu"))
+        train(DDP(model))
+        if rank == 0:
+            {}
+    """
+    for name, save in {
+        "model.safetensors": "save_file(model.state_dict(), 'model.safetensors')",
+        "latest": "with open('latest', 'wb') as file: torch.save(model.state_dict(), file)",
+    }.items():
+        assert_passed(parity(shell, 2, body.format(save)))
+        (shell.folder / name).unlink()
+
+
+@slow
 def test_parameters_that_are_never_initialized(shell):
     body = """
         model = mlp()

@@ -5,14 +5,12 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 from manyrank.launch.script import Program
 from manyrank.parity.tape import Log, Tape
 
-NOT_THE_SCRIPTS = ("/dev/", "/proc/")
 CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".distcp", ".tar")
 
 
@@ -25,37 +23,22 @@ class FileWatch:
         self._written: set[str] = set()
         self._loaded: set[str] = set()
 
-    def install(self) -> None:
-        sys.addaudithook(self._audit)
-
-    def save(self, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Wraps torch.save, which opens its file in C++."""
-        self._note_write(args[1] if len(args) > 1 else kwargs.get("f"))
-        self._log.add("has_saved")
-        return save(*args, **kwargs)
-
-    def _audit(self, event: str, args: tuple[Any, ...]) -> None:
-        if event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR):
-            self._note_write(args[0])
-        elif event == "open" and str(args[0]).endswith(CHECKPOINT_SUFFIXES):
-            self._loaded.add(path := self._path_of(args[0]))
+    def note(self, action: str, path: str) -> None:
+        """A listener for torch_compat.files."""
+        if path.startswith(self._own_folder):
+            return
+        if action != "read":
+            is_new = self._note_write(path)
+            if action == "save" or (action == "make folder" and is_new):
+                self._log.add("has_saved")
+        elif path.endswith(CHECKPOINT_SUFFIXES):
+            self._loaded.add(path)
             if path in self._ranks_files and path not in self._written:
                 self._log.add("stale_file", path)
-        elif event == "os.rename":
-            self._note_write(args[1])
-        elif event == "os.mkdir" and self._note_write(args[0]):
-            self._log.add("has_saved")
 
-    def _path_of(self, name: object) -> str:
-        if not isinstance(name, str | bytes | os.PathLike):
-            return ""
-        path = os.path.realpath(os.fsdecode(name))
-        is_ours = path.startswith((self._own_folder, *NOT_THE_SCRIPTS)) or "__pycache__" in path
-        return "" if is_ours else path
-
-    def _note_write(self, name: object) -> bool:
+    def _note_write(self, path: str) -> bool:
         """True if it makes a new file or folder within the working directory."""
-        if not (path := self._path_of(name)) or path in self._written:
+        if not path or path in self._written:
             return False
         self._written.add(path)
         is_new = not os.path.lexists(path)

@@ -25,7 +25,7 @@ from manyrank.parity.tape import COMPILED, MODULE, Log
 from manyrank.parity.task import Task
 from manyrank.parity.tensors import Tensors
 from manyrank.parity.tracer import Tracer
-from manyrank.torch_compat.registry import Patches
+from manyrank.torch_compat import files
 from manyrank.torch_compat.state import native
 from manyrank.training import layouts, optimizers
 from manyrank.training.names import Member, Models
@@ -41,9 +41,6 @@ COMPUTING_OPS = frozenset(
     linalg_vector_norm normalize _weight_norm layer_norm rms_norm batch_norm group_norm
     instance_norm multi_head_attention_forward""".split()
 )
-
-FILE_PATCHES = Patches("parity must know whether a script saves a checkpoint")
-FILE_PATCHES.wrap("torch.save")(FileWatch.save)
 
 
 class Observer:
@@ -79,9 +76,7 @@ class Observer:
     def install(self) -> None:
         parity.active, task = self, self._task
         if self._log:
-            files = FileWatch(self._log, task.ranks_files)
-            files.install()
-            FILE_PATCHES.apply(files)
+            files.listen(FileWatch(self._log, task.ranks_files).note)
         if not task.has_dropout:
             dropout.PATCHES.apply()
         if task.sums:

@@ -3,6 +3,8 @@
 Python's audit events show what goes through open() and the os module. Compiled readers and writers
 each need a patch. Files also carry order: whoever sees a file that another rank has made, or takes
 a lock that it held, comes after what that rank did before.
+
+Others may listen to the reads and writes, as parity does to find a script's checkpoints.
 """
 
 import abc
@@ -13,10 +15,10 @@ import os
 import stat
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from manyrank.torch_compat import file_uses, rank_children
-from manyrank.torch_compat.file_uses import in_a_rank, is_unwatched, name_of, tell, tell_again_later
+from manyrank.torch_compat.file_uses import in_a_rank, is_unwatched, name_of, tell_again_later
 from manyrank.torch_compat.registry import Patches
 from manyrank.torch_compat.state import native
 
@@ -27,10 +29,40 @@ SEMAPHORES = Patches(REASON, after_import="multiprocessing.synchronize")
 PIPES = Patches(REASON, after_import="multiprocessing.connection")
 MANAGERS = Patches(REASON, after_import="multiprocessing.managers")
 
+# "save" is a write of tensors by compiled code. Its name is empty if it goes to a file object.
+Action = Literal["read", "write", "save", "make folder"]
+Listener = Callable[[Action, str], None]
+
 _stat = os.stat
+_finds_races = False
+_listeners: list[Listener] = []
 
 
 def install() -> None:
+    global _finds_races
+    _watch()
+    _finds_races = True
+
+
+def listen(listener: Listener) -> None:
+    """It gets each action's canonical path just before the action, with or without install()."""
+    _watch()
+    _listeners.append(listener)
+
+
+def tell(use: str, name: str, is_there: bool = False) -> None:
+    if _finds_races:
+        file_uses.tell(use, name, is_there)
+
+
+def _announce(action: Action, path: Any, folder_fd: int | None = None) -> None:
+    if _listeners and ((name := name_of(path, folder_fd)) or action == "save"):
+        for listener in _listeners:
+            listener(action, name)
+
+
+@functools.cache
+def _watch() -> None:
     for patches in (PATCHES, SAFETENSORS, SEMAPHORES, PIPES, MANAGERS):
         patches.apply()
     native().handle_file_events(
@@ -59,6 +91,7 @@ def _mode_of(name: str) -> int | None:
 
 def _on_open(path: Any, mode: str | None, flags: int) -> None:
     if not is_unwatched(path):
+        _announce("write" if flags & (os.O_WRONLY | os.O_RDWR) else "read", path)
         _tell_of_open(path, flags)
 
 
@@ -84,14 +117,24 @@ def _tell_of_open(path: Any, flags: int) -> None:
             tell_again_later("observe", name)
 
 
-@in_a_rank
 def _on_compiled_use(use: str, path: Any) -> None:
+    _announce("save" if use == "write" else "read", path)
+    _tell_of_compiled_use(use, path)
+
+
+@in_a_rank
+def _tell_of_compiled_use(use: str, path: Any) -> None:
     name = name_of(path)
     tell(use, name, _mode_of(name) is not None)
 
 
-@in_a_rank
 def _on_rename(source: Any, target: Any, source_fd: int, target_fd: int) -> None:
+    _announce("write", target, target_fd)
+    _tell_of_rename(source, target, source_fd, target_fd)
+
+
+@in_a_rank
+def _tell_of_rename(source: Any, target: Any, source_fd: int, target_fd: int) -> None:
     tell("remove", name_of(source, source_fd, follows_link=False))
     tell("replace", name_of(target, target_fd, follows_link=False))
 
@@ -111,8 +154,13 @@ def _on_remove_folder(path: Any, folder_fd: int) -> None:
     tell("publish", name_of(path, folder_fd))
 
 
-@in_a_rank
 def _on_make_folder(path: Any, mode: int, folder_fd: int) -> None:
+    _announce("make folder", path, folder_fd)
+    _tell_of_new_folder(path, folder_fd)
+
+
+@in_a_rank
+def _tell_of_new_folder(path: Any, folder_fd: int) -> None:
     if name := name_of(path, folder_fd):
         if _mode_of(name) is None:
             tell("publish", name)
