@@ -29,6 +29,7 @@ COLLECTIVES = (
     *("all_gather", "all_gather_into_tensor", "all_reduce", "all_to_all", "all_to_all_single"),
     *("broadcast", "reduce_scatter", "reduce_scatter_tensor"),
 )
+NEWER_COLLECTIVES = ("all_gather_single", "reduce_scatter_single")
 WRITES = re.compile(r"(?!__).*_|__i(add|sub|mul|truediv)__|__set__|.*(reduce|gather|broadcast).*")
 
 PATCHES = Patches("parity looks for the place where two runs part")
@@ -135,7 +136,7 @@ class Tracer:
         return Seen(name, type(module).__name__, side, site, sketch, values.numel() == 1)
 
 
-for _name in COLLECTIVES:
+for _name in (*COLLECTIVES, *(one for one in NEWER_COLLECTIVES if hasattr(torch.distributed, one))):
     PATCHES.derive(
         f"torch.distributed.{_name}",
         lambda tracer, collective, name=_name: tracer._note_collective(name, collective),
