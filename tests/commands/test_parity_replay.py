@@ -35,6 +35,20 @@ def test_correct_scripts_pass(shell, body, says):
 
 
 @slow
+def test_batch_norm_within_a_compiled_function(shell):
+    body = """
+        model = mlp(nn.BatchNorm1d(10))
+        forward = torch.compile(lambda x: model(x), backend="eager")
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        forward(batch(0)).square().mean().backward()
+        for parameter in model.parameters():
+            dist.all_reduce(parameter.grad, dist.ReduceOp.AVG)
+        optimizer.step()
+    """
+    assert_passed(parity(shell, 2, body), says="one pass for each of their 2 shares")
+
+
+@slow
 def test_a_bug_shows_through_the_replay(shell):
     body = f"""
         model = mlp(nn.Dropout(0.5))

@@ -45,6 +45,7 @@ class DataFlow:
     def __init__(self, task: Task, log: Log | None) -> None:
         self._task, self._log = task, log
         self.iteration = 0
+        self.may_compile_statistics = False  # a compiled function hides the modules that it calls
         self._entries = 0
         self._occurrences: Counter[Key] = Counter()
         self._live: list[_Entry] = []
@@ -73,6 +74,8 @@ class DataFlow:
         call.args, call.kwargs = map_arguments(visit, call.args, call.kwargs)
         if call.consumer == MODULE:
             entry.has_batch_statistics = any(map(has_batch_statistics, call.owner.modules()))
+        elif call.consumer == COMPILED:
+            entry.has_batch_statistics = self.may_compile_statistics
         self._spans_ranks |= _joins_ranks(call)
         with self._generators_of(entry, call):
             result = call.run()

@@ -28,6 +28,7 @@ from manyrank.parity.tracer import Tracer
 from manyrank.torch_compat import files
 from manyrank.torch_compat.state import native
 from manyrank.training import layouts, optimizers
+from manyrank.training.feeds import has_batch_statistics
 from manyrank.training.names import Member, Models
 
 SECONDS_BETWEEN_PROGRESS = 10.0
@@ -170,6 +171,9 @@ class Observer:
             for root in Models().roots:
                 if any(one.is_cuda and one.requires_grad for one in root.parameters()):
                     tensors.start_module(root)
+                    self._data.may_compile_statistics |= any(
+                        map(has_batch_statistics, root.modules())
+                    )
         if call.owner is None and call.consumer.partition(".")[0] not in COMPUTING_OPS:
             return None
         for given in tensors_in((call.args, call.kwargs)):
