@@ -20,6 +20,10 @@ bool has_steps(const Recording& recording) {
   return std::ranges::count(recording.keys(), Phase::gradient, &Key::phase) != 0;
 }
 
+bool has_exit(const Recording& recording) {
+  return std::ranges::count(recording.keys(), Phase::exit, &Key::phase) != 0;
+}
+
 bool has_gradients(const Recording& recording) {
   return std::ranges::any_of(recording.keys(), [&](const Key& key) {
     for (std::int64_t step = 0; key.phase == Phase::gradient && step < recording.steps(key);
@@ -104,6 +108,10 @@ class ParityCheck {
                              "other arguments, or on more ranks with --reference-ranks.");
     }
     if (!doubt) doubt = comparison.doubt;
+    if (!doubt && !failure.empty() && has_exit(run_) && !has_exit(theirs)) {
+      verdict_.rests_on.emplace_back(
+          "The reference failed after its last step, so the parameters were not compared at exit.");
+    }
     if (doubt && !cut_short_ && !divergence) verdict_.findings.push_back(*doubt);
     return verdict_;
   }

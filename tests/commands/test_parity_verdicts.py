@@ -48,6 +48,11 @@ def test_parameters_are_compared_at_exit(shell):
     assert "2.0 times the reference" in finding["message"]
 
 
+def test_a_reference_that_fails_after_its_steps_leaves_a_remark(shell):
+    outcome = parity(shell, 2, "train(DDP(mlp())); assert size == 2")
+    assert_passed(outcome, says="not compared at exit")
+
+
 def test_compiled_code_is_checked_as_compiled(shell):
     body = """
         @torch.compile
