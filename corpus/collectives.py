@@ -100,6 +100,8 @@ def two_groups_in_opposite_orders(rank: int, fixed: bool) -> None:
 @case("order-hazard", 2)
 def two_groups_overlap_in_opposite_orders(rank: int, fixed: bool) -> None:
     groups = [dist.new_group(), dist.new_group()]
+    for group in groups:
+        dist.barrier(group)
     works = [
         dist.all_reduce(ones(4), group=group, async_op=True)  # <-
         for group in (groups if fixed or rank == 0 else reversed(groups))

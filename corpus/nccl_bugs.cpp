@@ -132,10 +132,37 @@ CASE(ScratchIsFreedOnTheWrongStream, use_after_free, 2, 0, 1) {
   cudaMallocAsync(&x, 16, side);                                           // <-
 }
 
+CASE(FirstSendHoldsTheCpu, deadlock, 2, 0, 1) {
+  float* const x = ones(rank, 2);
+  const int peer = 1 - rank.index();
+  std::array<ncclComm_t, 2> by_sender{rank.comm()};
+  ncclCommSplit(rank.comm(), 0, 0, &by_sender[1], nullptr);
+  if (fixed) ncclGroupStart();
+  ncclSend(x, 1, ncclFloat, peer, by_sender.at(rank.index()), side_stream());  // <-
+  ncclRecv(x + 1, 1, ncclFloat, peer, by_sender.at(peer), rank.stream());
+  if (fixed) ncclGroupEnd();
+}
+
+CASE(OneThreadDrivesTwoDevicesWithNoGroup, deadlock, 2, 0) {
+  if (rank.index() != 0) return;
+  std::array<ncclComm_t, 2> comms{};
+  ncclCommInitAll(comms.data(), 2, nullptr);
+  if (fixed) ncclGroupStart();
+  for (const int device : {0, 1}) {
+    void* x = nullptr;
+    cudaSetDevice(device);
+    cudaMalloc(&x, 4);
+    ncclBcast(x, 1, ncclFloat, 0, comms.at(device), nullptr);  // <-
+  }
+  if (fixed) ncclGroupEnd();
+}
+
 CASE(TwoCommunicatorsInOppositeOrders, order_hazard, 2, 0, 1) {
   float* const x = ones(rank, 2);
   std::array<ncclComm_t, 2> comms{rank.comm()};
   ncclCommSplit(rank.comm(), 0, 0, &comms[1], nullptr);
+  for (ncclComm_t comm : comms) ncclBcast(x, 2, ncclFloat, 0, comm, rank.stream());
+  cudaDeviceSynchronize();
   if (!fixed && rank.index() == 1) std::swap(comms[0], comms[1]);
   ncclAllReduce(x, x, 1, ncclFloat, ncclSum, comms[0], rank.stream());          // <-
   ncclAllReduce(x + 1, x + 1, 1, ncclFloat, ncclSum, comms[1], side_stream());  // <-

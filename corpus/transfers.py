@@ -25,6 +25,30 @@ def ring_receives_first(rank: int, fixed: bool) -> None:
         dist.send(ones(4), after)
 
 
+@case("deadlock", 2, says="is connecting to a peer")
+def first_send_should_overlap_with_compute(rank: int, fixed: bool) -> None:
+    by_sender, peer = [dist.new_group(), dist.new_group()], 1 - rank
+    for group in by_sender:
+        dist.barrier(group)
+    send = dist.P2POp(dist.isend, ones(4), peer, by_sender[0 if fixed else rank])
+    receive = dist.P2POp(dist.irecv, ones(4), peer, by_sender[0 if fixed else peer])
+    works = []
+    for batch in [[send, receive]] if fixed else [[send], [receive]]:
+        works += dist.batch_isend_irecv(batch)  # <-
+    for work in works:
+        work.wait()
+
+
+@case("deadlock", 2, says="is connecting to a peer")
+def only_one_stage_batches_its_first_exchange(rank: int, fixed: bool) -> None:
+    dist.barrier()
+    calls = [dist.isend, dist.irecv] if rank == 0 else [dist.irecv, dist.isend]
+    ops = [dist.P2POp(call, ones(4), 1 - rank) for call in calls]
+    for batch in [ops] if fixed or rank == 0 else [ops[:1], ops[1:]]:
+        for work in dist.batch_isend_irecv(batch):  # <-
+            work.wait()
+
+
 @case("p2p-mismatch", 2, says="NCCL ignores tags")
 def tags_are_received_in_another_order(rank: int, fixed: bool) -> None:
     if rank == 0:

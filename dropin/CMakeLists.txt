@@ -24,8 +24,8 @@ manyrank_stand_in(one_card one_card 1 one_card/one_card.cpp)
 set_target_properties(manyrank_one_card PROPERTIES OUTPUT_NAME manyrank_one_card)
 target_link_libraries(manyrank_one_card PRIVATE ${CMAKE_DL_LIBS})
 manyrank_stand_in(nccl nccl 2
-  nccl/collectives.cpp nccl/comm.cpp nccl/create.cpp nccl/general.cpp nccl/group.cpp
-  nccl/unsupported.cpp)
+  nccl/collectives.cpp nccl/comm.cpp nccl/create.cpp nccl/family.cpp nccl/general.cpp
+  nccl/group.cpp nccl/unsupported.cpp)
 
 # Each function has a twin for profilers: pncclSend is ncclSend.
 file(READ headers/nccl.h declared)

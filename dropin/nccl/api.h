@@ -41,15 +41,17 @@ int raw(const Enum& value) {
 
 inline Session& session() { return Caller::current().session(); }
 
-// Prints and reports the exception being handled, keeps its text, spoils the open group, and
-// returns its code.
-ncclResult_t translate_exception(const char* function) noexcept;
+// Only a call that a group would take spoils the open group when it fails. A question does not.
+enum class OnError : std::uint8_t { spoil_group, keep_group };
+
+// Prints and reports the exception being handled, keeps its text, and returns its code.
+ncclResult_t translate_exception(const char* function, OnError on_error) noexcept;
 
 // Runs the body of a C function, which may return a code. It must be inlined, so that the return
 // address is that of the user's call.
 template <typename Body>
-[[gnu::always_inline]] inline ncclResult_t guarded(const char* function,
-                                                   const Body& body) noexcept {
+[[gnu::always_inline]] inline ncclResult_t guarded(
+    const char* function, const Body& body, OnError on_error = OnError::spoil_group) noexcept {
   try {
     Caller& caller = Caller::current();
     caller.return_address = __builtin_return_address(0);
@@ -61,8 +63,15 @@ template <typename Body>
       return body();
     }
   } catch (...) {
-    return translate_exception(function);
+    return translate_exception(function, on_error);
   }
+}
+
+// The same for a function that is no part of a group.
+template <typename Body>
+[[gnu::always_inline]] inline ncclResult_t guarded_alone(const char* function,
+                                                         const Body& body) noexcept {
+  return guarded(function, body, OnError::keep_group);
 }
 
 }  // namespace manyrank::nccl

@@ -75,6 +75,8 @@ ncclResult_t enqueue(const Request& request) {
   if (comm->revoked) throw Error(ncclInvalidUsage, "the communicator has been revoked");
   if (comm->finalized) throw Error(ncclInvalidUsage, "the communicator has been finalized");
   const manyrank::fakecomm::Communicator& communicator = comm->ready();
+  require(comm->blocking || !(comm->must_be_polled || communicator.is_connecting()),
+          "an earlier call is still in progress: poll ncclCommGetAsyncError first");
   require(request.peer >= 0 && request.peer < communicator.size(),
           "rank {} is not in this communicator of {}", request.peer, communicator.size());
   require(request.type >= 0 && request.type < ncclNumTypes, "there is no type {}", request.type);

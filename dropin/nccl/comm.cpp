@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "family.h"
 #include "manyrank/dropin/invalid_calls.h"
 #include "manyrank/dropin/live_graphs.h"
 
@@ -25,7 +26,12 @@ const manyrank::fakecomm::Communicator& Comm::ready() const {
 }
 
 void Comm::finish_forming() {
-  if (const auto pending = std::exchange(forming, std::nullopt)) formed = pending->finish();
+  const auto pending = std::exchange(forming, std::nullopt);
+  if (!pending) return;
+  formed = pending->finish();
+  using enum manyrank::fakecomm::Connecting;
+  if (formed && !blocking) formed->set_connecting(in_background);
+  if (formed && shares_connections) formed->set_connecting(never);
 }
 
 namespace {
@@ -40,16 +46,25 @@ void warn_of_live_graphs(const Comm& comm) {
   }
 }
 
+void leave(Comm& comm, bool abort) {
+  if (abort && comm.forming) return comm.forming->abort();
+  comm.finish_forming();
+  if (!comm.formed) return;
+  if (abort) return comm.formed->abort();
+  if (!comm.finalized) warn_of_live_graphs(comm);
+  comm.formed->destroy(session().site());
+}
+
 void end(ncclComm_t handle, bool abort) {
   if (handle == nullptr) return;
   const auto comm = Comm::of(handle);
   session().parts.get<Comms>().take(handle);
-  if (abort && comm->forming) return comm->forming->abort();
-  comm->finish_forming();
-  if (!comm->formed) return;
-  if (abort) return comm->formed->abort();
-  if (!comm->finalized) warn_of_live_graphs(*comm);
-  comm->formed->destroy(session().site());
+  try {
+    leave(*comm, abort);
+  } catch (const manyrank::sim::JobAborted&) {  // a program may clean up after a finding
+    Caller::current().saw_abort = true;
+  }
+  Families::get().remove();
 }
 
 // Registration only makes real NCCL faster, so there is nothing to do but check it.
@@ -77,7 +92,7 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
     if (comm == nullptr) return;
     const auto self = Comm::of(comm);
     require(!self->finalized, "the communicator has been finalized already");
-    self->ready().drain(session().site());
+    self->ready().finalize(session().site());
     warn_of_live_graphs(*self);
     self->finalized = true;
   });
@@ -103,33 +118,34 @@ ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags) {
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
-  return guarded(__func__, [&] {
+  return guarded_alone(__func__, [&] {
     const auto self = Comm::of(comm);
     output(state) = ncclRemoteError;  // stands if the job has ended
     if (self->forming && self->forming->is_ready()) self->finish_forming();
+    self->must_be_polled = false;
     if (self->formed && self->formed->has_failed()) return;
-    *state = self->formed ? self->async_error : ncclInProgress;
+    *state = self->formed && !self->formed->is_connecting() ? self->async_error : ncclInProgress;
   });
 }
 
 ncclResult_t ncclCommCount(ncclComm_t comm, int* count) {
-  return guarded(__func__, [&] { output(count) = Comm::of(comm)->ready().size(); });
+  return guarded_alone(__func__, [&] { output(count) = Comm::of(comm)->ready().size(); });
 }
 
 ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank) {
-  return guarded(__func__, [&] { output(rank) = Comm::of(comm)->ready().rank(); });
+  return guarded_alone(__func__, [&] { output(rank) = Comm::of(comm)->ready().rank(); });
 }
 
 ncclResult_t ncclCommCuDevice(ncclComm_t comm, int* device) {
-  return guarded(__func__, [&] { output(device) = Comm::of(comm)->ready().device(); });
+  return guarded_alone(__func__, [&] { output(device) = Comm::of(comm)->ready().device(); });
 }
 
 ncclResult_t ncclCommRegister(ncclComm_t comm, void* buffer, size_t size, void** handle) {
-  return guarded(__func__, [&] { output(handle) = enroll(comm, buffer, size); });
+  return guarded_alone(__func__, [&] { output(handle) = enroll(comm, buffer, size); });
 }
 
 ncclResult_t ncclCommDeregister(ncclComm_t comm, void* handle) {
-  return guarded(__func__, [&] { withdraw(comm, handle); });
+  return guarded_alone(__func__, [&] { withdraw(comm, handle); });
 }
 
 ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* buffer, size_t size,
@@ -143,12 +159,12 @@ ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* buffer, size_t size,
 }
 
 ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window) {
-  return guarded(__func__, [&] { withdraw(comm, window); });
+  return guarded_alone(__func__, [&] { withdraw(comm, window); });
 }
 
 ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar, ncclDataType_t type,
                                       ncclScalarResidence_t residence, ncclComm_t comm) {
-  return guarded(__func__, [&] {
+  return guarded_alone(__func__, [&] {
     const auto self = Comm::of(comm);
     (void)self->ready();
     require(op != nullptr && scalar != nullptr, "a pointer is null");
@@ -168,7 +184,7 @@ ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar, ncclDataTyp
 }
 
 ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm) {
-  return guarded(__func__, [&] {
+  return guarded_alone(__func__, [&] {
     require(Comm::of(comm)->ops.erase(raw(op)) == 1, "op {} is built in, or unknown", raw(op));
   });
 }

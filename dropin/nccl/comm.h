@@ -18,6 +18,8 @@ struct Comm {
 
   fakecomm::Invitation invitation;
   bool blocking = true;
+  bool shares_connections = false;  // with its parent or its children
+  bool must_be_polled = false;      // its last calls have returned ncclInProgress
   std::optional<fakecomm::Communicator::Forming> forming;
   std::optional<fakecomm::Communicator> formed;
   ncclResult_t async_error = ncclSuccess;
@@ -76,6 +78,7 @@ class OpenGroup {
   std::map<int, fakecomm::Group> by_device_;
   // Sends to oneself, less receives from oneself.
   std::map<std::shared_ptr<Comm>, int> self_balance_;
+  std::set<std::shared_ptr<Comm>> non_blocking_;  // those with calls that NCCL queues on a thread
 };
 
 }  // namespace manyrank::nccl

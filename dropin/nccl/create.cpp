@@ -7,6 +7,8 @@
 #include <random>
 
 #include "comm.h"
+#include "family.h"
+#include "manyrank/sim/variables.h"
 
 using namespace manyrank::nccl;
 using manyrank::fakecomm::Communicator;
@@ -18,6 +20,7 @@ constexpr std::string_view kIdPrefix = "manyrank ";
 struct Config {
   bool blocking = true;
   std::string name;
+  bool shares_connections = false;
 };
 
 // Callers built against another release pass a shorter or a longer struct.
@@ -54,6 +57,10 @@ Config read_config(const ncclConfig_t* given, bool blocking_by_default) {
   Config result{config.blocking == INT_MIN ? blocking_by_default : config.blocking == 1};
   if (const char* const forced = std::getenv("NCCL_COMM_BLOCKING"))
     result.blocking = *forced != '0';
+  const auto is_on = [](const char* name) { return manyrank::sim::Variables().text(name) == "1"; };
+  result.shares_connections = config.splitShare == 1 || config.shrinkShare == 1 ||
+                              is_on("NCCL_COMM_SPLIT_SHARE_RESOURCES") ||
+                              is_on("NCCL_COMM_SHRINK_SHARE_RESOURCES");
   if (config.commName != nullptr) result.name = fmt::format("communicator '{}'", config.commName);
   return result;
 }
@@ -76,23 +83,16 @@ std::string read_id(const ncclUniqueId& given) {
   return id;
 }
 
-int job_rank_of(const manyrank::fakecomm::Invitation& invitation) {
-  if (const auto rank = session().rank()) return *rank;
-  auto& ranks = session().parts.get<manyrank::dropin::JobRanks>();
-  const std::lock_guard lock(ranks.mutex);
-  if (ranks.by_device.empty()) {
-    session().context().post(manyrank::sim::Identify{"nccl", invitation.rank, invitation.size});
-  }
-  return ranks.by_device.try_emplace(invitation.device, invitation.rank).first->second;
-}
-
 ncclResult_t open(ncclComm_t* handle, std::string id, int rank, int size, int device,
-                  const Config& config, const char* purpose) {
+                  const Config& config, const char* purpose, const Comm* parent = nullptr) {
   const auto comm = std::make_shared<Comm>();
   comm->invitation = {std::move(id), rank, size, device, config.name, purpose};
-  comm->invitation.job_rank = job_rank_of(comm->invitation);
+  comm->invitation.job_rank = parent != nullptr ? Families::get().add_child(comm->invitation)
+                                                : Families::get().add_root(comm->invitation);
   comm->invitation.profile = session().profile();
   comm->blocking = config.blocking;
+  comm->shares_connections =
+      config.shares_connections || (parent != nullptr && parent->shares_connections);
   if (!OpenGroup::get().is_open()) Caller::current().count_as_active();
 
   OpenGroup::Creation creation{[comm, site = session().site()] {
@@ -115,7 +115,7 @@ ncclResult_t init(ncclComm_t* handle, int size, const ncclUniqueId& id, int rank
 }  // namespace
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
-  return guarded(__func__, [&] {
+  return guarded_alone(__func__, [&] {
     output(id) = {};
     fresh_id().copy(id->internal, sizeof(id->internal) - 1);
   });
@@ -165,10 +165,10 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* chil
   return guarded(__func__, [&] {
     const auto parent = Comm::of(comm);
     output(child) = nullptr;
-    require(color >= NCCL_SPLIT_NOCOLOR, "the color is {}", color);
     const Communicator communicator = parent->ready();
     const Config chosen = read_config(config, parent->blocking);
     const auto made = std::make_shared<Comm>(Comm{parent->invitation, chosen.blocking});
+    made->shares_connections = chosen.shares_connections || parent->shares_connections;
     made->invitation.id += fmt::format("/split {} {}", ++parent->children, color);
     const std::string name =
         chosen.name.empty() ? fmt::format("the communicator of color {}", color) : chosen.name;
@@ -179,7 +179,9 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* chil
     };
     const auto finish = [made, child] {
       made->finish_forming();
-      if (made->formed) *child = static_cast<ncclComm_t>(session().parts.get<Comms>().add(made));
+      if (!made->formed) return;
+      Families::get().add_child(made->invitation);
+      *child = static_cast<ncclComm_t>(session().parts.get<Comms>().add(made));
     };
     return OpenGroup::get().add({begin, finish});
   });
@@ -207,6 +209,6 @@ ncclResult_t ncclCommShrink(ncclComm_t comm, int* excluded, int count, ncclComm_
     return open(
         child, fmt::format("{}/shrink {} {}", parent->invitation.id, list, ++parent->shrinks[list]),
         communicator.rank() - static_cast<int>(before), communicator.size() - count,
-        communicator.device(), chosen, "ncclCommShrink");
+        communicator.device(), chosen, "ncclCommShrink", parent.get());
   });
 }

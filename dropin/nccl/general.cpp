@@ -32,6 +32,8 @@ ncclResult_t code_of_exception(const char* function, std::string& text) {
     Caller::current().saw_abort = true;
     const bool is_usage = std::string_view(error.what()).starts_with("duplicate-device");
     return say(is_usage ? ncclInvalidUsage : ncclRemoteError, error);
+  } catch (const manyrank::sim::CommunicatorError& error) {
+    return say(ncclRemoteError, error);
   } catch (const manyrank::fakecomm::UnsupportedOrder& error) {
     return reject(ncclInvalidUsage, error);
   } catch (const manyrank::dropin::BadHandle& error) {
@@ -56,13 +58,13 @@ ncclResult_t code_of_exception(const char* function, std::string& text) {
 
 }  // namespace
 
-ncclResult_t manyrank::nccl::translate_exception(const char* function) noexcept {
+ncclResult_t manyrank::nccl::translate_exception(const char* function, OnError on_error) noexcept {
   Caller& caller = Caller::current();
   std::string& text = caller.parts.get<LastText>().text;
   const ncclResult_t code = code_of_exception(function, text);
   // After a finding, the report says why.
   if (!caller.saw_abort) (void)std::fprintf(stderr, "manyrank: %s: %s\n", function, text.c_str());
-  OpenGroup::get().spoil(code);
+  if (on_error == OnError::spoil_group) OpenGroup::get().spoil(code);
   return code;
 }
 
@@ -86,7 +88,7 @@ const char* ncclGetLastError(ncclComm_t /*comm*/) {
 }
 
 ncclResult_t ncclGetVersion(int* version) {
-  return guarded(__func__, [&] {
+  return guarded_alone(__func__, [&] {
     const Session* const own = Caller::current().rank_session;
     output(version) = own != nullptr ? own->profile().version
                                      : manyrank::fakecomm::Profile::from_environment().version;
@@ -94,14 +96,14 @@ ncclResult_t ncclGetVersion(int* version) {
 }
 
 ncclResult_t ncclMemAlloc(void** pointer, size_t size) {
-  return guarded(__func__, [&] {
+  return guarded_alone(__func__, [&] {
     void*& result = output(pointer);
     result = session().allocate(Session::Kind::device, Caller::current().device, size);
   });
 }
 
 ncclResult_t ncclMemFree(void* pointer) {
-  return guarded(__func__, [&] {
+  return guarded_alone(__func__, [&] {
     if (pointer == nullptr) return;
     const auto block = session().find(pointer);
     if (!block || block->begin != pointer) {

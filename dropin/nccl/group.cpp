@@ -34,7 +34,7 @@ ncclResult_t OpenGroup::add(const std::shared_ptr<Comm>& comm, sim::Stream strea
                             const fakecomm::Call& call) {
   const fakecomm::Communicator& communicator = comm->ready();
   const bool to_self = is_p2p(call.op) && call.peer == communicator.rank();
-  if (!is_open() && !to_self && session().context().card() == nullptr) {
+  if (!is_open() && !to_self && comm->blocking && session().context().card() == nullptr) {
     lone_call_.add_copy(communicator, stream, call);
     lone_call_.launch_and_reuse();
     return ncclSuccess;
@@ -42,6 +42,9 @@ ncclResult_t OpenGroup::add(const std::shared_ptr<Comm>& comm, sim::Stream strea
   const int change = call.op == fakecomm::Op::send ? 1 : -1;
   by_device_[communicator.device()].add_copy(communicator, stream, call);
   self_balance_[comm] += to_self ? change : 0;
+  if (!comm->blocking && (is_p2p(call.op) || (call.count != 0 && communicator.size() > 1))) {
+    non_blocking_.insert(comm);
+  }
   return launch_if_alone();
 }
 
@@ -83,7 +86,10 @@ ncclResult_t OpenGroup::launch() {
   if (std::ranges::any_of(self_balance_, [](const auto& entry) { return entry.second != 0; })) {
     throw Error(ncclInvalidUsage, "a send to oneself needs its receive in the same group");
   }
-  for (auto& [device, group] : by_device_) group.allow_timing_only();
+  for (auto& [device, group] : by_device_) {
+    group.allow_timing_only();
+    group.begin_connecting();
+  }
   if (!by_device_.empty() && session().context().card() != nullptr) {
     launch_on_card(*session().context().card());
   } else {
@@ -94,7 +100,8 @@ ncclResult_t OpenGroup::launch() {
     if (!creation.finish) return ncclInProgress;
     creation.finish();
   }
-  return ncclSuccess;
+  for (const std::shared_ptr<Comm>& comm : non_blocking_) comm->must_be_polled = true;
+  return non_blocking_.empty() ? ncclSuccess : ncclInProgress;
 }
 
 }  // namespace manyrank::nccl

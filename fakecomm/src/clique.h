@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <string>
 #include <utility>
 #include <vector>
@@ -22,6 +23,9 @@ struct Posted {
 // Sends or receives that wait, by peer. A queue is removed when it becomes empty.
 using PeerQueues = sim::RecyclingMap<int, sim::Fifo<Posted>>;
 
+// See Connector.
+enum class LinkState : std::uint8_t { unused, offered, confirmed };
+
 struct Member {
   sim::ContextId context{};
   sim::LaneId lane{};
@@ -32,6 +36,12 @@ struct Member {
   PeerQueues sends;
   PeerQueues receives;
   bool failed = false;  // by a fault on demand
+  bool is_finalized = false;
+  bool has_left = false;
+
+  std::vector<LinkState> links;  // by Link::index; empty until it has one
+  bool is_in_ring_or_tree = false;
+  sim::LaneId connecting_lane{};
 
   // Null if it has posted none.
   [[nodiscard]] const Call* oldest_collective() const {
@@ -50,11 +60,22 @@ struct Clique {
   std::uint64_t collectives_done = 0;
   std::uint64_t id = 0;
   bool has_failed_member = false;
+  bool has_lost_member = false;  // one has left
+  bool spans_nodes = false;
+  int in_ring_or_tree = 0;  // members
   Planner planner;
 
   [[nodiscard]] int size() const { return static_cast<int>(members.size()); }
   // " in group 'tp'", or nothing for the job's main communicator.
   [[nodiscard]] std::string where() const { return name.empty() ? "" : " in " + name; }
+};
+
+// One member's end of a communicator.
+struct Endpoint {
+  std::shared_ptr<Clique> clique;
+  int rank = 0;
+
+  [[nodiscard]] Member& member() const { return clique->members[rank]; }
 };
 
 }  // namespace manyrank::fakecomm

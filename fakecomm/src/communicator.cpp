@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "connections.h"
 #include "manyrank/sim/wire.h"
 #include "payload.h"
 #include "ring_log.h"
@@ -131,9 +132,10 @@ Communicator::Forming Communicator::begin_open(sim::Context& context, const Invi
 
 Communicator::Forming Communicator::begin_split(int color, int key, std::string name,
                                                 sim::SiteId site) const {
-  require(color >= kNoColor, "invalid color {}", color);
+  connections_->count_collective();
   Forming forming;
   forming.future_ = *this;
+  forming.future_.connections_.reset();
   const sim::LaneId child = forming.future_.lane_ = context_->new_lane();
   forming.site_ = site;
   forming.ticket_ = context_->begin_exchange(
@@ -150,6 +152,8 @@ std::optional<Communicator> Communicator::Forming::finish() const {
   Communicator formed = future_;
   formed.rank_ = place.rank;
   formed.size_ = place.size;
+  formed.connections_ =
+      std::make_shared<Connections>(*formed.context_, formed.lane_, place.rank, place.size);
   if (place.rank == 0) log_rings(*formed.profile_, place.size);
   return formed;
 }
@@ -164,17 +168,34 @@ void Communicator::drain(sim::SiteId site) const {
   context_->exchange({lane_}, site, sim::wire::encode(Payload(std::vector<Call>())));
 }
 
+void Communicator::finalize(sim::SiteId site) const {
+  context_->exchange({lane_}, site, sim::wire::encode(Payload(Finalize{})));
+}
+
 void Communicator::destroy(sim::SiteId site) const {
-  context_->exchange({lane_}, site, sim::wire::encode(Payload(Close{})));
+  const Close close{.may_wait = connections_->mode() != Connecting::never};
+  if (context_->exchange({lane_}, site, sim::wire::encode(Payload(close))).empty()) return;
+  if (site == sim::SiteId{}) site = context_->caller_site();
+  const sim::Ticket ticket =
+      context_->begin_exchange({}, site, sim::wire::encode(Payload(Depart{lane_})));
+  context_->await_exchange(ticket, site, sim::Hold::host_call, {});
 }
 
 void Communicator::abort() const {
-  context_->post(sim::Cancel{lane_});
-  destroy();
+  cancel_calls();
+  context_->exchange({lane_}, {}, sim::wire::encode(Payload(Close{})));
 }
 
-void Communicator::revoke() const {
+void Communicator::cancel_calls() const {
+  if (connections_) connections_->cancel();
   context_->post(sim::Cancel{lane_});
+}
+
+void Communicator::set_connecting(Connecting mode) const { connections_->set_mode(mode); }
+bool Communicator::is_connecting() const { return connections_->is_busy_in_background(); }
+
+void Communicator::revoke() const {
+  cancel_calls();
   context_->exchange({lane_}, {}, sim::wire::encode(Payload(Revoke{})));
 }
 
@@ -208,7 +229,29 @@ void Group::admit(const Communicator& communicator, sim::Stream stream) {
                              is_p2p(call.op) && call.peer == communicator.rank_});
   transfer_.site = call.site;
   call.communicator = communicator.lane_;
+  if (!is_p2p(call.op)) communicator.connections_->count_collective();
+  if (!communicator.connections_->are_enough_for(call)) {
+    add_once(unconnected_, communicator.connections_);
+  }
   calls.add();
+}
+
+void Group::begin_connecting() {
+  for (const std::shared_ptr<Connections>& connections : unconnected_) {
+    const CallList& calls = calls_of(transfer_);
+    const auto ticket = connections->begin({calls.begin(), calls.end()}, transfer_.site);
+    if (ticket) connecting_.push_back(*ticket);
+  }
+  unconnected_.clear();
+}
+
+void Group::connect() {
+  begin_connecting();
+  for (const sim::Ticket ticket : connecting_) {
+    if (context_->end_exchange(ticket, transfer_.site).empty()) {
+      throw sim::CommunicatorError("the communicator was aborted while it was connecting");
+    }
+  }
 }
 
 std::unique_ptr<Staging> Group::stage() {
@@ -234,6 +277,7 @@ sim::Event Group::launch() {
     }
     return point;
   }
+  group.connect();
   group.prepare_payload();
   return group.context_->submit(std::move(group.transfer_));
 }
@@ -241,6 +285,7 @@ sim::Event Group::launch() {
 void Group::launch_and_reuse() {
   if (transfer_.parts.empty()) return void(launch());
   try {
+    connect();
     prepare_payload();
     context_->submit_swapping(transfer_);
   } catch (...) {
@@ -267,6 +312,8 @@ void Group::clear() {
   transfer_.parts.clear();
   transfer_.may_be_timing_only = false;
   calls_of(transfer_).clear();
+  unconnected_.clear();
+  connecting_.clear();
 }
 
 }  // namespace manyrank::fakecomm

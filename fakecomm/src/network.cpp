@@ -7,6 +7,8 @@
 
 #include "clique.h"
 #include "common/per_context.h"
+#include "connector.h"
+#include "departures.h"
 #include "gloo_matcher.h"
 #include "manyrank/sim/by_context.h"
 #include "manyrank/sim/wire.h"
@@ -39,6 +41,8 @@ class Network final : public sim::Fabric {
     rendezvous_.leave(transfer);
     gloo_.cancel(transfer);
     open_waits_.remove(transfer);
+    connector_.cancel(transfer);
+    departures_.cancel(transfer);
     const Active* const active = active_[transfer.context].find(transfer.ticket);
     if (active == nullptr) return;
     // A lane has one started transfer at a time, so all that these members posted is its.
@@ -58,6 +62,8 @@ class Network final : public sim::Fabric {
     Clique& clique = *endpoint->clique;
     clique.has_failed_member = endpoint->member().failed = true;
     for (const Member& member : clique.members) mark_broken(engine, clique, member);
+    connector_.advance(engine, clique);
+    departures_.advance(engine, clique);
   }
 
   [[nodiscard]] std::vector<sim::StuckCall> explain(const Engine& engine,
@@ -65,7 +71,8 @@ class Network final : public sim::Fabric {
     if (auto opening = rendezvous_.explain(engine, transfer)) return {*opening};
     if (auto call = gloo_.explain(engine, transfer)) return {*call};
     if (auto wait = open_waits_.explain(engine, transfer)) return {*wait};
-    std::vector<sim::StuckCall> calls;
+    if (auto departure = departures_.explain(transfer)) return {*departure};
+    std::vector<sim::StuckCall> calls = connector_.explain(engine, transfer);
     const Active* const active = active_[transfer.context].find(transfer.ticket);
     if (active == nullptr) return calls;
     for (const Endpoint& endpoint : active->endpoints) explain(endpoint, calls);
@@ -78,18 +85,13 @@ class Network final : public sim::Fabric {
         if (endpoint.rank != 0 || endpoint.clique->revoked || endpoint.clique->has_failed_member)
           continue;
         if (!engine.is_in_current_world(endpoint.member().context)) continue;
-        if (auto finding = check_collective(engine, *endpoint.clique)) return finding;
+        if (auto finding = diagnose(engine, *endpoint.clique)) return finding;
       }
     }
     return gloo_.diagnose(engine);
   }
 
  private:
-  struct Endpoint {
-    std::shared_ptr<Clique> clique;
-    int rank = 0;
-    [[nodiscard]] Member& member() const { return clique->members[rank]; }
-  };
   // A started transfer of calls.
   struct Active {
     std::vector<Endpoint> endpoints;
@@ -97,6 +99,24 @@ class Network final : public sim::Fabric {
     std::vector<Call> decoded;  // its calls, unless its request has them as an object
     Split split;
   };
+
+  // Compares the members' next collectives, also those that wait for their connections.
+  [[nodiscard]] std::optional<sim::Finding> diagnose(const Engine& engine,
+                                                     const Clique& clique) const {
+    const std::map<int, const Call*> held = connector_.held_collectives(clique);
+    if (held.empty() && clique.arrived == 0) return std::nullopt;
+    Clique seen{.name = clique.name, .collectives_done = clique.collectives_done};
+    for (const Member& member : clique.members) {
+      const Call* call = member.oldest_collective();
+      if (call == nullptr && held.contains(seen.size())) call = held.at(seen.size());
+      seen.members.push_back({member.context, member.lane, member.job_rank});
+      // One that is in another world has stayed behind with that world's verdict.
+      if (call == nullptr || !engine.is_in_current_world(member.context)) continue;
+      seen.members.back().collectives.push({.call = call});
+      ++seen.arrived;
+    }
+    return check_collective(engine, seen);
+  }
 
   void start(Engine& engine, TransferId transfer, const sim::Submit& request, Open open) {
     auto formed = rendezvous_.arrive(engine, transfer, request, std::move(open));
@@ -110,14 +130,44 @@ class Network final : public sim::Fabric {
   }
 
   void start(Engine& engine, TransferId transfer, const sim::Submit& request, Revoke /*revoke*/) {
-    if (const Endpoint* const endpoint = endpoints_.find(transfer.context, request.lanes.at(0)))
+    if (const Endpoint* const endpoint = endpoints_.find(transfer.context, request.lanes.at(0))) {
       endpoint->clique->revoked = true;
+      departures_.advance(engine, *endpoint->clique);
+    }
     engine.finish(transfer);
   }
 
-  void start(Engine& engine, TransferId transfer, const sim::Submit& request, Close /*close*/) {
+  void start(Engine& engine, TransferId transfer, const sim::Submit& request, Connect connect) {
+    if (const Endpoint* const endpoint = endpoints_.find(transfer.context, connect.communicator))
+      return connector_.begin(engine, transfer, *endpoint, request, std::move(connect));
+    engine.finish(transfer, sim::wire::encode(true));  // the calls themselves are reported
+  }
+
+  void start(Engine& engine, TransferId transfer, const sim::Submit& request,
+             Finalize /*finalize*/) {
+    if (const Endpoint* const endpoint = endpoints_.find(transfer.context, request.lanes.at(0))) {
+      endpoint->member().is_finalized = true;
+      departures_.advance(engine, *endpoint->clique);
+    }
+    engine.finish(transfer);
+  }
+
+  void start(Engine& engine, TransferId transfer, const sim::Submit& request, Close close) {
+    if (const Endpoint* const endpoint = endpoints_.find(transfer.context, request.lanes.at(0))) {
+      endpoint->clique->has_lost_member = endpoint->member().has_left = true;
+      connector_.advance(engine, *endpoint->clique);
+      departures_.advance(engine, *endpoint->clique);
+      if (close.may_wait && !Departures::needs_of(engine, *endpoint).empty())
+        return engine.finish(transfer, sim::wire::encode(true));
+    }
     endpoints_[transfer.context].erase(request.lanes.at(0));
     engine.finish(transfer);
+  }
+
+  void start(Engine& engine, TransferId transfer, const sim::Submit& request, Depart depart) {
+    const auto gone = endpoints_[transfer.context].extract(depart.communicator);
+    if (gone.empty()) return engine.finish(transfer);
+    departures_.add(engine, transfer, gone.mapped(), request.site);
   }
 
   void start(Engine& engine, TransferId transfer, const sim::Submit& request, Split split) {
@@ -189,6 +239,7 @@ class Network final : public sim::Fabric {
   void found(Engine& engine, Clique clique) {
     clique.id = ++cliques_;
     for (const Member& member : clique.members) {
+      clique.spans_nodes |= member.node != clique.members.front().node;
       if (member.device >= 0)
         engine.claim_device(member.context, member.job_rank, member.node, member.device);
     }
@@ -360,6 +411,8 @@ class Network final : public sim::Fabric {
 
   std::unique_ptr<DataMover> mover_;
   Rendezvous rendezvous_;
+  Connector connector_;
+  Departures departures_;
   GlooMatcher gloo_;
   OpenWaits open_waits_;
   sim::ByContext<sim::LaneId, Endpoint> endpoints_;

@@ -32,8 +32,30 @@ struct Place {
   int size = 0;
 };
 
+// Comes before calls that lack a connection; see Connector. If it holds the thread, it has a result
+// unless it is cancelled.
+struct Connect {
+  sim::LaneId communicator{};
+  std::vector<Call> calls;
+  std::uint64_t collectives_before = 0;  // that the member has made on the communicator
+  bool holds_thread = true;
+  static auto fields(auto& self) {
+    return std::tie(self.communicator, self.calls, self.collectives_before, self.holds_thread);
+  }
+};
+
 struct Revoke {};
-struct Close {};
+struct Finalize {};
+
+// If it has a result, the member must go on with a Depart.
+struct Close {
+  bool may_wait = false;
+};
+
+// See Departures. It is on no lane.
+struct Depart {
+  sim::LaneId communicator{};
+};
 
 // The member's later steps name it by `handle`.
 struct JoinGloo {
@@ -57,8 +79,8 @@ struct BeginWait {
   static auto fields(auto& self) { return std::tie(self.what, self.site, self.group); }
 };
 
-using Payload =
-    std::variant<Open, Split, std::vector<Call>, Revoke, Close, JoinGloo, StepGloo, BeginWait>;
+using Payload = std::variant<Open, Split, std::vector<Call>, Revoke, Close, JoinGloo, StepGloo,
+                             BeginWait, Connect, Finalize, Depart>;
 
 // Within one process, a transfer has its calls as this object, and no payload.
 using CallList = sim::RecyclingList<Call>;

@@ -61,6 +61,11 @@ Profile Profile::from_environment() {
   read_number("NCCL_BUFFSIZE", profile.buffer_bytes[0]);
   read_number("NCCL_LL_BUFFSIZE", profile.buffer_bytes[1]);
   read_number("NCCL_LL128_BUFFSIZE", profile.buffer_bytes[2]);
+  const auto is = [](const char* name, std::string_view value) {
+    return sim::Variables().text(name) == value;
+  };
+  profile.connects_at_first_use = !is("NCCL_RUNTIME_CONNECT", "0") && !is("NCCL_CUMEM_ENABLE", "0");
+  profile.uses_pxn = !is("NCCL_PXN_DISABLE", "1");
 
   sim::ReductionSettings own = sim::ReductionSettings::from_environment();
   if (own.order) profile.order = static_cast<Order>(*own.order);
@@ -128,6 +133,10 @@ Algorithm Profile::algorithm_for(Op op) const {
   if (!reduces(op)) return Algorithm::ring;  // copying has no order
   throw UnsupportedOrder(fmt::format("manyrank cannot reproduce the order of {} under NCCL_ALGO={}",
                                      name_of(op), kAlgorithms.at(first)));
+}
+
+bool Profile::has_only_the_ring(Op op) const {
+  return allowed(algorithms, kAlgorithms, "NCCL_ALGO", op) == 1U;
 }
 
 Protocol Profile::protocol_for(Op op) const {

@@ -5,6 +5,16 @@
 #include "manyrank/sim/explanation.h"
 
 namespace manyrank::fakecomm {
+namespace {
+
+// Members may differ in how they connect.
+bool have_one_order(Profile one, const Profile& other) {
+  one.connects_at_first_use = other.connects_at_first_use;
+  one.uses_pxn = other.uses_pxn;
+  return one == other;
+}
+
+}  // namespace
 
 std::optional<Rendezvous::Formed> Rendezvous::arrive(sim::Engine& engine, sim::TransferId transfer,
                                                      const sim::Submit& request, Open open) {
@@ -31,6 +41,9 @@ std::optional<Rendezvous::Formed> Rendezvous::arrive(sim::Engine& engine, sim::T
   for (const auto& [rank, member] : arrivals) {
     formed.clique.members.push_back({member.transfer.context, member.lane, member.job_rank,
                                      member.open.node, member.open.device});
+    formed.clique.profile.connects_at_first_use &=
+        member.open.invitation.profile.connects_at_first_use;
+    formed.clique.profile.uses_pxn &= member.open.invitation.profile.uses_pxn;
     formed.transfers.push_back(member.transfer);
     claims_.erase(member.transfer);
   }
@@ -79,7 +92,8 @@ std::optional<sim::Finding> Rendezvous::check_claim(const sim::Engine& engine,
   const Arrival& other = (same_rank != present.end() ? same_rank : present.begin())->second;
   const bool places_agree =
       same_rank == present.end() && other.open.invitation.size == newcomer.open.invitation.size;
-  if (places_agree && other.open.invitation.profile == newcomer.open.invitation.profile)
+  if (places_agree &&
+      have_one_order(other.open.invitation.profile, newcomer.open.invitation.profile))
     return std::nullopt;
   sim::Explanation explanation;
   for (const Arrival* arrival : {&other, &newcomer}) {

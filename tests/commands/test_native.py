@@ -63,6 +63,24 @@ def test_on_a_played_card(shell, program, style):
     faulty.finding("collective-mismatch", [0, 1, 2, 3])
 
 
+def test_a_finding_ends_only_its_family_of_communicators(shell, tmp_path):
+    program = compile_to(tmp_path, PROGRAM.with_name("two_families.cpp"))
+    outcome = execute(shell, program, devices=2)
+    outcome.finding("collective-mismatch", [0, 1])
+    assert len(outcome.report["findings"]) == 1
+    assert sorted(outcome.out.splitlines()) == [
+        f"{family}, rank {rank}: {total}, ended with 0"
+        for family, total in [("first", -1), ("second", 10 + 11)]
+        for rank in range(2)
+    ]
+
+
+def test_one_thread_must_group_its_first_calls(shell, program):
+    finding = execute(shell, program, "one-thread", "ungrouped").finding("deadlock", [0, 1, 2, 3])
+    assert finding["sites"] == [{"rank": 0, "file": str(PROGRAM), "line": line_of("call")}]
+    assert "between ncclGroupStart and ncclGroupEnd" in finding["message"]
+
+
 def test_visible_devices(shell, program):
     words = ["manyrank", "exec", "--devices", 4, program, "threads"]
     assert shell.call(*words, CUDA_VISIBLE_DEVICES="3,0,2").clean().out.count(": 3\n") == 3

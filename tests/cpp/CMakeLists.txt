@@ -13,7 +13,7 @@ gtest_discover_tests(manyrank_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 3
 # Programs that other tests build, as targets for clang-tidy and editors.
 foreach(source examples/cpp/average.cpp examples/cpp/reduction_error.cpp
                examples/cpp/ring_test.cpp tests/commands/programs/careless.cpp
-               tests/commands/programs/sum.cpp)
+               tests/commands/programs/sum.cpp tests/commands/programs/two_families.cpp)
   get_filename_component(name ${source} NAME_WE)
   add_executable(manyrank_${name} EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/${source})
   target_link_libraries(manyrank_${name} PRIVATE manyrank::testing GTest::gtest_main)

@@ -91,7 +91,8 @@ TEST(SharedCard, WaitsThatNcclWouldNotMakeAreNoDeadlock) {
     std::array<cudaStream_t, 2> streams{rank.stream()};
     ncclCommSplit(rank.comm(), 0, 0, &comms[1], nullptr);
     cudaStreamCreateWithFlags(&streams[1], cudaStreamNonBlocking);
-    for (const int which : {rank.index(), 1 - rank.index()}) {
+    // The first two calls connect.
+    for (const int which : {0, 1, rank.index(), 1 - rank.index()}) {
       float* const data = rank.upload(Floats{1});
       ncclAllReduce(data, data, 1, ncclFloat, ncclSum, comms[which], streams[which]);
     }

@@ -69,7 +69,7 @@ TEST_P(Collectives, SplitOrdersByKeyThenByRank) {
 
 TEST_P(Collectives, CommunicatorsOnTheirOwnStreamsNeedNoCommonOrder) {
   run_clean(2, [](Rank& rank) {
-    const std::vector communicators{rank.world, rank.world.split(0, 0).value()};
+    const std::vector communicators = rank.two_connected();
     const std::vector data{rank.floats({1}), rank.floats({10})};
     for (const int which : {rank.index, 1 - rank.index}) {
       communicators[which].run({rank.index, 1 + which},
@@ -117,11 +117,17 @@ TEST_P(Collectives, FreedMemoryOutlivesItsTransfer) {
   run_clean(2, [](Rank& rank) {
     const fakecomm::Communicator gate = rank.world.split(0, 0).value();
     const auto data = rank.floats({real(5 * (1 - rank.index))});
+    rank.run(rank.call(Op::gather, rank.floats({0}), rank.floats({0, 0}), 1));  // connects
+    rank.context.synchronize(rank.stream);
+    const auto blocks = [&] {
+      return rank.context.with_memory([](auto& memory) { return memory.stats(0).blocks.current; });
+    };
     if (rank.index == 0) {
+      const auto before = blocks();
       rank.world.run({0, 1}, rank.call(Op::send, data, {}, 1));
       rank.context.free(reinterpret_cast<std::byte*>(data.data()));
       EXPECT_NE(rank.floats({-1}).data(), data.data());
-      EXPECT_EQ(rank.context.with_memory([](auto& m) { return m.stats(0).blocks.current; }), 1);
+      EXPECT_EQ(blocks(), before);
     }
     gate.run(rank.stream, {.op = Op::barrier});
     if (rank.index == 1) {

@@ -88,6 +88,9 @@ void cross(Rank& rank, unsigned int flags) {
   cudaStreamCreateWithFlags(&stream, flags);
   const std::array comms{rank.comm(), second};
   const int peer = 1 - rank.index();
+  for (ncclComm_t comm : comms) {  // connects
+    ncclAlltoAll(rank.upload<int>({0, 0}), rank.upload<int>({0, 0}), 1, ncclInt, comm, nullptr);
+  }
   int* const data = rank.upload<int>({rank.index(), -1});
   ncclSend(data, 1, ncclInt, peer, comms.at(rank.index()), stream);
   ncclRecv(data + 1, 1, ncclInt, peer, comms.at(peer), nullptr);

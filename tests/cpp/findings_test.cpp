@@ -70,9 +70,10 @@ TEST_P(Findings, ASendAndItsReceiveMustMatch) {
 }
 
 TEST_P(Findings, TwoUngroupedSendsDeadlockEvenBehindATensorOp) {
-  const int line = __LINE__ + 3;
+  const int line = __LINE__ + 4;
   const sim::Report report = run(2, [](Rank& rank) {
     const auto data = rank.floats({1});
+    rank.run(rank.call(Op::all_to_all, rank.floats({0, 0}), rank.floats({0, 0})));  // connects
     rank.run(rank.call(Op::send, data, {}, 1 - rank.index));
     rank.run(rank.call(Op::recv, {}, data, 1 - rank.index));
     const sim::Access read{sim::address_of(data.data()), 4, false};
@@ -104,7 +105,7 @@ TEST_P(Findings, ACallThatNobodyWaitsForMustStillBeMatched) {
 TEST_P(Findings, CommunicatorsInOppositeOrderOnOneStream) {
   const int line = __LINE__ + 5;
   const sim::Report report = run(2, [](Rank& rank) {
-    const std::vector communicators{rank.world, rank.world.split(0, 0).value()};
+    const std::vector communicators = rank.two_connected();
     const auto data = rank.floats({1});
     for (const int which : {rank.index, 1 - rank.index}) {
       communicators[which].run(rank.stream, rank.call(Op::all_reduce, data, data));
@@ -117,7 +118,7 @@ TEST_P(Findings, CommunicatorsInOppositeOrderOnOneStream) {
 TEST_P(Findings, ACycleThroughATensorOpIsOurLimitAndNoDeadlock) {
   const int line = __LINE__ + 5;
   const sim::Report report = run(2, [](Rank& rank) {
-    const std::vector communicators{rank.world, rank.world.split(0, 0).value()};
+    const std::vector communicators = rank.two_connected();
     for (const int which : {rank.index, 1 - rank.index}) {
       const auto data = rank.floats({1});
       communicators[which].run({rank.index, which}, rank.call(Op::all_reduce, data, data));

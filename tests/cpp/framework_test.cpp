@@ -66,6 +66,8 @@ TEST_P(Framework, AnExpectedFindingMustHappen) {
 
 TEST_P(Framework, PollingForeverMeetsTheWatchdog) {
   const auto poll = [](manyrank::Rank& rank) {
+    int* const blocks = rank.upload<int>({0, 0, 0, 0});
+    ncclAlltoAll(blocks, blocks + 2, 1, ncclInt, rank.comm(), rank.stream());  // connects
     ncclSend(rank.upload<int>({1}), 1, ncclInt, 1 - rank.index(), rank.comm(), rank.stream());
     while (cudaStreamQuery(rank.stream()) == cudaErrorNotReady) {
     }

@@ -19,6 +19,13 @@ std::span<float> Rank::floats(const Floats& values) {
   return {memory, values.size()};
 }
 
+std::vector<fakecomm::Communicator> Rank::two_connected() const {
+  const std::vector both{world, world.split(0, 0).value()};
+  for (const fakecomm::Communicator& one : both) one.run(stream, {.op = Op::barrier});
+  context.synchronize(stream);
+  return both;
+}
+
 Floats Rank::read(std::span<const float> memory) {
   context.synchronize(stream);
   return {memory.begin(), memory.end()};

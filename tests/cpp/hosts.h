@@ -29,6 +29,8 @@ struct Rank {
   Call call(Op op, std::span<const float> in, std::span<float> out, int peer = 0,
             std::source_location where = std::source_location::current());
   void run(Call call) const { world.run(stream, std::move(call)); }
+  // `world`, and another communicator of all ranks. Both have made their first collective.
+  [[nodiscard]] std::vector<fakecomm::Communicator> two_connected() const;
 
   sim::Context& context;
   int index;

@@ -75,6 +75,22 @@ MANYRANK_TEST(Nccl, AFailedCallSpoilsItsWholeGroup, 2) {
   EXPECT_EQ(sum_of_ranks(rank, rank.comm()), 1);
 }
 
+MANYRANK_TEST(Nccl, AFailedQuestionSpoilsNoGroup, 2) {
+  int* const data = rank.upload<int>({5});
+  ncclGroupStart();
+  ncclAllReduce(data, data, 1, ncclInt, ncclSum, rank.comm(), rank.stream());
+  EXPECT_EQ(ncclCommCount(rank.comm(), nullptr), ncclInvalidArgument);
+  EXPECT_EQ(ncclGroupEnd(), ncclSuccess);
+  EXPECT_EQ(rank.download(data, 1)[0], 10);
+}
+
+MANYRANK_TEST(Nccl, AColorBelowNoColorIsAColor, 3) {
+  ncclComm_t child = nullptr;
+  ASSERT_EQ(ncclCommSplit(rank.comm(), rank.index() == 0 ? -2 : -3, 0, &child, nullptr),
+            ncclSuccess);
+  EXPECT_EQ(sum_of_ranks(rank, child), rank.index() == 0 ? 0 : 3);
+}
+
 MANYRANK_TEST(Nccl, ConfigsOfOtherReleasesAreRead, 1) {
   const auto init = [&](ncclConfig_t& config) {
     ncclComm_t comm = nullptr;
@@ -108,7 +124,11 @@ MANYRANK_TEST(Nccl, ANonBlockingCommunicatorMustBePolled, 3) {
   EXPECT_EQ(state, ncclInProgress);
   EXPECT_EQ(ncclCommCount(comm, &count), ncclInvalidArgument);
   while (state == ncclInProgress) ASSERT_EQ(ncclCommGetAsyncError(comm, &state), ncclSuccess);
-  EXPECT_EQ(sum_of_ranks(rank, comm), 3);
+  int* const data = rank.upload<int>({rank.index()});
+  state = ncclAllReduce(data, data, 1, ncclInt, ncclSum, comm, rank.stream());
+  EXPECT_EQ(state, ncclInProgress);
+  while (state == ncclInProgress) ASSERT_EQ(ncclCommGetAsyncError(comm, &state), ncclSuccess);
+  EXPECT_EQ(rank.download(data, 1)[0], 3);
 }
 
 MANYRANK_TEST(Nccl, AnInitThatNobodyJoinsCanBeAborted, 1) {
@@ -122,6 +142,7 @@ MANYRANK_TEST(Nccl, AnInitThatNobodyJoinsCanBeAborted, 1) {
 MANYRANK_TEST(Nccl, SurvivorsShrinkPastAStuckCollective, 4) {
   int lost = 1;
   ncclComm_t rest = nullptr;
+  EXPECT_EQ(sum_of_ranks(rank, rank.comm()), 6);
   if (rank.index() == lost) {
     EXPECT_EQ(ncclCommShrink(rank.comm(), &lost, 1, &rest, nullptr, 0), ncclInvalidArgument);
     return;
@@ -136,6 +157,7 @@ MANYRANK_TEST(Nccl, SurvivorsShrinkPastAStuckCollective, 4) {
 }
 
 MANYRANK_TEST(Nccl, ARevokedCommunicatorCanOnlySplit, 3) {
+  EXPECT_EQ(sum_of_ranks(rank, rank.comm()), 3);
   int* const data = rank.upload<int>({1});
   if (rank.index() != 0) ncclAllReduce(data, data, 1, ncclInt, ncclSum, rank.comm(), rank.stream());
   EXPECT_EQ(ncclCommRevoke(rank.comm(), 0), ncclSuccess);

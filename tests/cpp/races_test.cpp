@@ -206,21 +206,23 @@ TEST(OrderHazards, AreFoundIfTheModelGetsStuck) {
       }
       std::ranges::shuffle(own, random);
     }
-    const Report report =
-        run({.ranks = 4, .controls = {.serial = true, .seed = random()}}, [&](Rank& rank) {
-          const std::vector<int>& own = orders[rank.index()];
-          std::array<ncclComm_t, kCommunicators> comms{};
-          for (int comm = 0; comm < kCommunicators; ++comm) {
-            const int color = std::ranges::count(own, comm) != 0 ? 0 : NCCL_SPLIT_NOCOLOR;
-            ncclCommSplit(rank.comm(), color, 0, &comms.at(comm), nullptr);
-          }
-          for (const int comm : own) {
-            cudaStream_t stream = nullptr;
-            cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
-            int* const x = rank.upload<int>({1});
-            ncclAllReduce(x, x, 1, ncclInt, ncclSum, comms.at(comm), stream);
-          }
-        });
+    const Options options{.ranks = 4,
+                          .profile = {.connects_at_first_use = false},
+                          .controls = {.serial = true, .seed = random()}};
+    const Report report = run(options, [&](Rank& rank) {
+      const std::vector<int>& own = orders[rank.index()];
+      std::array<ncclComm_t, kCommunicators> comms{};
+      for (int comm = 0; comm < kCommunicators; ++comm) {
+        const int color = std::ranges::count(own, comm) != 0 ? 0 : NCCL_SPLIT_NOCOLOR;
+        ncclCommSplit(rank.comm(), color, 0, &comms.at(comm), nullptr);
+      }
+      for (const int comm : own) {
+        cudaStream_t stream = nullptr;
+        cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
+        int* const x = rank.upload<int>({1});
+        ncclAllReduce(x, x, 1, ncclInt, ncclSum, comms.at(comm), stream);
+      }
+    });
     ASSERT_TRUE(report.findings.empty()) << report.to_text();
     ASSERT_EQ(report.warnings.empty(), finishes_one_at_a_time(orders, kCommunicators))
         << "seed " << seed;

@@ -1,5 +1,5 @@
-// Sums the ranks' numbers: sum one-thread|threads|processes|mpi [count|skip]
-// With a fault, rank 2 passes another count, or leaves the call out.
+// Sums the ranks' numbers: sum one-thread|threads|processes|mpi [count|skip|ungrouped]
+// With a fault, rank 2 passes another count or leaves the call out, or one thread uses no group.
 
 #include <cuda_runtime.h>
 #include <nccl.h>
@@ -73,9 +73,9 @@ int main(int argc, char** argv) {
     ncclGroupStart();
     for (Rank& rank : ranks) rank.join(id, device_count());
     ncclGroupEnd();
-    ncclGroupStart();
+    if (fault != "ungrouped") ncclGroupStart();
     for (const Rank& rank : ranks) rank.sum();
-    ncclGroupEnd();
+    if (fault != "ungrouped") ncclGroupEnd();
     for (const Rank& rank : ranks) rank.print();
   } else if (style == "threads") {
     std::vector<std::thread> threads(device_count());

@@ -38,6 +38,16 @@ struct Invitation {
   }
 };
 
+// NCCL connects a communicator at its first collective, and a member to a peer at the first send
+// and at the first receive. That needs the CPUs of the other members.
+enum class Connecting : std::uint8_t {
+  holds_thread,   // until they have come
+  in_background,  // as on a non-blocking communicator
+  never,          // the communicator is not NCCL's, or shares its connections with another
+};
+
+class Connections;
+
 // One rank's handle on a communicator. Its calls run in order, whatever their streams.
 // Misuse that NCCL would refuse throws std::invalid_argument, and an order of reduction that
 // cannot be simulated UnsupportedOrder.
@@ -62,12 +72,18 @@ class Communicator {
   sim::Event run(sim::Stream stream, Call call) const;  // NOLINT(modernize-use-nodiscard)
   // Holds the thread until this rank's calls have finished.
   void drain(sim::SiteId site = {}) const;
-  // The same, and then leaves.
+  // The same, after which no member that destroys the communicator waits for this one.
+  void finalize(sim::SiteId site = {}) const;
+  // Drains, and leaves. If the members are on several nodes, it waits for those of its own node.
   void destroy(sim::SiteId site = {}) const;
   // Leaves at once. Unfinished calls end without moving data.
   void abort() const;
   // Ends unfinished calls likewise, but stays: the members can still split it.
   void revoke() const;
+
+  void set_connecting(Connecting mode) const;
+  // Whether it is still connecting in the background.
+  [[nodiscard]] bool is_connecting() const;
 
   // The program's own timeout for each call, in seconds; 0 is none. See sim::LimitLane.
   void set_timeout(double seconds) const { context_->post(sim::LimitLane{lane_, seconds}); }
@@ -84,12 +100,15 @@ class Communicator {
 
   Communicator() = default;
 
+  void cancel_calls() const;
+
   sim::Context* context_ = nullptr;
   sim::LaneId lane_{};
   int rank_ = 0;
   int size_ = 0;
   int device_ = 0;
   std::shared_ptr<const Profile> profile_;
+  std::shared_ptr<Connections> connections_;  // null until it has formed
 };
 
 // A communicator that still waits for members.
@@ -114,7 +133,11 @@ class Communicator::Forming {
 class Group {
  public:
   void add(const Communicator& communicator, sim::Stream stream, Call call);
-  // Queues the calls, empties the group, and returns the point after them.
+  // Begins the connections that the calls lack, without holding the thread. A thread with several
+  // groups does this for all of them before it launches one.
+  void begin_connecting();
+  // Holds the thread while it connects, queues the calls, empties the group, and returns the point
+  // after them. Throws sim::CommunicatorError if another thread aborts the connecting.
   sim::Event launch();
   // The same two for a caller that needs no event, and keeps its Call and its Group for the next
   // time. Within one process, the call then reaches the engine with no allocation.
@@ -130,12 +153,15 @@ class Group {
  private:
   // Checks the call in the next free slot, and adds it unless it is void.
   void admit(const Communicator& communicator, sim::Stream stream);
+  void connect();
   // Encodes the calls if the engine is in another process.
   void prepare_payload();
   void clear();
 
   sim::Context* context_ = nullptr;
   sim::Transfer transfer_;  // its object has the calls
+  std::vector<std::shared_ptr<Connections>> unconnected_;
+  std::vector<sim::Ticket> connecting_;
 };
 
 }  // namespace manyrank::fakecomm

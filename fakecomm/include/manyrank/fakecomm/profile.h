@@ -25,7 +25,8 @@ enum class Order : std::uint8_t {
 enum class Algorithm : std::uint8_t { ring, tree };
 enum class Protocol : std::uint8_t { simple, ll, ll128 };
 
-// Everything that decides the bits of a reduction. See docs/numerics.md.
+// Everything that decides the bits of a reduction (see docs/numerics.md), and where NCCL holds the
+// CPU.
 struct Profile {
   static constexpr int kMaxChannels = 64;
 
@@ -39,6 +40,10 @@ struct Profile {
   std::vector<std::vector<int>> rings;
   int version = 22809;    // as NCCL_VERSION_CODE
   int architecture = 90;  // the compute capability, as in sm_90
+  // False if rings and trees are connected when a communicator is created, as with
+  // NCCL_RUNTIME_CONNECT=0. Sends and receives always connect at their first use.
+  bool connects_at_first_use = true;
+  bool uses_pxn = true;  // false as with NCCL_PXN_DISABLE=1
 
   // Reads NCCL's variables and manyrank's. Throws std::invalid_argument, naming the variable.
   static Profile from_environment();
@@ -51,11 +56,13 @@ struct Profile {
   // These throw UnsupportedOrder too.
   [[nodiscard]] Algorithm algorithm_for(Op op) const;
   [[nodiscard]] Protocol protocol_for(Op op) const;
+  [[nodiscard]] bool has_only_the_ring(Op op) const;
 
   bool operator==(const Profile&) const = default;
   static auto fields(auto& self) {
     return std::tie(self.order, self.seed, self.algorithms, self.protocols, self.channels,
-                    self.buffer_bytes, self.rings, self.version, self.architecture);
+                    self.buffer_bytes, self.rings, self.version, self.architecture,
+                    self.connects_at_first_use, self.uses_pxn);
   }
 };
 
