@@ -76,6 +76,8 @@ def test_both_ranks_send_first(shell, eager):
         2,
         f"""
         rank, x = join(eager={eager}), ones(1)
+        for call in (dist.recv, dist.send) if rank else (dist.send, dist.recv):
+            call(x, 1 - rank)  # connects
         dist.send(x, 1 - rank)  # send
         dist.recv(x, 1 - rank)
         print(x.item())  # read

@@ -145,11 +145,12 @@ def test_the_users_text_stays_text(shell):
 @pytest.mark.parametrize("launcher", ["run", "variable"])
 def test_a_call_that_never_finishes_is_drawn_so(shell, launcher):
     if launcher == "run":
-        outcome = shell.run(2, "join() or dist.barrier()", "--trace", "t.json")
+        outcome = shell.run(2, "for _ in range(2 - join()): dist.barrier()", "--trace", "t.json")
     else:
         body = """
             def main(rank):
-                join(rank, 2) or dist.barrier()
+                for _ in range(2 - join(rank, 2)):
+                    dist.barrier()
             if __name__ == "__main__":
                 torch.multiprocessing.spawn(main, nprocs=2)
             """
