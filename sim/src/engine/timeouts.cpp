@@ -29,6 +29,8 @@ class Timeouts::Delays {
         causes.push_back({{seconds}, node});
       } else if (job.held.has_free_thread(node.context)) {
         causes.push_back({{elsewhere(node.context), node.context}, node});
+      } else if (awaits_turn(node.context)) {
+        causes.push_back({{}, node});
       }
     }
     std::ranges::stable_sort(causes, std::greater(),
@@ -63,6 +65,16 @@ class Timeouts::Delays {
     }
   }
 
+  // In a serial job, a wait that is over is answered only in its rank's turn.
+  [[nodiscard]] bool awaits_turn(ContextId id) const {
+    const auto is_unfinished = [&](Ticket ticket) {
+      return job_.transfers.of(id).contains(ticket);
+    };
+    return std::ranges::any_of(job_.held.of(id), [&](const Await& wait) {
+      return std::ranges::none_of(wait.tickets, is_unfinished);
+    });
+  }
+
   [[nodiscard]] Node node_of(const Need& need) const {
     if (!need.context) return kStranger;
     for (const auto& [ticket, transfer] : job_.transfers.of(*need.context)) {
@@ -90,11 +102,28 @@ class Timeouts::Delays {
 };
 
 void Timeouts::limit(ContextId id, LimitLane request) {
+  forget_finished(id);
+  for (const auto& [ticket, transfer] : job_.transfers.of(id)) {
+    earlier_limits_[id].try_emplace(ticket, limit_of({id, ticket}));
+  }
   limits_[id].erase(request.lane);
   // In a serial job, ranks wait for each other's turns as well.
   if (request.seconds <= 0 || job_.controls.serial) return;
   limits_[id][request.lane] = request.seconds;
   expect(request.seconds);
+}
+
+double Timeouts::limit_of(TransferId transfer) {
+  const std::map<Ticket, double>& earlier = earlier_limits_[transfer.context];
+  if (earlier.contains(transfer.ticket)) return earlier.at(transfer.ticket);
+  const std::vector<LaneId>& lanes = job_.transfers[transfer].request.lanes;
+  const std::map<LaneId, double>& limits = limits_[transfer.context];
+  return !lanes.empty() && limits.contains(lanes.front()) ? limits.at(lanes.front()) : 0;
+}
+
+void Timeouts::forget_finished(ContextId id) {
+  std::erase_if(earlier_limits_[id],
+                [&](const auto& entry) { return !job_.transfers.of(id).contains(entry.first); });
 }
 
 void Timeouts::pass(double seconds, const std::function<double(ContextId)>& elsewhere) {
@@ -104,6 +133,8 @@ void Timeouts::pass(double seconds, const std::function<double(ContextId)>& else
     job_.worlds.work_for(id);
     if (job_.contexts[id].state == RankState::finished || job_.has_verdict()) continue;
     for (const auto& [lane, limit] : limits_[id]) expect(limit);
+    forget_finished(id);
+    for (const auto& [ticket, limit] : earlier_limits_[id]) expect(limit);
     time_transfers(id, delays);
     time_waits(id, delays);
   }
@@ -136,15 +167,14 @@ void Timeouts::time_transfers(ContextId id, const Delays& delays) {
   const bool will_raise = std::ranges::any_of(
       job_.held.of(id), [](const Await& wait) { return wait.limit.seconds > 0; });
   for (const auto& [ticket, transfer] : job_.transfers.of(id)) {
-    if (!transfer.started || transfer.request.lanes.empty() || will_raise) continue;
-    const auto limit = limits_[id].find(transfer.request.lanes.front());
-    if (limit == limits_[id].end()) continue;
+    const double limit = limit_of({id, ticket});
+    if (!transfer.started || limit == 0 || will_raise) continue;
     double& counted = of_transfers_[id][ticket];
     if (!before.contains(ticket)) continue;
     const Delays::Delay delay = delays.of({id, ticket});
     counted = before.at(ticket) + (delay.by ? delay.seconds : 0);
-    if (delay.by && counted >= limit->second && before.at(ticket) < limit->second) {
-      warn({id, ticket}, limit->second, *delay.by);
+    if (delay.by && counted >= limit && before.at(ticket) < limit) {
+      warn({id, ticket}, limit, *delay.by);
     }
   }
 }

@@ -26,6 +26,9 @@ class Timeouts {
  private:
   class Delays;
 
+  // 0 is none.
+  [[nodiscard]] double limit_of(TransferId transfer);
+  void forget_finished(ContextId id);
   void time_waits(ContextId id, const Delays& delays);
   void time_transfers(ContextId id, const Delays& delays);
   void warn(TransferId transfer, double limit, ContextId late);
@@ -35,6 +38,8 @@ class Timeouts {
   Scheduler& scheduler_;
   double shortest_ = 0;
   PerContext<std::map<LaneId, double>> limits_;
+  // A transfer keeps the limit that its lane had when it was submitted.
+  PerContext<std::map<Ticket, double>> earlier_limits_;
   // The time that has counted so far, for what was unfinished at the last pass().
   PerContext<std::map<WaitId, double>> of_waits_;
   PerContext<std::map<Ticket, double>> of_transfers_;
