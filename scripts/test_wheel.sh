@@ -39,7 +39,9 @@ manyrank run -n 8 examples/parallel3d.py --dtype float64
 manyrank exec --devices 2 -- python -m pytest -q tests/device tests/cuda_build tests/triton_kernels
 manyrank run -n 4 --silence foreign-device@test_collectives.py \
   -m pytest -q -x -p no:cacheprovider tests/distributed
-python -m pytest -q -n 2 tests/marked
+python -m pytest -q tests/marked/test_timeouts.py
+# Many of these provoke what only the classic backend allows, such as a first call on a wrong GPU.
+TORCH_DIST_USE_NCCL2=0 python -m pytest -q -n 2 tests/marked
 
 # The C++ example with its real NCCL path. Without a GPU, only the other two communicators can run.
 cmake -S "$root/examples/cpp/transformer" -B cpp -G Ninja -DCMAKE_UNITY_BUILD=ON --log-level=WARNING \

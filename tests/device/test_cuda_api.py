@@ -8,6 +8,15 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 
+def test_each_priority_has_a_pool_of_streams():
+    pools = [{torch.cuda.Stream(priority=level) for _ in range(40)} for level in (0, -1, -3)]
+    assert [len(pool) for pool in pools] == [32] * 3
+    assert len(set.union(*pools)) == 96
+    with torch.cuda.stream(torch.cuda.Stream(priority=-100)):
+        assert torch.cuda.current_stream().priority == -3
+    assert torch.cuda.Stream(priority=5).priority == torch.cuda.current_stream().priority == 0
+
+
 def test_streams_and_events():
     stream = torch.cuda.Stream(device=1)
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

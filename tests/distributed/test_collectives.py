@@ -69,13 +69,16 @@ def test_all_gather_forms(rank):
     dist.all_gather(uneven, cuda([rank] * rank))
     assert lists(uneven) == [[], [1], [2, 2], [3, 3, 3]]
 
-    columns = empty(2, 4)
-    dist.all_gather(list(columns.unbind(1)), cuda([rank, -rank]))
-    assert columns.tolist() == [[0, 1, 2, 3], [0, -1, -2, -3]]
-
     aliased = [cuda([rank]) for _ in range(4)]
     dist.all_gather(aliased, aliased[0])
     assert lists(aliased) == [[0], [1], [2], [3]]
+
+
+def test_the_classic_backend_gathers_into_any_strides(rank):
+    classic = dist.new_group(backend="nccl-legacy" if torch.__version__ >= "2.14" else "nccl")
+    columns = empty(2, 4)
+    dist.all_gather(list(columns.unbind(1)), cuda([rank, -rank]), classic)
+    assert columns.tolist() == [[0, 1, 2, 3], [0, -1, -2, -3]]
 
 
 def test_reduce_scatter_forms(rank):
@@ -185,18 +188,23 @@ def test_wait_does_not_hold_the_host(rank):
     [
         (lambda: dist.all_reduce(torch.ones(1)), RuntimeError, "device type cpu"),
         (lambda: dist.all_reduce(empty(2, 3).t()), ValueError, "contiguous"),
-        (lambda: dist.all_reduce(cuda([1], torch.int16)), TypeError, "not supported for NCCL"),
+        (lambda: dist.all_reduce(cuda([1], torch.int16)), (TypeError, RuntimeError), "for NCCL"),
         (lambda: dist.all_reduce(cuda([1], torch.int32), ReduceOp.BAND), ValueError, "BAND"),
         (lambda: dist.all_gather_into_tensor(empty(3), empty(1)), ValueError, "world_size times"),
         (lambda: dist.all_gather_into_tensor(empty(4).half(), empty(1)), TypeError, "same type"),
         (lambda: dist.all_to_all_single(empty(5), empty(5)), RuntimeError, "divide equally"),
         (lambda: dist.recv(empty(1)), NotImplementedError, "recvAnysource"),
-        (lambda: dist.all_reduce(empty(1).to((dist.get_rank() + 1) % 4)), RuntimeError, "constr"),
+        (
+            lambda: dist.all_reduce(empty(1).to((dist.get_rank() + 1) % 4)),
+            RuntimeError,
+            "constrained to|Expected tensor on",
+        ),
         (
             lambda: dist.all_gather([torch.ones(2)] * 4, torch.ones(2, device="cuda")),
             ValueError,
             "must be CUDA",
         ),
+        (lambda: dist.reduce_scatter(empty(1), [torch.ones(1)] * 4), ValueError, "must be CUDA"),
     ],
 )
 def test_arguments_are_checked_as_nccl_checks_them(call, error, words):

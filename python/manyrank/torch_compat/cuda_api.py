@@ -238,6 +238,18 @@ LIBRARIES.replace(
 )
 
 
+def _declare_workspace_size(library: str, default: int) -> None:
+    """No workspace is allocated, so this is only what the program has asked for."""
+    sizes = [default]
+    name = f"{library}WorkspaceSize"
+    LIBRARIES.add(f"torch._C._cuda_get{name}", lambda: sizes[-1], since=(2, 14))
+    LIBRARIES.add(f"torch._C._cuda_set{name}", sizes.append, since=(2, 14))
+
+
+_declare_workspace_size("Cublas", 32 << 20)
+_declare_workspace_size("CublasLt", 1 << 20)
+
+
 class _TensorType(type):
     dtype: torch.dtype
     on_cpu: Any

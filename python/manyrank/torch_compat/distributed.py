@@ -1,6 +1,8 @@
 """Gives the name "nccl" to our backend."""
 
+import functools
 import weakref
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -9,13 +11,14 @@ import torch.distributed as dist
 
 from manyrank import _core
 from manyrank.cluster import labels
-from manyrank.torch_compat import gloo, groups, process_group_nccl, stores
+from manyrank.torch_compat import flight_recorder, gloo, groups, process_group_nccl, stores
+from manyrank.torch_compat.nccl_options import NCCL_TIMEOUT, Options, keep_options
 from manyrank.torch_compat.process_group_nccl import (
-    NCCL_TIMEOUT,
     NCCL_VERSION,
-    Options,
     ProcessGroupNCCL,
-    create_backend,
+    ProcessGroupNCCL2,
+    ProcessGroupNCCLLazy,
+    create_plugin_backend,
 )
 from manyrank.torch_compat.registry import Patches
 from manyrank.torch_compat.state import native
@@ -34,6 +37,7 @@ def install(bridges_gloo: bool) -> None:
     """`bridges_gloo` is false on a real GPU, whose tensors Gloo takes by itself."""
     process_group_nccl.complete_backend()
     NCCL.apply()
+    flight_recorder.PATCHES.apply()
     groups.PATCHES.apply()
     gloo.PATCHES.apply(bridges_gloo)
     stores.PATCHES.apply()
@@ -55,6 +59,23 @@ def _packed_nccl_version() -> int:
     return (major << 32) | (minor << 16) | patch
 
 
+def _hash_tensors(tensors: list[torch.Tensor]) -> int:
+    """With TORCH_DISTRIBUTED_DEBUG=DETAIL torch logs this, so that ranks can be compared."""
+    digest = 0
+    for tensor in tensors:
+        digest = zlib.crc32(bytes(tensor.cpu().reshape(-1).view(torch.uint8).tolist()), digest)
+    return digest
+
+
+NCCL.add("torch._C._distributed_c10d._hash_tensors", _hash_tensors, "_C/_distributed_c10d.pyi")
+for _class in (ProcessGroupNCCL2, ProcessGroupNCCLLazy):
+    NCCL.add(
+        f"{C10D}.{_class.__name__}",
+        _class,
+        "distributed/distributed_c10d.py",
+        also=f"torch.distributed.{_class.__name__}",
+        since=(2, 14),
+    )
 NCCL.add(
     f"{C10D}.ProcessGroupNCCL",
     ProcessGroupNCCL,
@@ -75,34 +96,35 @@ NCCL.add("torch._C._nccl_version_suffix", lambda: b"")
 def _let_options_be_copied(options: Any) -> None:
     """split_group copies the options of the parent's backend."""
     if not hasattr(options, "__deepcopy__"):
-        options.__deepcopy__ = lambda self, memo: native().new_options(self._timeout)
+        options.__deepcopy__ = lambda self, memo: native().new_options(self._timeout, "", [])
 
 
 @NCCL.edit("torch.distributed.Backend.register_backend", since=(2, 14))
 def _register_plugins(register: Callable[..., None]) -> None:
     """The built-in backends are plugins, and are not made through ProcessGroupNCCL."""
-
-    def create(given: Any, options: Any) -> Any:
-        rank, size, members = given.group_rank, given.group_size, given.global_ranks_in_group
-        return create_backend(given.store, rank, size, given.group_id, members, given.timeout)
-
     for name in NCCL_NAMES:
         kind = BackendType.NCCL if name == "nccl" else BackendType.CUSTOM
+        create = functools.partial(create_plugin_backend, name)
         register(name, create, extended_api=True, devices=["cuda"], _backend_type=kind)
 
 
 @NCCL.edit(f"{C10D}._FR_SELF_RECORDING_BACKENDS", since=(2, 15))
-def _do_without_flight_recorder(backends: set[str]) -> None:
-    """To any other backend torch attaches a flight recorder, which would poll each call."""
+def _keep_own_flight_recorder(backends: set[str]) -> None:
+    """To any other backend torch attaches a flight recorder, which thread ranks would share."""
     backends.update(NCCL_NAMES)
 
 
 @NCCL.wrap("torch.distributed.ProcessGroup.split_group")
 def _split_group(split: Callable[..., Any], group: Any, /, ranks: Any, **given: Any) -> Any:
     """C++ cannot take our ProcessGroupNCCL.Options, which is a Python class."""
-    if isinstance(given.get("opts"), Options):
-        given["opts"] = native().new_options(given["opts"]._timeout)
-    return split(group, ranks, **given)
+    if not isinstance(options := given.get("opts"), Options):
+        return split(group, ranks, **given)
+    given["opts"] = native().new_options(options._timeout, "", [])
+    child = split(group, ranks, **given)
+    for backend in map(child._get_backend, child._device_types) if child is not None else ():
+        if isinstance(backend, native().NcclBackend):
+            keep_options(backend, options)
+    return child
 
 
 @NCCL.wrap("torch.nn.parallel.DistributedDataParallel.__init__")

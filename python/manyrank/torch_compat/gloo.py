@@ -130,7 +130,8 @@ def _register_backend(
     kind: Any,
     backend: Any = None,
 ) -> None:
-    if isinstance(backend, dist.ProcessGroupGloo):
+    # With TORCH_DISTRIBUTED_DEBUG=DETAIL, it comes in a wrapper.
+    if isinstance(getattr(backend, "wrapped_pg", backend), dist.ProcessGroupGloo):
         new = _creating.group
         if new is not None and backend is new.real and new.checked is not None:
             backend = new.checked

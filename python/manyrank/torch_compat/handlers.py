@@ -1,4 +1,4 @@
-"""Whether a program is ready for a wait in Gloo or on a store to fail.
+"""Whether a program is ready for a wait to fail: in Gloo, on a store, or for an NCCL call.
 
 Such a wait raises an error when its timeout passes or its peer is gone. A program that catches the
 error and goes on does not hang.
@@ -7,10 +7,13 @@ error and goes on does not hang.
 import ast
 import functools
 import linecache
+import os
 import sys
 import threading
 from collections.abc import Iterator
 from types import FrameType
+
+import torch
 
 from manyrank.torch_compat import failures
 
@@ -19,6 +22,8 @@ CATCHING = {"BaseException", "Exception", "RuntimeError"}
 CATCHING |= {f"Dist{kind}Error" for kind in ("", "Backend", "Network", "Store")}
 CATCHING_CONTEXTS = {"suppress", "raises", "assertRaises", "assertRaisesRegex"}
 EXITS = {"exit", "_exit"}
+# torch ships some of its tests, whose handlers are those of a program.
+TORCH_TESTS = os.path.join(os.path.dirname(torch.__file__), "testing", "_internal", "")
 
 
 def may_catch() -> bool:
@@ -37,7 +42,7 @@ def may_catch() -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _is_guarded(file: str, line: int) -> bool:
-    if failures.is_frameworks_file(file):
+    if failures.is_frameworks_file(file) and not file.startswith(TORCH_TESTS):
         return False
     guarded = _guarded_lines(file)
     return guarded is None or any(line in lines for lines in guarded)
@@ -76,9 +81,11 @@ def _goes_on(handler: ast.ExceptHandler) -> bool:
 
 
 def _is_failure(call: ast.expr) -> bool:
-    """Whether this is a call like sys.exit(1)."""
+    """Whether this is a call like sys.exit(1) or sys.exit(ERROR_STATUS)."""
     if not isinstance(call, ast.Call) or not _names_in(call.func) & EXITS:
         return False
+    if any("ERROR" in name for status in call.args for name in _names_in(status)):
+        return True
     return any(isinstance(status, ast.Constant) and bool(status.value) for status in call.args)
 
 

@@ -1,19 +1,23 @@
 """torch.distributed.ProcessGroupNCCL, whose instances are the compiled module's NcclBackend."""
 
-from collections.abc import Sequence
-from datetime import timedelta
-from types import SimpleNamespace
-from typing import Any, NoReturn
+import copy
+import os
+from typing import Any, ClassVar, NoReturn
 
+import torch
 import torch.distributed as dist
 
-from manyrank.torch_compat.refusals import NO_GPU, MissingMember, refusal
+from manyrank.torch_compat.nccl_options import BackendOptions, NCCLConfig, Options, keep_options
+from manyrank.torch_compat.refusals import MissingMember, refusal
+from manyrank.torch_compat.registry import RELEASE
 from manyrank.torch_compat.state import native
 from manyrank.torch_compat.world import World
 
 NCCL_VERSION = (2, 27, 5)
-NCCL_TIMEOUT = timedelta(minutes=10)
-NCCL_CONFIG_UNDEF_INT = -(2**31)
+# The first release in which "nccl" means nccl2, and nccl2 takes a device when it is created.
+NCCL2_RELEASE = (2, 16)
+# Each of PyTorch's backends, as a member of NcclKind.
+KINDS = {"nccl-legacy": "classic", "nccl2": "nccl2", "nccl-lazy": "nccl2_lazy"}
 
 # Why a member of the real class is refused, where there is more to say than that it is missing.
 WHY_MISSING = {
@@ -29,53 +33,50 @@ INHERITED_REFUSALS = (
 )
 
 
-class NCCLConfig(SimpleNamespace):
-    """Its fields tune NCCL's speed. They can be set and read, and have no effect."""
-
-    blocking = cga_cluster_size = min_ctas = max_ctas = split_share = NCCL_CONFIG_UNDEF_INT
-    traffic_class = collnet_enable = cta_policy = nvls_ctas = NCCL_CONFIG_UNDEF_INT
-    nvls_host_mode = host_cft_mode = max_p2p_peers = NCCL_CONFIG_UNDEF_INT
-    net_name = comm_name = None
-    unsafe_get_ptr = refusal("ProcessGroupNCCL.NCCLConfig.unsafe_get_ptr", NO_GPU)
-
-
 class NcclAllocator:
     """What a MemPool is given to allocate with ncclMemAlloc, which is plain device memory here."""
 
 
-class Options:
-    """ProcessGroupNCCL.Options. Only the timeout, the group's name and its ranks have an effect."""
+def resolved(name: str) -> str:
+    """The one of KINDS that a backend's name means on this torch."""
+    if name != "nccl":
+        return name
+    choice = os.environ.get("TORCH_DIST_USE_NCCL2")
+    is_nccl2 = choice != "0" if RELEASE >= NCCL2_RELEASE else choice == "1" and RELEASE >= (2, 14)
+    return "nccl2" if is_nccl2 else "nccl-legacy"
 
-    group_desc = ""
-    split_color = -2  # as in PyTorch: none has been chosen
-    enable_reconfigure = lazy_init = use_pg_for_symm_mem_rendezvous = False
-    encryption_psk = None
 
-    def __init__(self, is_high_priority_stream: bool = False) -> None:
-        self.is_high_priority_stream = is_high_priority_stream
-        self.backend = "nccl"
-        self.config = NCCLConfig()
-        self.global_ranks_in_group: Sequence[int] = []
-        self.group_name = ""
-        self.split_from: Any = None
-        self._timeout = NCCL_TIMEOUT
+def binds_at_creation(name: str) -> bool:
+    return RELEASE >= NCCL2_RELEASE and resolved(name) != "nccl-legacy" and not World.on_gloo
 
 
 def create_backend(
-    store: Any, rank: int, size: int, name: str, members: Sequence[int], timeout: timedelta
+    name: str, store: Any, rank: int, size: int, options: Options, device: Any = None
 ) -> Any:
-    """`members` has the group's ranks in the world. It is empty for the world itself."""
+    """The options have the group's ranks in the world, or none for the world itself."""
     if World.on_gloo:
-        return native().bridge_gloo(dist.ProcessGroupGloo(store, rank, size, timeout))
+        return native().bridge_gloo(dist.ProcessGroupGloo(store, rank, size, options._timeout))
     group_id = World.agree_on_id(store)
-    members = list(members)
+    members = list(options.global_ranks_in_group)
+    base = native().new_options(options._timeout, options.group_name, members)
     title = native().group_title(members) if members else ""
-    if name and not members:
+    if options.group_name and not members:
         members = list(range(size))
         World.join(group_id, rank, size)
+    kind = getattr(native().NcclKind, KINDS[resolved(name)])
+    is_lazy = binds_at_creation(name) and options.lazy_init
     # Disjoint groups may have one name, and so one store.
-    backend_id = f"{group_id}/{members}"
-    return native().NcclBackend(backend_id, title, World.name, members, rank, size, timeout)
+    backend = native().NcclBackend(
+        f"{group_id}/{members}", title, World.name, members, rank, size, base, kind, is_lazy
+    )
+    keep_options(backend, options)
+    if binds_at_creation(name):
+        index = (members[rank] if members else rank) % max(native().device_count(), 1)
+        device = torch.device("cuda", index) if device is None else device
+        backend._bind_to(device)
+        if not is_lazy:
+            backend.eager_connect_single_device(device)
+    return backend
 
 
 def _what_and_why(name: str) -> tuple[str, str]:
@@ -89,8 +90,11 @@ def _refuse_member(owner: object, name: str) -> NoReturn:
 class _StandsForBackend(type):
     """Gives ProcessGroupNCCL the instances and the members of NcclBackend."""
 
-    def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, native().NcclBackend)
+    _name: str  # of the backend that the class creates
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        own = resolved(cls._name).removesuffix("-legacy")
+        return isinstance(instance, native().NcclBackend) and instance.name() == own
 
     def __getattr__(cls, name: str) -> Any:
         if name.startswith("__") or not hasattr(native().NcclBackend, name):
@@ -101,18 +105,51 @@ class _StandsForBackend(type):
 class ProcessGroupNCCL(metaclass=_StandsForBackend):
     """Older releases of torch, and some libraries, name this class themselves."""
 
+    _name: ClassVar[str] = "nccl" if RELEASE >= NCCL2_RELEASE else "nccl-legacy"
+
     Options = Options
     NCCLConfig = NCCLConfig
     NCCL_CTA_POLICY_DEFAULT, NCCL_CTA_POLICY_EFFICIENCY, NCCL_CTA_POLICY_ZERO = range(3)
     get_build_nccl_version = staticmethod(lambda: NCCL_VERSION)
     get_runtime_nccl_version = staticmethod(lambda: NCCL_VERSION)
 
-    def __new__(cls, store: Any, rank: int, size: int, options: Any = None) -> Any:
+    def __new__(
+        cls,
+        store: Any,
+        rank: int,
+        size: int,
+        options: Any = None,
+        device_id: Any = None,
+        **more: Any,
+    ) -> Any:
+        """The fourth argument may also be a timeout."""
         if not isinstance(options, Options):
-            timeout, options = options, Options()
-            options._timeout = timeout or NCCL_TIMEOUT
-        members = options.global_ranks_in_group
-        return create_backend(store, rank, size, options.group_name, members, options._timeout)
+            timeout, options = options or more.pop("timeout", None), Options()
+            options._timeout = timeout or options._timeout
+        if more:
+            raise TypeError(f"{cls.__name__}() got unexpected arguments: {', '.join(more)}")
+        return create_backend(cls._name, store, rank, size, options, device_id)
+
+
+class ProcessGroupNCCL2(ProcessGroupNCCL):
+    _name = "nccl2"
+
+
+class ProcessGroupNCCLLazy(ProcessGroupNCCL):
+    _name = "nccl-lazy"
+
+
+def create_plugin_backend(name: str, given: Any, chosen: object) -> Any:
+    """`given` is torch's _DistributedBackendOptions, and `chosen` the program's pg_options."""
+    if chosen is not None and not isinstance(chosen, Options):
+        raise AssertionError(
+            "Expected backend_options argument to be of type ProcessGroupNCCL.Options"
+        )
+    options = copy.copy(chosen or Options())
+    options._timeout, options.group_name = given.timeout, given.group_id
+    options.global_ranks_in_group = given.global_ranks_in_group
+    device = dist.distributed_c10d._nccl2_device(given) if binds_at_creation(name) else None
+    return create_backend(name, given.store, given.group_rank, given.group_size, options, device)
 
 
 def complete_backend() -> None:
@@ -123,8 +160,7 @@ def complete_backend() -> None:
             setattr(backend, name, member)
     # new_group forms its communicator among the members alone, so others have nothing to do.
     backend.perform_nocolor_split = lambda self, device: None
-    # Deadlocks are proved, so there is no timeout to extend.
-    backend._add_ephemeral_timeout = lambda self, timeout: None
+    backend.options = property(BackendOptions)
     # NCCL allocates and registers memory only to be faster.
     backend.mem_allocator = NcclAllocator()
     backend.register_mem_pool = lambda self, pool, symm=False: None

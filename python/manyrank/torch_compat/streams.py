@@ -10,8 +10,6 @@ from manyrank.torch_compat.state import native
 
 
 class Stream(torch.Stream):  # type: ignore[misc]
-    priority = 0
-
     def __new__(cls, device: Any = None, priority: int = 0, **ids: int) -> "Stream":
         stream: Stream
         if ids:
@@ -19,8 +17,11 @@ class Stream(torch.Stream):  # type: ignore[misc]
         else:
             index = torch.cuda._utils._get_device_index(device, optional=True)
             stream = super().__new__(cls, torch.device("cuda", index), priority=priority)
-            stream.priority = priority
         return stream
+
+    @property
+    def priority(self) -> int:
+        return int(native().stream_priority(self.stream_id))
 
     @property
     def cuda_stream(self) -> int:

@@ -46,11 +46,11 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   c10::Stream getDefaultStream(c10::Device device) const override {
     return to_torch({resolve_device(device.index()), 0});
   }
-  c10::Stream getNewStream(c10::Device device, int /*priority*/) const override {
-    return to_torch(pooled_stream(device.index()));
+  c10::Stream getNewStream(c10::Device device, int priority) const override {
+    return to_torch(pooled_stream(device.index(), priority));
   }
-  c10::Stream getStreamFromGlobalPool(c10::Device device, bool /*high_priority*/) const override {
-    return getNewStream(device, 0);
+  c10::Stream getStreamFromGlobalPool(c10::Device device, bool high_priority) const override {
+    return getNewStream(device, high_priority ? 1 - kPriorities : 0);
   }
   c10::Stream exchangeStream(c10::Stream stream) const override {
     const c10::Stream previous = getStream(stream.device());

@@ -15,7 +15,7 @@ class ProgramView {
   virtual sim::Site reading_line() { return {}; }
   // The module for which a library makes a collective, such as "DDP(Net)", if there is one.
   virtual std::string owner_of_call() { return {}; }
-  // Whether the program might catch an error of Gloo that is raised here, and go on.
+  // Whether the program might catch an error of Gloo, or a timeout, that is raised here, and go on.
   virtual bool may_catch() { return true; }
 
   // Set once, before any rank runs.

@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 #include <pthread.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <map>
@@ -21,6 +22,8 @@ namespace manyrank::pytorch {
 namespace {
 
 constexpr std::int64_t kPoolSize = 32;
+// Between the first streams of two pools. The private streams follow the first pool.
+constexpr std::int64_t kPoolDistance = 1'000'000;
 
 struct Process {
   JobAddress address;
@@ -308,9 +311,13 @@ void record_stream(const void* block, sim::Stream stream) {
   if (sim::Context* const context = device_owner_if_any()) context->record_stream(block, stream);
 }
 
-sim::Stream pooled_stream(c10::DeviceIndex device) {
-  return {resolve_device(device), 1 + rank_globals().pooled_streams++ % kPoolSize};
+sim::Stream pooled_stream(c10::DeviceIndex device, int priority) {
+  const int pool = -std::clamp(priority, 1 - kPriorities, 0);
+  const std::int64_t taken = rank_globals().pooled_streams.at(pool)++;
+  return {resolve_device(device), pool * kPoolDistance + 1 + taken % kPoolSize};
 }
+
+int priority_of_stream(std::int64_t index) { return -static_cast<int>(index / kPoolDistance); }
 
 sim::Stream private_stream(c10::DeviceIndex device) {
   return {resolve_device(device), kPoolSize + ++rank_globals().private_streams};

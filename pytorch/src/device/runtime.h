@@ -6,6 +6,7 @@
 #include <ATen/core/Generator.h>
 #include <c10/core/Stream.h>
 
+#include <array>
 #include <atomic>
 #include <map>
 #include <memory>
@@ -18,6 +19,8 @@
 #include "manyrank/sim/context.h"
 
 namespace manyrank::pytorch {
+
+class FlightRecorder;
 
 struct JobAddress {
   std::string server;
@@ -36,18 +39,22 @@ bool is_on_card();
 // The numbers are those of torch.cuda.set_sync_debug_mode.
 enum class SyncDebugMode : std::uint8_t { off = 0, warn = 1, error = 2 };
 
+// A stream's priority is 0, or down to 1 - kPriorities for a higher one.
+inline constexpr int kPriorities = 4;
+
 // What a process would keep in globals, and so each thread rank keeps for itself.
 struct RankGlobals {
   std::mutex mutex;
   std::vector<at::Generator> generators;  // by device; made at first need
-  std::atomic<std::int64_t> pooled_streams = 0;
+  std::array<std::atomic<std::int64_t>, kPriorities> pooled_streams{};
   std::atomic<std::int64_t> private_streams = 0;
   int devices_on_node = 0;
   std::vector<int> visible;  // see fix_visible_devices()
   std::atomic<bool> is_fixed = false;
   std::atomic<bool> context_knows = false;
   std::atomic<SyncDebugMode> sync_debug_mode = SyncDebugMode::off;
-  std::optional<fakecomm::Profile> profile;  // if not the environment's
+  std::optional<fakecomm::Profile> profile;         // if not the environment's
+  std::shared_ptr<FlightRecorder> flight_recorder;  // made at first need
 };
 RankGlobals& rank_globals();
 
@@ -114,8 +121,9 @@ void set_current_stream(sim::Stream stream);
 // Keeps a block from being given out again before the stream's work is done. Never throws.
 void record_stream(const void* block, sim::Stream stream);
 
-// One of 32 streams in turn, as PyTorch's pool gives them.
-sim::Stream pooled_stream(c10::DeviceIndex device);
+// One of 32 streams in turn, as PyTorch's pools give them. Each priority has a pool.
+sim::Stream pooled_stream(c10::DeviceIndex device, int priority = 0);
+int priority_of_stream(std::int64_t index);
 // A stream that nobody else gets.
 sim::Stream private_stream(c10::DeviceIndex device);
 

@@ -1,5 +1,7 @@
 #include "distributed/calls.h"
 
+#include <ATen/ops/_assert_async.h>
+
 #include <algorithm>
 #include <torch/csrc/distributed/c10d/Utils.hpp>
 
@@ -16,8 +18,8 @@ bool is_opaque(at::ScalarType type) {
          type == at::kFloat8_e8m0fnu || type == at::kFloat4_e2m1fn_x2;
 }
 
-DataType data_type_of(const at::Tensor& tensor) {
-  switch (const at::ScalarType type = c10::toRealValueType(tensor.scalar_type())) {
+std::optional<DataType> nccl_type_of(at::ScalarType given) {
+  switch (const at::ScalarType type = c10::toRealValueType(given)) {
     case at::kChar:
       return DataType::int8;
     case at::kBool:
@@ -25,12 +27,8 @@ DataType data_type_of(const at::Tensor& tensor) {
       return DataType::uint8;
     case at::kInt:
       return DataType::int32;
-    case at::kUInt32:
-      return DataType::uint32;
     case at::kLong:
       return DataType::int64;
-    case at::kUInt64:
-      return DataType::uint64;
     case at::kHalf:
       return DataType::float16;
     case at::kFloat:
@@ -44,10 +42,15 @@ DataType data_type_of(const at::Tensor& tensor) {
     case at::kFloat8_e5m2:
       return DataType::float8_e5m2;
     default:
-      TORCH_CHECK_TYPE(is_opaque(type),
-                       "Input tensor data type is not supported for NCCL process group: ", type);
-      return DataType::uint8;
+      return is_opaque(type) ? std::optional(DataType::uint8) : std::nullopt;
   }
+}
+
+DataType data_type_of(const at::Tensor& tensor) {
+  if (const std::optional<DataType> type = nccl_type_of(tensor.scalar_type())) return *type;
+  C10_THROW_ERROR(TypeError,
+                  c10::str("Input tensor data type is not supported for NCCL process group: ",
+                           tensor.scalar_type()));
 }
 
 fakecomm::ReduceOp reduce_op_of(const c10d::ReduceOp& reduce, at::ScalarType type) {
@@ -86,7 +89,8 @@ const c10d::NCCLPreMulSumSupplement& premul_factor(const c10d::ReduceOp& reduce)
 }  // namespace
 
 const at::Tensor& only_tensor(const Tensors& tensors) {
-  TORCH_CHECK(tensors.size() == 1, "Expecting one tensor only but got ", tensors.size());
+  TORCH_CHECK(tensors.size() == 1, "Expecting one tensor only but got ",
+              tensors.empty() ? "none" : "multiple");
   return tensors.front();
 }
 
@@ -107,6 +111,43 @@ void require_same_type(const at::Tensor& output, const at::Tensor& input) {
   TORCH_CHECK_VALUE(output.device() == input.device(),
                     "Expected all tensors to be on the same device, but found ", output.device(),
                     " and ", input.device());
+}
+
+void require_fit_for_nccl2(const MethodCall& call) {
+  const bool gathers =
+      call.method == Method::all_gather || call.method == Method::all_gather_uneven;
+  const bool has_list = gathers || call.method == Method::reduce_scatter ||
+                        call.method == Method::reduce_scatter_uneven;
+  // Outputs that share memory are the one case in which it makes copies.
+  const bool copies_outputs = gathers && call.outputs.size() > 1 &&
+                              call.outputs[0].const_data_ptr() == call.outputs[1].const_data_ptr();
+  for (const Tensors* side : {&call.inputs, &call.outputs}) {
+    if (side == &call.outputs && copies_outputs) break;
+    for (const at::Tensor& tensor : *side) {
+      require_contiguous(tensor);
+      TORCH_CHECK(nccl_type_of(tensor.scalar_type()), "Unsupported tensor data type for NCCL");
+      TORCH_CHECK_TYPE(!has_list || tensor.dtype() == call.inputs.front().dtype(),
+                       "Tensors must have identical type");
+    }
+  }
+}
+
+void assert_no_nan(const MethodCall& call, int rank) {
+  switch (call.method) {
+    case Method::recv:
+    case Method::all_reduce_coalesced:
+    case Method::all_gather_coalesced:
+    case Method::reduce_scatter_coalesced:
+      return;
+    default:
+      if (call.method == Method::broadcast && call.peer != rank) return;
+  }
+  for (const at::Tensor& input : call.inputs) {
+    if (isIntegralType(input.scalar_type(), true) || is_opaque(input.scalar_type())) continue;
+    at::_assert_async(input.isnan().any().logical_not(),
+                      "CUDA error: device-side assert triggered: TORCH_NCCL_NAN_CHECK has found a "
+                      "NaN in the input of an NCCL call");
+  }
 }
 
 fakecomm::Buffer buffer_of(const at::Tensor& tensor) {

@@ -7,6 +7,7 @@
 #include <torch/csrc/distributed/c10d/Types.hpp>
 #include <vector>
 
+#include "distributed/methods.h"
 #include "manyrank/fakecomm/call.h"
 
 namespace manyrank::pytorch {
@@ -18,6 +19,11 @@ void require_cuda_and_dense(const at::Tensor& tensor);
 // Contiguous in its own memory format, so channels_last passes.
 void require_contiguous(const at::Tensor& tensor);
 void require_same_type(const at::Tensor& output, const at::Tensor& input);
+
+// nccl2 gives NCCL every tensor as it lies, so it takes less than the classic backend.
+void require_fit_for_nccl2(const MethodCall& call);
+// TORCH_NCCL_NAN_CHECK: an assertion on the current stream about the values that a rank gives.
+void assert_no_nan(const MethodCall& call, int rank);
 
 // A complex element counts as two real ones.
 fakecomm::Buffer buffer_of(const at::Tensor& tensor);

@@ -34,52 +34,49 @@ void warn_of_live_graph() {
 
 }  // namespace
 
-Communicators::Channel Communicators::for_group(c10::DeviceIndex device, std::string_view purpose,
-                                                sim::SiteId site) {
+ChannelPtr Communicators::for_group(const Need& need) {
   {
     const std::lock_guard lock(mutex_);
-    const auto found = channels_.find({device, 0});
+    const auto found = channels_.find({need.device, 0});
     if (found != channels_.end()) return found->second;
   }
-  return find_or_open({device, 0},
-                      {identity_.id, identity_.rank, identity_.size, device, identity_.name,
-                       std::string(purpose), identity_.world, identity_.members},
-                      site);
+  return find_or_open({need.device, 0},
+                      {identity_.id, identity_.rank, identity_.size, need.device, identity_.name,
+                       std::string(need.purpose), identity_.world, identity_.members},
+                      need);
 }
 
-Communicators::Channel Communicators::for_pair(int peer, c10::DeviceIndex device,
-                                               std::string_view purpose, sim::SiteId site) {
+ChannelPtr Communicators::for_pair(int peer, const Need& need) {
   const int low = std::min(identity_.rank, peer);
   const int high = std::max(identity_.rank, peer);
   fakecomm::Invitation invitation{c10::str(identity_.id, "/pair/", low, "/", high),
                                   identity_.rank == low ? 0 : 1,
                                   low == high ? 1 : 2,
-                                  device,
+                                  need.device,
                                   identity_.name,
-                                  std::string(purpose),
+                                  std::string(need.purpose),
                                   identity_.world};
   if (!identity_.members.empty()) {
     invitation.members = {identity_.members[low], identity_.members[high]};
     invitation.members.resize(invitation.size);
   }
-  return find_or_open({-1, peer}, invitation, site);
+  return find_or_open({-1, peer}, invitation, need);
 }
 
 void Communicators::adopt(const fakecomm::Communicator& communicator) {
-  remember({communicator.device(), 0}, communicator);
+  remember({communicator.device(), 0}, std::make_shared<Channel>(communicator, kNoTimeout));
 }
 
 // A single rank's calls are plain copies, which do not refer to the communicator.
 void Communicators::note_call(const Channel& channel, sim::Stream stream) {
   CudaGraph* const graph = CudaGraph::capturing(stream);
-  if (graph == nullptr || channel.communicator.size() == 1) return;
+  if (graph == nullptr || channel.communicator().size() == 1) return;
   const std::lock_guard lock(mutex_);
   std::erase_if(graphs_, [](const auto& known) { return known.expired(); });
   graphs_.insert(graph->weak_from_this());
 }
 
-Communicators::Channel Communicators::find_or_open(Key key, fakecomm::Invitation invitation,
-                                                   sim::SiteId site) {
+ChannelPtr Communicators::find_or_open(Key key, fakecomm::Invitation invitation, const Need& need) {
   {
     const std::lock_guard lock(mutex_);
     TORCH_CHECK_WITH(DistBackendError, !closed_,
@@ -89,44 +86,54 @@ Communicators::Channel Communicators::find_or_open(Key key, fakecomm::Invitation
   }
   invitation.shares_device = is_on_card();
   invitation.profile = profile_of_rank();
-  return remember(key, fakecomm::Communicator(active_context(), invitation, site));
+  invitation.timeout = to_seconds(need.timeout);
+  const fakecomm::Communicator communicator(active_context(), invitation, need.site);
+  return remember(key, std::make_shared<Channel>(communicator, need.timeout));
 }
 
-Communicators::Channel Communicators::remember(Key key,
-                                               const fakecomm::Communicator& communicator) {
-  const sim::Stream stream = private_stream(static_cast<c10::DeviceIndex>(communicator.device()));
+ChannelPtr Communicators::remember(Key key, ChannelPtr channel) {
   const std::lock_guard lock(mutex_);
-  return channels_.emplace(key, Channel{communicator, stream}).first->second;
+  return channels_.emplace(key, std::move(channel)).first->second;
+}
+
+std::vector<ChannelPtr> Communicators::open_channels() {
+  const std::lock_guard lock(mutex_);
+  std::vector<ChannelPtr> open;
+  for (const auto& [key, channel] : channels_) {
+    if (!channel->is_closed()) open.push_back(channel);
+  }
+  return open;
 }
 
 std::optional<c10::DeviceIndex> Communicators::first_device() {
   const std::lock_guard lock(mutex_);
   if (channels_.empty()) return std::nullopt;
-  return static_cast<c10::DeviceIndex>(channels_.begin()->second.communicator.device());
+  return static_cast<c10::DeviceIndex>(channels_.begin()->second->communicator().device());
 }
 
 bool Communicators::has_failed() {
-  std::unique_lock lock(mutex_);
-  const std::map<Key, Channel> channels = channels_;
-  lock.unlock();
-  return std::ranges::any_of(
-      channels, [](const auto& entry) { return entry.second.communicator.has_failed(); });
+  return std::ranges::any_of(open_channels(), [](const ChannelPtr& channel) {
+    return channel->communicator().has_failed();
+  });
+}
+
+bool Communicators::has_timed_out() {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::any_of(channels_,
+                             [](const auto& entry) { return entry.second->has_timed_out(); });
 }
 
 void Communicators::wait_for_all() {
-  std::unique_lock lock(mutex_);
-  const std::map<Key, Channel> channels = channels_;
-  lock.unlock();
-  for (const auto& [key, channel] : channels) {
-    job_context().synchronize(channel.stream);
-    PendingCopyBacks::get().finish_before(job_context().record(channel.stream));
+  for (const ChannelPtr& channel : open_channels()) {
+    job_context().synchronize(channel->stream());
+    PendingCopyBacks::get().finish_before(job_context().record(channel->stream()));
   }
 }
 
 void Communicators::close(bool abort) {
   std::unique_lock lock(mutex_);
   closed_ = true;
-  const std::map<Key, Channel> channels = std::exchange(channels_, {});
+  const auto channels = std::exchange(channels_, {});
   const auto graphs = std::exchange(graphs_, {});
   lock.unlock();
   if (is_in_bad_fork()) return;
@@ -134,14 +141,7 @@ void Communicators::close(bool abort) {
       profile_of_rank().version >= kFirstVersionToWaitForGraphs) {
     warn_of_live_graph();
   }
-  for (const auto& [key, channel] : channels) {
-    if (abort) {
-      channel.communicator.abort();
-    } else {
-      channel.communicator.destroy();
-      PendingCopyBacks::get().finish_before(job_context().record(channel.stream));
-    }
-  }
+  for (const auto& [key, channel] : channels) abort ? channel->abort() : channel->destroy();
 }
 
 }  // namespace manyrank::pytorch

@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "manyrank/fakecomm/communicator.h"
+#include "distributed/channel.h"
 
 namespace manyrank::pytorch {
 
@@ -30,9 +30,12 @@ struct GroupIdentity {
 // one for each device that the rank uses, and one for each peer of an unbatched send or receive.
 class Communicators {
  public:
-  struct Channel {
-    fakecomm::Communicator communicator;
-    sim::Stream stream;  // for asynchronous calls
+  // The call that needs a communicator.
+  struct Need {
+    c10::DeviceIndex device = 0;
+    std::string_view purpose;
+    sim::SiteId site{};
+    std::chrono::milliseconds timeout{};  // for the others to come
   };
 
   explicit Communicators(GroupIdentity identity) : identity_(std::move(identity)) {}
@@ -40,8 +43,8 @@ class Communicators {
   [[nodiscard]] const GroupIdentity& identity() const { return identity_; }
 
   // The first call holds the thread until the other members make theirs.
-  Channel for_group(c10::DeviceIndex device, std::string_view purpose, sim::SiteId site);
-  Channel for_pair(int peer, c10::DeviceIndex device, std::string_view purpose, sim::SiteId site);
+  ChannelPtr for_group(const Need& need);
+  ChannelPtr for_pair(int peer, const Need& need);
   void adopt(const fakecomm::Communicator& communicator);
   // A call is about to be made on this stream. If a graph captures it, NCCL cannot end the
   // communicator while that graph lives, and close() warns of that.
@@ -49,18 +52,20 @@ class Communicators {
 
   [[nodiscard]] std::optional<c10::DeviceIndex> first_device();
   [[nodiscard]] bool has_failed();
+  [[nodiscard]] bool has_timed_out();
   void wait_for_all();
   void close(bool abort);
 
  private:
   using Key = std::pair<int, int>;  // the device, or -1 and the peer
 
-  Channel find_or_open(Key key, fakecomm::Invitation invitation, sim::SiteId site);
-  Channel remember(Key key, const fakecomm::Communicator& communicator);
+  ChannelPtr find_or_open(Key key, fakecomm::Invitation invitation, const Need& need);
+  ChannelPtr remember(Key key, ChannelPtr channel);
+  std::vector<ChannelPtr> open_channels();
 
   GroupIdentity identity_;
   std::mutex mutex_;  // never held while the thread is
-  std::map<Key, Channel> channels_;
+  std::map<Key, ChannelPtr> channels_;
   std::set<std::weak_ptr<CudaGraph>, std::owner_less<>> graphs_;
   bool closed_ = false;
 };

@@ -5,6 +5,7 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include "distributed/call_log.h"
 #include "distributed/communicators.h"
 #include "distributed/work.h"
 
@@ -12,26 +13,37 @@ namespace manyrank::pytorch {
 
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
-// The c10d backend named "nccl". It mirrors ProcessGroupNCCL: its streams, its communicators, how
-// it keeps tensors alive, its argument checks and its exceptions.
+// The c10d backend named "nccl". It mirrors one of PyTorch's own: its streams, its communicators,
+// how it keeps tensors alive, its argument checks and its exceptions.
 //
 // Newer releases have renamed some collectives, but forward the new names to the ones here.
 // nccl_backend.cpp has the life of a group, and nccl_collectives.cpp its calls.
 class NcclBackend final : public c10d::Backend {
  public:
-  NcclBackend(GroupIdentity identity, c10::intrusive_ptr<Options> options);
+  struct Settings {
+    NcclKind kind{};
+    bool connects_lazily = false;  // nccl2's option lazy_init
+  };
 
-  const std::string getBackendName() const override { return "nccl"; }
+  // The timeout in `options` is none if it is zero.
+  NcclBackend(GroupIdentity identity, c10::intrusive_ptr<Options> options, Settings settings);
+  NcclBackend(GroupIdentity identity, c10::intrusive_ptr<Options> options)
+      : NcclBackend(std::move(identity), std::move(options), {NcclKind::classic, false}) {}
+
+  const std::string getBackendName() const override { return backend_name(settings_.kind); }
   c10::intrusive_ptr<Options> getBackendOptions() override { return options_; }
-  bool supportsSplitting() const override { return true; }
+  // The options that have no effect here, encoded by Python. A split group inherits them.
+  std::string& other_options() { return other_options_; }
+  bool supportsSplitting() const override { return !settings_.connects_lazily || has_called_; }
   bool supportsCoalescing() const override { return true; }
-  // Deadlocks are proved, not timed out.
   void setTimeout(std::chrono::milliseconds timeout) override { options_->timeout = timeout; }
+  // Older releases do not declare it.
+  // NOLINTNEXTLINE(modernize-use-override,clang-diagnostic-inconsistent-missing-override)
+  void addEphemeralTimeout(const std::chrono::milliseconds& time) { extensions_.add(time); }
+  void set_nan_check(bool is_on) { checks_for_nan_ = is_on; }
   void setSequenceNumberForGroup() override {}
-  std::uint64_t getSequenceNumberForGroup() override { return sequence_; }
-  c10d::ErrorType getError() override {
-    return communicators_.has_failed() ? c10d::ErrorType::COMM_ERROR : c10d::ErrorType::SUCCESS;
-  }
+  std::uint64_t getSequenceNumberForGroup() override { return log_.collectives(); }
+  c10d::ErrorType getError() override;
 
   void eagerConnectSingleDevice(at::Device device) override;
   c10::intrusive_ptr<Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
@@ -53,6 +65,8 @@ class NcclBackend final : public c10d::Backend {
   WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& options) override;
   WorkPtr allgather(std::vector<Tensors>& outputs, Tensors& inputs,
                     const c10d::AllgatherOptions& options) override;
+  WorkPtr allgather_coalesced(std::vector<Tensors>& outputs, Tensors& inputs,
+                              const c10d::AllgatherOptions& options) override;
   WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input,
                           const c10d::AllgatherOptions& options) override;
   WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
@@ -89,9 +103,9 @@ class NcclBackend final : public c10d::Backend {
 
   // One call of the c10d API, ready to be queued.
   struct Launch {
-    c10d::OpType type;
+    MethodCall given;
     at::Device device;
-    bool asynchronous = true;  // on the communicator's stream, or else on the current one
+    std::chrono::milliseconds timeout;  // the call's own, or else kUnsetTimeout
     std::vector<fakecomm::Call> calls;
     Tensors results;
     Tensors kept;
@@ -99,24 +113,51 @@ class NcclBackend final : public c10d::Backend {
     std::function<void()> afterwards;
   };
 
+  // Checks what depends on the backend's kind. The results are the outputs, and the inputs are
+  // kept.
+  [[nodiscard]] Launch prepare(MethodCall given, at::Device device,
+                               std::chrono::milliseconds timeout = c10d::kUnsetTimeout) const;
+  template <typename CallOptions>
+  [[nodiscard]] Launch prepare(Method method, const Tensors& inputs, const Tensors& outputs,
+                               const CallOptions& options, std::int64_t root = -1) const {
+    const bool by_output = inputs.empty() || method == Method::reduce_scatter;
+    return prepare({method, inputs, outputs, options.asyncOp, static_cast<int>(root)},
+                   (by_output ? outputs : inputs).front().device(), options.timeout);
+  }
+  // Null where PyTorch's backend gives no handle.
   WorkPtr launch(Launch launch);
-  WorkPtr allgather_uneven(const Tensors& list, const at::Tensor& input, bool asynchronous);
+  c10::intrusive_ptr<NcclWork> queue(Launch launch);
+  void describe(Launch& launch, sim::SiteId site);
+  [[nodiscard]] std::chrono::milliseconds timeout_for(const Launch& launch);
+  WorkPtr allgather_uneven(const Tensors& list, const at::Tensor& input,
+                           const c10d::AllgatherOptions& options);
+  WorkPtr allgather_flat(Method method, const Tensors& outputs, const Tensors& inputs,
+                         const c10d::AllgatherOptions& options);
+  WorkPtr reduce_scatter_flat(Method method, const Tensors& outputs, const Tensors& inputs,
+                              const c10d::ReduceScatterOptions& options);
   WorkPtr reduce_scatter_uneven(const at::Tensor& output, const Tensors& list,
                                 const c10d::ReduceScatterOptions& options);
   WorkPtr gather_flat(const at::Tensor& output, const at::Tensor& input,
                       const c10d::GatherOptions& options);
   WorkPtr point_to_point(fakecomm::Op op, const Tensors& tensors, int peer, int tag);
-  Communicators::Channel channel_for(Launch& launch, sim::SiteId site);
+  ChannelPtr channel_for(Launch& launch, sim::SiteId site, std::chrono::milliseconds timeout);
+  void require_usable(at::Device device);
   [[nodiscard]] at::Device guess_device();
   void require_root(std::int64_t root, const char* call) const;
 
   c10::intrusive_ptr<Options> options_;
+  Settings settings_;
+  std::string other_options_;
   Communicators communicators_;
+  CallLog log_;
+  EphemeralTimeouts extensions_;
   bool eager_ = false;
-  bool blocking_wait_;
+  bool blocking_wait_ = false;
+  std::atomic<bool> checks_for_nan_ = false;
+  std::atomic<bool> has_called_ = false;
   int splits_ = 0;
-  std::atomic<std::uint64_t> sequence_ = 0;
   std::optional<Works> coalesced_;
+  bool coalesced_is_asynchronous_ = false;  // as the last of its calls is
 };
 
 // "the group of ranks 0, 4", for findings.

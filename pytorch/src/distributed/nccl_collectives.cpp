@@ -9,7 +9,6 @@
 namespace manyrank::pytorch {
 namespace {
 
-using c10d::OpType;
 using fakecomm::Call;
 using fakecomm::Op;
 
@@ -119,53 +118,46 @@ void NcclBackend::require_root(std::int64_t root, const char* call) const {
 WorkPtr NcclBackend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
   const at::Tensor& tensor = only_contiguous_tensor(tensors);
   require_root(options.rootRank, "broadcast");
-  const Call call = in_place(call_for(Op::broadcast, tensor, options.rootRank), tensor);
-  return launch({OpType::BROADCAST, tensor.device(), options.asyncOp, {call}, tensors});
+  Launch all = prepare(Method::broadcast, tensors, tensors, options, options.rootRank);
+  all.calls = {in_place(call_for(Op::broadcast, tensor, options.rootRank), tensor)};
+  all.kept = {};
+  return launch(std::move(all));
 }
 
 WorkPtr NcclBackend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
   const at::Tensor& tensor = only_contiguous_tensor(tensors);
-  const Call call = in_place(reduction_for(Op::all_reduce, tensor, options.reduceOp), tensor);
-  return launch({OpType::ALLREDUCE,
-                 tensor.device(),
-                 options.asyncOp,
-                 {call},
-                 tensors,
-                 {factor_tensor(options.reduceOp)}});
+  Launch all = prepare(Method::all_reduce, tensors, tensors, options);
+  all.calls = {in_place(reduction_for(Op::all_reduce, tensor, options.reduceOp), tensor)};
+  all.kept = {factor_tensor(options.reduceOp)};
+  return launch(std::move(all));
 }
 
 WorkPtr NcclBackend::allreduce_coalesced(Tensors& tensors,
                                          const c10d::AllreduceCoalescedOptions& options) {
   require_pairs(tensors, tensors);
-  std::vector<Call> calls;
+  Launch all = prepare(Method::all_reduce_coalesced, tensors, tensors, options);
   for (const at::Tensor& tensor : tensors) {
     require_cuda_and_dense(tensor);
-    TORCH_CHECK_TYPE(tensor.dtype() == tensors.front().dtype(), "Tensors must have identical type");
+    TORCH_CHECK_TYPE(is_nccl2(settings_.kind) || tensor.dtype() == tensors.front().dtype(),
+                     "Tensors must have identical type");
     TORCH_CHECK_VALUE(tensor.is_non_overlapping_and_dense(),
                       "Tensors must be non-overlapping and dense");
     TORCH_CHECK_VALUE(tensor.device() == tensors.front().device(),
                       "Expected list of tensors on the same device");
-    calls.push_back(in_place(reduction_for(Op::all_reduce, tensor, options.reduceOp), tensor));
+    all.calls.push_back(in_place(reduction_for(Op::all_reduce, tensor, options.reduceOp), tensor));
   }
-  return launch({OpType::COALESCED,
-                 tensors.front().device(),
-                 options.asyncOp,
-                 std::move(calls),
-                 tensors,
-                 {factor_tensor(options.reduceOp)}});
+  all.kept = {factor_tensor(options.reduceOp)};
+  return launch(std::move(all));
 }
 
 WorkPtr NcclBackend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
   const at::Tensor& tensor = only_contiguous_tensor(tensors);
   require_root(options.rootRank, "reduce");
-  const Call call =
-      in_place(reduction_for(Op::reduce, tensor, options.reduceOp, options.rootRank), tensor);
-  return launch({OpType::REDUCE,
-                 tensor.device(),
-                 options.asyncOp,
-                 {call},
-                 tensors,
-                 {factor_tensor(options.reduceOp)}});
+  Launch all = prepare(Method::reduce, tensors, tensors, options, options.rootRank);
+  all.calls = {
+      in_place(reduction_for(Op::reduce, tensor, options.reduceOp, options.rootRank), tensor)};
+  all.kept = {factor_tensor(options.reduceOp)};
+  return launch(std::move(all));
 }
 
 WorkPtr NcclBackend::allgather(std::vector<Tensors>& outputs, Tensors& inputs,
@@ -178,8 +170,9 @@ WorkPtr NcclBackend::allgather(std::vector<Tensors>& outputs, Tensors& inputs,
   std::ranges::for_each(list, &require_cuda_and_dense);
   TORCH_CHECK_VALUE(list[rank_].numel() == input.numel(), "all_gather: the input has ",
                     input.numel(), " elements, but this rank's output has ", list[rank_].numel());
-  if (!all_same_size(list)) return allgather_uneven(list, input, options.asyncOp);
+  if (!all_same_size(list)) return allgather_uneven(list, input, options);
 
+  Launch all = prepare(Method::all_gather, inputs, list, options);
   const at::Tensor source = input.contiguous();
   Tensors landing = list;
   for (int rank = 0; rank < size_; ++rank) {
@@ -187,47 +180,63 @@ WorkPtr NcclBackend::allgather(std::vector<Tensors>& outputs, Tensors& inputs,
       landing[rank] = source.new_empty(list[rank].sizes());
     }
   }
-  const Call call = with_tensors(call_for(Op::all_gather, source), source, landing, size_);
-  Launch all{OpType::ALLGATHER,        input.device(), options.asyncOp, {call}, list,
-             joined(landing, {source})};
+  all.calls = {with_tensors(call_for(Op::all_gather, source), source, landing, size_)};
+  all.kept = joined(landing, {source});
   all.afterwards = copying(list, landing);
   return launch(std::move(all));
 }
 
 // A broadcast from each rank, straight into the outputs.
 WorkPtr NcclBackend::allgather_uneven(const Tensors& list, const at::Tensor& input,
-                                      bool asynchronous) {
-  std::vector<Call> calls;
+                                      const c10d::AllgatherOptions& options) {
+  Launch all = prepare(Method::all_gather_uneven, {input}, list, options);
   for (int root = 0; root < size_; ++root) {
     require_flat_pair(list[root], input);
     const Call call = labelled(call_for(Op::broadcast, list[root], root), "uneven all_gather");
-    calls.push_back(with_tensors(call, input, list[root]));
+    all.calls.push_back(with_tensors(call, input, list[root]));
   }
-  return launch({OpType::ALLGATHER, input.device(), asynchronous, std::move(calls), list, {input}});
+  return launch(std::move(all));
+}
+
+WorkPtr NcclBackend::allgather_coalesced(std::vector<Tensors>& outputs, Tensors& inputs,
+                                         const c10d::AllgatherOptions& options) {
+  TORCH_CHECK_NOT_IMPLEMENTED(is_nccl2(settings_.kind),
+                              "ProcessGroupNCCL does not support allgather_coalesced");
+  TORCH_CHECK(!inputs.empty() && outputs.size() == inputs.size(),
+              "Input and output tensor lists must have the same nonzero size");
+  WorkPtr last;  // it follows the others on their stream
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    std::vector<Tensors> lists{outputs[i]};
+    Tensors input{inputs[i]};
+    last = allgather(lists, input, options);
+  }
+  return last;
 }
 
 WorkPtr NcclBackend::_allgather_base(at::Tensor& output, at::Tensor& input,
                                      const c10d::AllgatherOptions& options) {
   require_contiguous(input);
   require_contiguous(output);
-  Tensors outputs{output};
-  Tensors inputs{input};
-  return allgather_into_tensor_coalesced(outputs, inputs, options);
+  return allgather_flat(Method::all_gather_flat, {output}, {input}, options);
 }
 
 WorkPtr NcclBackend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                      const c10d::AllgatherOptions& options) {
+  return allgather_flat(Method::all_gather_coalesced, outputs, inputs, options);
+}
+
+WorkPtr NcclBackend::allgather_flat(Method method, const Tensors& outputs, const Tensors& inputs,
+                                    const c10d::AllgatherOptions& options) {
   require_pairs(outputs, inputs);
-  std::vector<Call> calls;
+  Launch all = prepare(method, inputs, outputs, options);
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     require_flat_pair(outputs[i], inputs[i]);
     TORCH_CHECK_VALUE(outputs[i].numel() == inputs[i].numel() * size_,
                       "output tensor size must be equal to world_size times input tensor size");
-    calls.push_back(
+    all.calls.push_back(
         with_tensors(call_for(Op::all_gather, inputs[i]), inputs[i], outputs[i], size_));
   }
-  return launch({OpType::_ALLGATHER_BASE, inputs.front().device(), options.asyncOp,
-                 std::move(calls), outputs, inputs});
+  return launch(std::move(all));
 }
 
 WorkPtr NcclBackend::reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
@@ -236,11 +245,17 @@ WorkPtr NcclBackend::reduce_scatter(Tensors& outputs, std::vector<Tensors>& inpu
   require_contiguous(output);
   const Tensors& list = inputs.at(0);
   require_one_per_rank(list, size_, "input");
+  std::ranges::for_each(list, &require_cuda_and_dense);  // as in allgather()
   TORCH_CHECK_VALUE(list[rank_].numel() == output.numel(), "reduce_scatter: the output has ",
                     output.numel(), " elements, but this rank's input has ", list[rank_].numel());
   if (!all_same_size(list)) return reduce_scatter_uneven(output, list, options);
 
+  Launch all = prepare(Method::reduce_scatter, list, outputs, options);
   const Call call = reduction_for(Op::reduce_scatter, output, options.reduceOp);
+  // nccl2 reduces each input as it lies, straight into the output.
+  if (is_nccl2(settings_.kind) && !output.is_contiguous()) {
+    return reduce_scatter_uneven(output, list, options);
+  }
   if (!output.is_contiguous()) {
     report_tensor(call, "the output", output,
                   "the result of reduce_scatter never reaches its output",
@@ -253,53 +268,51 @@ WorkPtr NcclBackend::reduce_scatter(Tensors& outputs, std::vector<Tensors>& inpu
       sources[rank] = output.new_empty(list[rank].sizes());
     }
   }
-  return launch({OpType::REDUCE_SCATTER,
-                 output.device(),
-                 options.asyncOp,
-                 {with_tensors(call, sources, output, size_)},
-                 outputs,
-                 joined(joined(list, sources), {factor_tensor(options.reduceOp)}),
-                 copying(sources, list)});
+  all.calls = {with_tensors(call, sources, output, size_)};
+  all.kept = joined(joined(list, sources), {factor_tensor(options.reduceOp)});
+  all.beforehand = copying(sources, list);
+  return launch(std::move(all));
 }
 
 // A reduce to each rank, straight from the inputs.
 WorkPtr NcclBackend::reduce_scatter_uneven(const at::Tensor& output, const Tensors& list,
                                            const c10d::ReduceScatterOptions& options) {
-  std::vector<Call> calls;
+  Launch all = prepare(Method::reduce_scatter_uneven, list, {output}, options);
   for (int root = 0; root < size_; ++root) {
     require_flat_pair(output, list[root]);
     const Call call = labelled(reduction_for(Op::reduce, list[root], options.reduceOp, root),
                                "uneven reduce_scatter");
-    calls.push_back(with_tensors(call, list[root], output));
+    all.calls.push_back(with_tensors(call, list[root], output));
   }
-  return launch({OpType::REDUCE_SCATTER,
-                 output.device(),
-                 options.asyncOp,
-                 std::move(calls),
-                 {output},
-                 joined(list, {factor_tensor(options.reduceOp)})});
+  all.kept.push_back(factor_tensor(options.reduceOp));
+  return launch(std::move(all));
 }
 
 WorkPtr NcclBackend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                                           const c10d::ReduceScatterOptions& options) {
-  Tensors outputs{output};
-  Tensors inputs{input};
-  return reduce_scatter_tensor_coalesced(outputs, inputs, options);
+  return reduce_scatter_flat(Method::reduce_scatter_flat, {output}, {input}, options);
 }
 
 WorkPtr NcclBackend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                      const c10d::ReduceScatterOptions& options) {
+  return reduce_scatter_flat(Method::reduce_scatter_coalesced, outputs, inputs, options);
+}
+
+WorkPtr NcclBackend::reduce_scatter_flat(Method method, const Tensors& outputs,
+                                         const Tensors& inputs,
+                                         const c10d::ReduceScatterOptions& options) {
   require_pairs(outputs, inputs);
-  std::vector<Call> calls;
+  Launch all = prepare(method, inputs, outputs, options);
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     require_flat_pair(outputs[i], inputs[i]);
     TORCH_CHECK_VALUE(inputs[i].numel() == outputs[i].numel() * size_,
                       "input tensor must be the same size as output size times world size");
-    calls.push_back(with_tensors(reduction_for(Op::reduce_scatter, outputs[i], options.reduceOp),
-                                 inputs[i], outputs[i], size_));
+    all.calls.push_back(
+        with_tensors(reduction_for(Op::reduce_scatter, outputs[i], options.reduceOp), inputs[i],
+                     outputs[i], size_));
   }
-  return launch({OpType::_REDUCE_SCATTER_BASE, inputs.front().device(), options.asyncOp,
-                 std::move(calls), outputs, joined(inputs, {factor_tensor(options.reduceOp)})});
+  all.kept.push_back(factor_tensor(options.reduceOp));
+  return launch(std::move(all));
 }
 
 WorkPtr NcclBackend::gather(std::vector<Tensors>& outputs, Tensors& inputs,
@@ -308,7 +321,7 @@ WorkPtr NcclBackend::gather(std::vector<Tensors>& outputs, Tensors& inputs,
   require_contiguous(input);
   require_root(options.rootRank, "gather");
   const Tensors list = root_list(outputs, input, rank_ == options.rootRank, size_, "output");
-  Launch all{OpType::GATHER, input.device(), options.asyncOp, {}, list};
+  Launch all = prepare(Method::gather, inputs, list, options, options.rootRank);
   at::Tensor source = input;
   Tensors targets = list;
   if (!list.empty() && !copies_as_raw_memory(input, list, rank_)) {
@@ -332,9 +345,9 @@ WorkPtr NcclBackend::gather_flat(const at::Tensor& output, const at::Tensor& inp
                       "output tensor size must be equal to world_size times input tensor size");
     results = {output};
   }
-  const Call call =
-      with_tensors(call_for(Op::gather, input, options.rootRank), input, results, size_);
-  return launch({OpType::GATHER, input.device(), options.asyncOp, {call}, results, {input}});
+  Launch all = prepare(Method::gather, {input}, results, options, options.rootRank);
+  all.calls = {with_tensors(call_for(Op::gather, input, options.rootRank), input, results, size_)};
+  return launch(std::move(all));
 }
 
 WorkPtr NcclBackend::scatter(Tensors& outputs, std::vector<Tensors>& inputs,
@@ -343,8 +356,8 @@ WorkPtr NcclBackend::scatter(Tensors& outputs, std::vector<Tensors>& inputs,
   require_cuda_and_dense(output);
   require_root(options.rootRank, "scatter");
   const Tensors list = root_list(inputs, output, rank_ == options.rootRank, size_, "input");
+  Launch all = prepare(Method::scatter, list, outputs, options, options.rootRank);
   const Call call = call_for(Op::scatter, output, options.rootRank);
-  Launch all{OpType::SCATTER, output.device(), options.asyncOp, {}, outputs};
   Tensors sources = list;
   at::Tensor target = output;
   if (!list.empty() && !copies_as_raw_memory(output, list, rank_)) {
@@ -368,12 +381,15 @@ WorkPtr NcclBackend::alltoall_base(at::Tensor& output, at::Tensor& input,
   require_contiguous(output);
   require_contiguous(input);
   require_same_type(output, input);
+  Launch all = prepare(Method::all_to_all_flat, {input}, {output}, options);
+  all.given.input_splits = input_sizes;
+  all.given.output_splits = output_sizes;
   // In every memory format the first dimension is the slowest, so its blocks share one layout.
   Call call = with_tensors(call_for(Op::all_to_all, input), input, output);
   call.in = split_buffer(input, input_sizes, size_);
   call.out = split_buffer(output, output_sizes, size_);
-  return launch(
-      {OpType::ALLTOALL_BASE, input.device(), options.asyncOp, {call}, {output}, {input}});
+  all.calls = {std::move(call)};
+  return launch(std::move(all));
 }
 
 WorkPtr NcclBackend::alltoall(Tensors& outputs, Tensors& inputs,
@@ -384,18 +400,23 @@ WorkPtr NcclBackend::alltoall(Tensors& outputs, Tensors& inputs,
     require_contiguous(tensor);
     require_same_type(tensor, inputs.front());
   }
-  const Call call = with_tensors(call_for(Op::all_to_all, inputs.front()), inputs, outputs, size_);
-  return launch(
-      {OpType::ALLTOALL, inputs.front().device(), options.asyncOp, {call}, outputs, inputs});
+  Launch all = prepare(Method::all_to_all, inputs, outputs, options);
+  for (const at::Tensor& input : inputs) all.given.input_splits.push_back(input.numel());
+  for (const at::Tensor& output : outputs) all.given.output_splits.push_back(output.numel());
+  all.calls = {with_tensors(call_for(Op::all_to_all, inputs.front()), inputs, outputs, size_)};
+  return launch(std::move(all));
 }
 
 WorkPtr NcclBackend::barrier(const c10d::BarrierOptions& options) {
   at::Device device = guess_device();
-  if (!options.device_ids.empty()) {
+  const bool has_device = is_nccl2(settings_.kind) && (getBoundDeviceId() || is_connected());
+  if (!options.device_ids.empty() && !has_device) {
     device.set_index(resolve_device(static_cast<c10::DeviceIndex>(options.device_ids.front())));
   }
-  WorkPtr work = launch({OpType::BARRIER, device, options.asyncOp, {Call{.op = Op::barrier}}});
-  if (!options.asyncOp) work->wait();
+  Launch all = prepare({Method::barrier, {}, {}, options.asyncOp}, device, options.timeout);
+  all.calls = {Call{.op = Op::barrier}};
+  WorkPtr work = launch(std::move(all));
+  if (work && !options.asyncOp) work->wait();
   return work;
 }
 
@@ -416,13 +437,17 @@ WorkPtr NcclBackend::point_to_point(Op op, const Tensors& tensors, int peer, int
   TORCH_CHECK_VALUE(peer >= 0 && peer < size_, "invalid peer rank ", peer, " in a group of ",
                     size_);
   require_cuda_and_dense(tensor);
+  const bool sends = op == Op::send;
+  Launch all =
+      prepare({sends ? Method::send : Method::recv, tensors, tensors, true, peer}, tensor.device());
   TORCH_CHECK_VALUE(tensor.is_non_overlapping_and_dense(),
                     "Tensors for P2P must be non-overlapping and dense");
-  const bool sends = op == Op::send;
   Call call = with_tensors(call_for(op, tensor, peer), sends ? tensors : Tensors(),
                            sends ? Tensors() : tensors);
   call.tag = tag;
-  return launch({sends ? OpType::SEND : OpType::RECV, tensor.device(), true, {call}, tensors});
+  all.calls = {std::move(call)};
+  all.kept = {};
+  return launch(std::move(all));
 }
 
 }  // namespace manyrank::pytorch

@@ -4,8 +4,11 @@
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include "device/program_view.h"
 #include "device/runtime.h"
 #include "distributed/copy_backs.h"
+#include "distributed/gloo_work.h"
+#include "distributed/timeout_error.h"
 
 namespace manyrank::pytorch {
 
@@ -14,8 +17,9 @@ sim::Stream calling_stream(c10::DeviceIndex device) {
   return is_on_card() ? sim::Stream{0, -1 - card_stream().id()} : current_stream(device);
 }
 
-NcclWork::NcclWork(int rank, c10d::OpType type, Details details)
-    : Work(rank, type),
+NcclWork::NcclWork(Details details, const WorkEvent& event)
+    : Work(details.label.group->rank, op_type_of(details.label.method),
+           event.title.empty() ? nullptr : event.title.c_str(), event.inputs),
       details_(std::move(details)),
       future_(c10::make_intrusive<c10::ivalue::Future>(
           c10::ListType::ofTensors(), std::vector{to_torch(details_.stream).device()})) {}
@@ -37,6 +41,8 @@ void NcclWork::protect_tensors() const {
 
 void NcclWork::launched(const sim::Event& end) {
   end_ = end;
+  details_.progress->launched(details_.stream, end);
+  if (const auto end_event = std::exchange(recordFunctionEndCallback_, nullptr)) end_event();
   if (!is_on_card()) {
     const c10::StreamGuard on_stream(to_torch(details_.stream));
     complete();
@@ -67,7 +73,9 @@ bool NcclWork::isCompleted() {
   return true;
 }
 
-bool NcclWork::isSuccess() const { return !end_ || !job_context().has_failed(*end_); }
+bool NcclWork::isSuccess() const {
+  return !details_.progress->is_abandoned() && (!end_ || !job_context().has_failed(*end_));
+}
 
 void NcclWork::synchronize() {
   order_current_stream();
@@ -89,16 +97,47 @@ void NcclWork::order_current_stream() {
 }
 
 bool NcclWork::wait(std::chrono::milliseconds timeout) {
+  profile_wait(details_.label);
   order_current_stream();
+  require_no_error();
+  if (timeout != kNoTimeout) {
+    await_end(timeout);
+  } else if (details_.holds_host && details_.is_watchful) {
+    await_end(details_.timeout);
+  }
+  if (details_.holds_host) job_context().synchronize(end());
+  require_no_error();  // another thread may have aborted the communicator meanwhile
+  if (end_) PendingCopyBacks::get().finish_before(*end_);
+  return true;
+}
+
+void NcclWork::await_end(std::chrono::milliseconds timeout) {
+  const bool is_expected = timeout < kLongTimeout && ProgramView::current()->may_catch();
+  const auto start = std::chrono::steady_clock::now();
   try {
-    if ((details_.holds_host && details_.is_watchful) || timeout != kNoTimeout)
-      job_context().synchronize_or_fail(end());
+    if (job_context().synchronize_within(end(), {to_seconds(timeout), is_expected})) return;
   } catch (const sim::CommunicatorError& error) {
     C10_THROW_ERROR(DistBackendError, std::string("NCCL error: ") + error.what());
   }
-  if (details_.holds_host) job_context().synchronize(end());
-  if (end_) PendingCopyBacks::get().finish_before(*end_);
-  return true;
+  const auto waited = std::chrono::steady_clock::now() - start;
+  const std::exception_ptr error =
+      timeout_error(details_.label, details_.timeout,
+                    std::chrono::duration_cast<std::chrono::milliseconds>(waited));
+  {
+    const std::lock_guard lock(mutex_);
+    exception_ = error;
+  }
+  if (!details_.is_watchful) note_watchdog();
+  details_.channel->abort_for_timeout();
+  std::rethrow_exception(error);
+}
+
+// After an abort, the classic backend raises only for the very call that has timed out.
+void NcclWork::require_no_error() {
+  if (const std::exception_ptr error = exception()) std::rethrow_exception(error);
+  if (!details_.progress->is_abandoned() || !is_nccl2(details_.label.group->kind)) return;
+  TORCH_CHECK_WITH(DistBackendError, details_.channel->has_timed_out(), "NCCL operation failed");
+  std::rethrow_exception(timeout_error(details_.label, details_.timeout, {}));
 }
 
 Batch& Batch::of_this_thread() {

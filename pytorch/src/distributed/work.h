@@ -4,7 +4,8 @@
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "distributed/calls.h"
-#include "manyrank/fakecomm/communicator.h"
+#include "distributed/channel.h"
+#include "distributed/profiling.h"
 
 namespace manyrank::pytorch {
 
@@ -20,13 +21,16 @@ class NcclWork final : public c10d::Work {
     sim::Stream stream;
     Tensors results;
     Tensors kept;  // alive until wait(), so that their memory is not reused early
-    bool holds_host = false;
-    std::uint64_t sequence = 0;
     std::function<void()> afterwards;  // ops that follow the calls on their stream
-    bool is_watchful = false;          // holding the host, it raises if the communicator fails
+    bool holds_host = false;
+    bool is_watchful = false;  // holding the host, it raises after a failure or after `timeout`
+    std::chrono::milliseconds timeout{};
+    CallLabel label;
+    ChannelPtr channel;
+    std::shared_ptr<CallProgress> progress;
   };
 
-  NcclWork(int rank, c10d::OpType type, Details details);
+  NcclWork(Details details, const WorkEvent& event);
   ~NcclWork() override;
 
   // The calls have been queued, and `end` is the point after them.
@@ -42,13 +46,20 @@ class NcclWork final : public c10d::Work {
   void synchronize() override;
   void blockCurrentStream() override { synchronize(); }
   bool wait(std::chrono::milliseconds timeout) override;
+  void abort() override { details_.channel->abort(); }
   Tensors result() override { return details_.results; }
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
-  std::uint64_t getSequencenumber() const override { return details_.sequence; }
+  std::uint64_t getSequencenumber() const override { return details_.label.sequence; }
+  // Older releases do not declare it.
+  // NOLINTNEXTLINE(modernize-use-override,clang-diagnostic-inconsistent-missing-override)
+  std::chrono::milliseconds getTimeout() const { return details_.timeout; }
 
  private:
   [[nodiscard]] const sim::Event& end() const;
   void order_current_stream();
+  // Holds the thread for the calls. If the timeout passes, aborts their communicator and throws.
+  void await_end(std::chrono::milliseconds timeout);
+  void require_no_error();
 
   Details details_;
   std::optional<sim::Event> end_;

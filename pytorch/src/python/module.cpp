@@ -1,7 +1,6 @@
 // The Python module that manyrank.torch_compat builds on. Nothing here is public.
 
 #include <c10/util/ScopeExit.h>
-#include <pybind11/chrono.h>
 #include <torch/csrc/Event.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
@@ -12,12 +11,9 @@
 #include "device/install.h"
 #include "device/runtime.h"
 #include "device/trail.h"
-#include "distributed/copy_backs.h"
-#include "distributed/gloo_bridge.h"
-#include "distributed/host_channel.h"
-#include "distributed/nccl_backend.h"
 #include "manyrank/sim/os.h"
 #include "parity/noise.h"
+#include "python/distributed_module.h"
 #include "python/graph_module.h"
 #include "python/hang_module.h"
 #include "python/host_module.h"
@@ -27,8 +23,6 @@
 
 namespace manyrank::pytorch {
 namespace {
-
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 // The rank that a launcher has given to this process, and not to those that it forks.
 struct {
@@ -188,6 +182,7 @@ void announce(const std::string& name, c10::DeviceIndex device,
   for (const auto& [begin, size, writes] : given) {
     accesses.push_back({sim::Address{begin}, size, writes});
   }
+  const sim::TensorWork work = device_context().begin_work();
   device_context().access(current_stream(device), name, accesses);
 }
 
@@ -234,54 +229,10 @@ void bind_device(py::module_& module) {
     }
     rank_globals().sync_debug_mode = static_cast<SyncDebugMode>(mode);
   });
+  module.def("stream_priority", &priority_of_stream);
   module.def("announce", &announce);
   module.def("block_of", &block_of);
   module.def("accesses_during", &accesses_during);
-}
-
-void bind_distributed(py::module_& module) {
-  using Options = c10d::Backend::Options;
-  module.def("bridge_gloo", &bridge_gloo);
-  module.def("group_title", &group_title);
-  module.def("finish_copy_backs", [] { PendingCopyBacks::get().finish_all(); }, WithoutGil());
-  module.def("new_options", [](std::chrono::milliseconds timeout) {
-    return c10::make_intrusive<Options>("nccl", timeout);
-  });
-
-  py::class_<HostChannel>(module, "HostChannel")
-      .def(py::init([](std::string world, std::string name, std::vector<int> members, int rank,
-                       const std::string& purpose) {
-        const int size = static_cast<int>(members.size());
-        return HostChannel(
-            {world + "/host", std::move(name), std::move(world), std::move(members), rank, size},
-            purpose);
-      }))
-      .def("exchange",
-           [](const HostChannel& self, const std::string& own, const std::string& purpose) {
-             py::list parts;
-             for (const std::string& part : self.exchange(own, purpose))
-               parts.append(py::bytes(part));
-             return parts;
-           });
-
-  py::class_<NcclBackend, c10d::Backend, c10::intrusive_ptr<NcclBackend>>(module, "NcclBackend")
-      .def(
-          py::init([](std::string id, std::string name, std::string world, std::vector<int> members,
-                      int rank, int size, std::chrono::milliseconds timeout) {
-            auto options = c10::make_intrusive<Options>("nccl", timeout);
-            options->global_ranks_in_group.assign(members.begin(), members.end());
-            return c10::make_intrusive<NcclBackend>(
-                GroupIdentity{std::move(id), std::move(name), std::move(world), std::move(members),
-                              rank, size},
-                std::move(options));
-          }))
-      .def_property_readonly("options", &NcclBackend::getBackendOptions)
-      .def_property_readonly("uid", &NcclBackend::getID)
-      .def("comm_split_count", &NcclBackend::split_count)
-      .def("_is_initialized", &NcclBackend::is_connected)
-      .def("_set_default_timeout", &NcclBackend::setTimeout)
-      .def_static("_group_start", [] { Batch::of_this_thread().begin(); })
-      .def_static("_group_end", [] { Batch::of_this_thread().end(); }, WithoutGil());
 }
 
 }  // namespace

@@ -9,6 +9,7 @@ import os
 import pickle
 import time
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -20,7 +21,6 @@ from manyrank.job_address import published_job
 from manyrank.stand_ins.horovod import transport
 from manyrank.stand_ins.horovod.requests import Announcement, Finding, Request, Table
 from manyrank.torch_compat import failures, state
-from manyrank.torch_compat.process_group_nccl import NCCL_TIMEOUT
 from manyrank.torch_compat.state import native
 from manyrank.torch_compat.world import World
 
@@ -59,8 +59,17 @@ class Session:
         native().identify(world, self.rank, self.size)
         failures.offer_stack_if_main()
         self._channel = native().HostChannel(world, "", members, self.rank, "hvd.init()")
+        no_timeout = native().new_options(timedelta(), "", members)
         self._backend = native().NcclBackend(
-            world, "", world, members, self.rank, self.size, NCCL_TIMEOUT
+            world,
+            "",
+            world,
+            members,
+            self.rank,
+            self.size,
+            no_timeout,
+            native().NcclKind.bare,
+            False,
         )
         self.nodes = list(map(int, self._channel.exchange(str(published_job().node), "hvd.init()")))
         self._table = Table(self.size)
