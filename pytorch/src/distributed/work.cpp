@@ -166,12 +166,16 @@ void Batch::end(c10::intrusive_ptr<NcclWork> whole) {
   if (whole) works_.push_back(std::move(whole));
   if (--depth_ > 0) return;
   const auto works = std::exchange(works_, {});
-  if (is_on_card()) {
-    for (const c10::Stream& stream : std::exchange(card_streams_, {})) stream.synchronize();
-    return PendingCopyBacks::get().launch(std::exchange(group_, {}), works);
+  try {
+    if (is_on_card()) {
+      for (const c10::Stream& stream : std::exchange(card_streams_, {})) stream.synchronize();
+      return PendingCopyBacks::get().launch(std::exchange(group_, {}), works);
+    }
+    const sim::Event end = group_.launch();
+    for (const auto& work : works) work->launched(end);
+  } catch (const sim::CommunicatorError& error) {
+    C10_THROW_ERROR(DistBackendError, std::string("NCCL error: ") + error.what());
   }
-  const sim::Event end = group_.launch();
-  for (const auto& work : works) work->launched(end);
 }
 
 }  // namespace manyrank::pytorch
