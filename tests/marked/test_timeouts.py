@@ -113,12 +113,14 @@ def with_set_timeout():
 def split_with_timeout():
     dist.group.WORLD.bound_device_id = torch.device("cuda", dist.get_rank())
     dist.barrier()
-    return dist.split_group(split_ranks=[[0, 1]], timeout=SHORT)
+    dist.barrier(group := dist.split_group(split_ranks=[[0, 1]], timeout=SHORT))
+    return group
 
 
 def unconnected():
+    """nccl2 would connect at once."""
     dist.barrier()
-    return dist.new_group(timeout=SHORT)
+    return dist.new_group(None, SHORT, "nccl-legacy" if torch.__version__ >= "2.14" else "nccl")
 
 
 @pytest.mark.parametrize("make_group", [with_set_timeout, split_with_timeout, unconnected])
