@@ -28,10 +28,6 @@ def connected_group(timeout, ranks=None):
     return group
 
 
-def be_late():
-    time.sleep(5 * SHORT.total_seconds())
-
-
 def sleep_until(key):
     while not dist.distributed_c10d._get_default_store().check([key]):
         time.sleep(0.02)
@@ -39,6 +35,15 @@ def sleep_until(key):
 
 def announce(key):
     dist.distributed_c10d._get_default_store().set(key, "")
+
+
+def keep_rank_0_late(key="ready"):
+    """Its delay begins only when the others are about to call, however busy the machine is."""
+    if dist.get_rank() != 0:
+        return announce(f"{key} {dist.get_rank()}")
+    for peer in range(1, dist.get_world_size()):
+        sleep_until(f"{key} {peer}")
+    time.sleep(6 * SHORT.total_seconds())
 
 
 def warnings_of(program, ranks=2):
@@ -96,8 +101,7 @@ def test_a_wait_that_nothing_catches(peer, kind):
 def late_for_a_barrier(make_group):
     def program(rank):
         group = make_group()
-        if rank == 0:
-            be_late()
+        keep_rank_0_late()
         dist.barrier(group)
 
     return program
@@ -118,8 +122,9 @@ def split_with_timeout():
 
 
 def unconnected():
-    """nccl2 would connect at once."""
+    """A bound device, or nccl2, would create the communicator at once."""
     dist.barrier()
+    dist.group.WORLD.bound_device_id = None
     return dist.new_group(None, SHORT, "nccl-legacy" if torch.__version__ >= "2.14" else "nccl")
 
 
@@ -128,14 +133,13 @@ def test_a_groups_timeout_is_a_warning(make_group):
     (warning,) = warnings_of(late_for_a_barrier(make_group))
     assert (warning["kind"], warning["ranks"]) == ("timeout", [0, 1])
     assert "timeout of 0.15 s" in warning["message"]
-    assert late_for_a_barrier.__code__.co_firstlineno + 5 in [s["line"] for s in warning["sites"]]
+    assert late_for_a_barrier.__code__.co_firstlineno + 4 in [s["line"] for s in warning["sites"]]
 
 
 def test_a_late_peer_is_seen_through_a_chain_of_ranks():
     def program(rank):
         first, second = connected_group(LONG, [0, 1]), connected_group(SHORT, [1, 2])
-        if rank == 0:
-            be_late()
+        keep_rank_0_late()
         if rank != 2:
             dist.barrier(first)
         if rank != 0:
@@ -151,8 +155,7 @@ def test_an_extension_covers_one_late_call():
         group = connected_group(SHORT)
         group._get_backend(torch.device("cuda"))._add_ephemeral_timeout(LONG)
         for call in (dist.all_reduce, lambda x, group: dist.broadcast(x, 0, group)):
-            if rank == 0:
-                be_late()
+            keep_rank_0_late(call.__name__)
             call(x := one(), group=group)
             x.item()
 
@@ -165,8 +168,7 @@ def test_an_extension_covers_one_late_call():
 def test_a_call_keeps_the_timeout_that_it_began_with():
     def program(rank):
         group = connected_group(LONG)
-        if rank == 0:
-            be_late()
+        keep_rank_0_late()
         dist.all_reduce(one(), group=group)
         group._get_backend(torch.device("cuda"))._set_default_timeout(SHORT)
         dist.barrier(group)
