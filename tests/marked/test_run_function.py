@@ -189,7 +189,7 @@ def test_groups_are_still_compared_after_a_fault():
         with pytest.raises(dist.DistBackendError, match="remote process exited"):
             total(group=everyone)
         dist.distributed_c10d._abort_process_group(everyone)
-        dist.new_group([rank])
+        dist.new_group([0, 1][rank:])
 
     with pytest.raises(manyrank.FindingError, match=r"^group-mismatch") as caught:
         manyrank.run(body, ranks=3, faults="kill:rank=2:at=1")
