@@ -185,15 +185,26 @@ def test_a_pool_of_workers_starts_clean_in_its_next_world(shell):
             with CONTEXT.Pool(2) as pool:
                 yield pool
 
-        @pytest.mark.parametrize("body", [correct, mismatch, correct, race, correct], ids=range(5))
+        @pytest.mark.parametrize("body", [race, mismatch, correct, race, correct], ids=range(5))
         def test_in_pool(pool, body, tmp_path):
             pool.starmap(in_a_world, [(body, rank, tmp_path) for rank in range(2)], 1)
+
+        def overflow(rank):
+            dist.all_reduce(torch.full((1,), 60000, dtype=torch.half, device="cuda"))
+
+        def test_warned_at_the_end(pool, tmp_path):
+            test_in_pool(pool, overflow, tmp_path)
+
+        def test_last():
+            pass
     """
     outcome = execute(shell, sys.executable, *PYTEST, write(shell, test))
-    assert "2 failed, 3 passed" in outcome.out, outcome.out
+    assert "3 failed, 4 passed" in outcome.out, outcome.out
     assert summary(outcome) == [
+        ("stream-race", "error", [0, 1], "test_in_pool[0]"),
         ("collective-mismatch", "error", [0, 1], "test_in_pool[1]"),
         ("stream-race", "error", [0, 1], "test_in_pool[3]"),
+        ("overflow", "warning", [0, 1], "test_warned_at_the_end"),
     ]
 
 
@@ -207,7 +218,8 @@ def test_fails_on_one_rank_after_its_calls():
     total(1)
     assert dist.get_rank() == 1
 
-def test_has_a_race():
+@pytest.mark.parametrize("again", [False, True])
+def test_has_a_race(again):
     race(0)
 
 def test_in_step():
@@ -238,6 +250,7 @@ def test_when_ranks_run_pytest_a_failed_assertion_comes_before_its_mismatch(shel
         )
     assert [one[:3] for one in summary(outcome)] == [
         ("stream-race", "error", [0, 1]),
+        ("stream-race", "error", [0, 1]),
         ("rank-failed", "error", [1]),
         ("collective-mismatch", "error", [0, 1]),
     ], outcome.err
@@ -250,16 +263,63 @@ def test_when_ranks_run_pytest_a_failed_assertion_comes_before_its_mismatch(shel
     assert outcome.status == 3
 
 
+def test_an_excuse_does_not_hide_that_later_tests_fail_in_the_ranks(shell):
+    test = """
+        def test_on_purpose():
+            join()
+            with pytest.raises(RuntimeError):
+                mismatch(dist.get_rank())
+
+        def test_fails():
+            assert False
+    """
+    words = [*PYTEST[:-2], "--manyrank-excuse=*on_purpose", write(shell, test)]
+    finding = shell.call("manyrank", "run", "-n", 2, *words).finding("rank-failed", [0, 1], 1)
+    assert "exited with status 1" in finding["message"]
+
+
+@pytest.mark.slow
+def test_a_rank_that_goes_on_to_the_next_world_is_not_blamed_there(shell):
+    test = """
+        @pytest.fixture(autouse=True)
+        def world(request):
+            os.makedirs(request.node.name, exist_ok=True)
+            enter(int(os.environ["RANK"]), 2, os.path.abspath(request.node.name))
+            yield
+            dist.distributed_c10d._abort_process_group()
+
+        def test_first():
+            assert dist.get_rank() == 1
+            total(1)
+
+        def test_second():
+            correct(0)
+    """
+    outcome = shell.call("manyrank", "run", "-n", 2, *PYTEST[:-2], write(shell, test))
+    assert [one[0] for one in summary(outcome)] == ["rank-failed", "deadlock"], outcome.err
+    assert "test_second" not in outcome.out
+
+
+@pytest.mark.slow
+def test_a_skip_is_not_blamed_for_the_deadlock_of_other_ranks(shell):
+    test = """
+        def wait_for_each_other(rank):
+            sys.exit(81) if rank == 2 else dist.recv(torch.ones(1, device="cuda"), 1 - rank)
+            torch.cuda.synchronize()
+
+        def test_it():
+            on_ranks(wait_for_each_other, 3)
+    """
+    outcome = execute(shell, sys.executable, *PYTEST, write(shell, test), devices=3)
+    assert summary(outcome) == [("deadlock", "error", [0, 1], "test_it")]
+
+
 @pytest.mark.slow
 def test_a_stall_ends_only_its_own_world(shell):
     test = """
         def wait_for_a_sleeper(rank):
-            while rank and not os.path.exists("woken"):
-                time.sleep(0.1)
-            try:
-                total(1)
-            finally:
-                open("woken", "a").close()
+            time.sleep(1000 * rank)
+            total(1)
 
         def test_stalls():
             on_ranks(wait_for_a_sleeper)

@@ -37,6 +37,7 @@ class FileRaceCheck final : public Check {
 
   void on(const event::Identified& event) override {
     if (!event.self.world.empty()) users_[event.context].worlds.insert(event.self.world);
+    users_[event.context].verdict_worlds.insert(job_.worlds.current());
   }
 
   void on(const event::Exited& event) override {
@@ -80,10 +81,11 @@ class FileRaceCheck final : public Check {
   }
 
   void on(const event::WorldEnded& /*event*/) override {
-    if (job_.worlds.size_of(job_.worlds.current()) < 2) return;
+    const WorldId world = job_.worlds.current();
     std::set<Site> racing_lines;
     for (const auto& [uses, file] : std::exchange(races_, {})) {
-      if (!job_.worlds.is_current(uses.first.context)) {
+      const ContextId user = uses.first.context;
+      if (world != Worlds::kCommand && !users_[user].verdict_worlds.contains(world)) {
         races_.emplace(uses, file);
         continue;
       }
@@ -92,9 +94,11 @@ class FileRaceCheck final : public Check {
     }
     // Where some ranks have found the file and others have not, it is one mistake.
     for (const FileRace& race : missed_.races(job_.contexts)) {
-      if (job_.worlds.is_current(race.one.context) && !racing_lines.contains(site_of(race.two))) {
-        judge(race);
-      }
+      const ContextId searcher = race.one.context;
+      const bool may_come_back =
+          world != Worlds::kCommand && job_.contexts[searcher].state != RankState::finished;
+      if (!job_.worlds.is_current(searcher) || may_come_back) continue;
+      if (!racing_lines.contains(site_of(race.two))) judge(race);
     }
   }
 
@@ -107,6 +111,7 @@ class FileRaceCheck final : public Check {
   struct User {
     int node = 0;
     std::set<std::string> worlds;
+    std::set<WorldId> verdict_worlds;
     std::size_t contexts_at_exit = SIZE_MAX;  // so those after them have begun later
   };
 

@@ -28,6 +28,9 @@ WaitGraph::WaitGraph(const JobState& job, Assumptions assumptions)
 bool WaitGraph::context_is_free(ContextId id) const {
   if (job_.contexts[id].state == RankState::finished) return false;
   if (job_.held.has_free_thread(id)) return true;
+  // If the ranks of an earlier world are stuck, that world's verdict will let them go on.
+  const WorldId world = job_.contexts[id].world;
+  if (world != Worlds::kCommand && world < job_.worlds.current()) return true;
   if (assumptions_.active != nullptr && assumptions_.active->contains(id)) return true;
   return std::ranges::any_of(job_.held.of(id), [&](const Await& wait) {
     return ((wait.bystanders || wait.hold == Hold::open_ended) && assumptions_.bystanders_act) ||

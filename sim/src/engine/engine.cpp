@@ -162,7 +162,9 @@ void Engine::pass_time(double seconds, const std::function<double(ContextId)>& e
 
 bool Engine::lingers(ContextId id) const {
   const JobState& job = parts_->job;
-  return job.worlds.has_failed(world_of(id)) && job.worlds.has_name(id) && !job.contexts[id].test;
+  const std::optional<Test>& test = job.contexts[id].test;
+  if (!job.worlds.has_failed(world_of(id)) || !job.worlds.has_name(id) || is_paused()) return false;
+  return !test || (!test->runs_here && job.worlds[world_of(id)].is_overdue);
 }
 
 void Engine::note_test(ContextId id, Test test) {

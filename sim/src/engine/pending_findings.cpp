@@ -77,16 +77,18 @@ bool PendingFindings::classify_even_if_closed(Remark remark, Severity usual) {
 }
 
 void PendingFindings::blame_bad_ends() {
-  if (bad_ends_.empty()) return;
-  if (!errors_.empty()) {
-    const FindingKind kind = errors_.front().kind();
-    if (kind != FindingKind::deadlock && kind != FindingKind::stall && !is_failure(kind)) return;
+  std::vector<std::pair<Remark, bool>> blamed = bad_ends_;
+  if (!blamed.empty() && !errors_.empty() && !is_failure(errors_.front().kind())) {
+    const Finding first = errors_.front().finding();
+    const bool is_hang = first.kind == FindingKind::deadlock || first.kind == FindingKind::stall;
+    std::erase_if(blamed, [&](const auto& one) {
+      return !is_hang || std::ranges::count(first.ranks, lowest_rank(one.first)) == 0;
+    });
   }
+  if (blamed.empty()) return;
   errors_.clear();
   index_of_.clear();
-  for (auto& [remark, by_signal] : std::exchange(bad_ends_, {})) {
-    add_error(std::move(remark), by_signal);
-  }
+  for (auto& [remark, by_signal] : blamed) add_error(std::move(remark), by_signal);
 }
 
 std::optional<Finding> PendingFindings::first_bad_end() const {

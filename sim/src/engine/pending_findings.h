@@ -37,7 +37,7 @@ class PendingFindings {
   void add_bad_end(Remark remark, bool by_signal) {
     bad_ends_.emplace_back(std::move(remark), by_signal);
   }
-  // Puts those before all other errors, if the first of these may have followed from them.
+  // Those replace the other errors, if the first of these is a failure or a wait for them.
   void blame_bad_ends();
   // The first of those, with all ranks that have ended alike.
   [[nodiscard]] std::optional<Finding> first_bad_end() const;

@@ -98,10 +98,14 @@ void RankErrors::report_bad_exit(ContextId id, Exit exit) {
   const WorldId world = job_.worlds.current();
   const bool is_late_cause =
       job_.has_verdict() && by_signal && begun_with_exception_.erase(world) != 0;
-  if (job_.has_verdict() && !is_late_cause) return;
+  if (job_.is_over() && !is_late_cause) return;
 
   const ContextTable::Record& context = job_.contexts[id];
   Remark remark = exit_remark(context.rank, job_.contexts.site(id, context.last_site), exit);
+  if (world != Worlds::kCommand && job_.contexts.is_launched(id)) {
+    findings_[Worlds::kCommand].add_bad_end(remark, by_signal);
+  }
+  if (job_.has_verdict() && !is_late_cause) return;
   if (is_late_cause) {
     std::vector<Finding>& verdict =
         world == Worlds::kCommand ? job_.report.findings : job_.worlds[world].verdict;

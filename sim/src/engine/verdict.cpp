@@ -42,6 +42,8 @@ void Verdict::end_with(std::vector<Finding> findings) {
     if (const auto& test = job_.contexts[id].test) world.test.add(*test, world.verdict.back().kind);
     scheduler_.release(id);
   }
+  if (members.empty() && world.last_test)
+    world.test.add(*world.last_test, world.verdict.back().kind);
 }
 
 void Verdict::end_job_with(std::vector<Finding> findings) {
@@ -72,7 +74,10 @@ bool Verdict::declare_stall(double seconds, bool even_if_idle) {
     bool has_stalled = false;
     for (const WorldId world : job_.worlds.open()) {
       job_.worlds.work_for(world);
-      if (job_.has_verdict()) continue;
+      if (job_.has_verdict()) {
+        has_stalled |= takes_idle && !std::exchange(job_.worlds[world].is_overdue, true);
+        continue;
+      }
       const bool may_idle =
           job_.contexts.has_running_ranks(world) || (world == Worlds::kCommand && !has_stalled);
       decide_with(describe_stall(job_, seconds, takes_idle && may_idle));
@@ -98,11 +103,19 @@ void Verdict::end_world(WorldId world) {
 // Nobody else sees the status of a rank that the host has started. A test judges its own ranks.
 void Verdict::judge_bad_ends() {
   std::optional<Finding> first = findings_.current().first_bad_end();
-  const std::set<ContextId>& members = job_.worlds[job_.worlds.current()].members;
-  if (!first || members.empty() || job_.has_verdict()) return;
-  if (job_.contexts.is_launched(*members.begin())) return findings_.current().blame_bad_ends();
-  first->world = job_.worlds[job_.worlds.current()].number;
-  if (!job_.contexts[*members.begin()].test) job_.report.harmless_exits.push_back(*first);
+  if (!first || job_.has_verdict()) return;
+  if (job_.worlds.current() == Worlds::kCommand) {
+    Report so_far;
+    findings_.add_to(so_far);
+    if (so_far.findings.empty()) findings_.current().blame_bad_ends();
+    return;
+  }
+  const Worlds::World& world = job_.worlds[job_.worlds.current()];
+  first->world = world.number;
+  if (std::ranges::none_of(world.members,
+                           [&](ContextId id) { return job_.contexts[id].test.has_value(); })) {
+    job_.report.harmless_exits.push_back(*first);
+  }
 }
 
 void Verdict::conclude() {

@@ -42,7 +42,20 @@ void WorldChanges::note_exit(ContextId id) {
 
 void WorldChanges::end_deserted_worlds(std::uint64_t run) {
   for (const WorldId world : job_.worlds.open()) {
-    if (job_.worlds.serves(world, run)) end_if_deserted(world, /*expects_missing_ranks=*/false);
+    if (!job_.worlds.serves(world, run)) continue;
+    // Workers that have destroyed their group wait for the next test, and need not take it along.
+    const Worlds::World& state = job_.worlds[world];
+    const std::vector<ContextId> members = job_.worlds.members(world);
+    const auto is_alive = [&](ContextId id) {
+      return job_.contexts[id].state != RankState::finished;
+    };
+    const auto is_in_it = [&](ContextId id) { return is_alive(id) && job_.worlds.has_name(id); };
+    if (state.number != 0 && state.missing_ranks <= 0 && std::ranges::none_of(members, is_in_it)) {
+      for (const ContextId id : members | std::views::filter(is_alive)) {
+        if (job_.contexts[id].state == RankState::running) job_.worlds.move(id, job_.worlds.add());
+      }
+    }
+    end_if_deserted(world, /*expects_missing_ranks=*/false);
   }
 }
 

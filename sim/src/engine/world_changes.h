@@ -15,7 +15,7 @@ class WorldChanges {
   void note_test(ContextId id, Test test);
   void note_device(ContextId id, const UseDevice& use);
   void note_exit(ContextId id);
-  // Ends the worlds of a test's run that still expect ranks, though all that have come are gone.
+  // Ends the worlds of a test's run that no rank is in any more, even if some have never come.
   void end_deserted_worlds(std::uint64_t run);
 
  private:

@@ -6,10 +6,10 @@ namespace manyrank::sim {
 
 void TestTag::add(const Test& test, FindingKind kind) {
   if (test.id.empty()) return;
+  const auto covers = [&](const std::string& one) { return one == "*" || one == name_of(kind); };
+  is_excused = (id.empty() || is_excused) && std::ranges::any_of(test.excused, covers);
   if (id.empty()) id = test.id;
   runs.insert(test.run);
-  is_excused |= std::ranges::any_of(
-      test.excused, [&](const std::string& one) { return one == "*" || one == name_of(kind); });
 }
 
 std::vector<WorldId> Worlds::open() const {
@@ -53,7 +53,8 @@ const Test* Worlds::current_test() const {
   for (const ContextId id : (*this)[current_].members) {
     if (const Test* const test = test_of(id)) return test;
   }
-  return nullptr;
+  const std::optional<Test>& last = (*this)[current_].last_test;
+  return last ? &*last : nullptr;
 }
 
 TestTag Worlds::tag_for(FindingKind kind, const std::set<int>& ranks) const {
@@ -77,7 +78,10 @@ WorldId Worlds::add() {
 
 void Worlds::move(ContextId id, WorldId world) {
   if (has_failed(contexts_[id].world)) names_.erase(id);
-  (*this)[contexts_[id].world].members.erase(id);
+  World& left = (*this)[contexts_[id].world];
+  const std::optional<Test>& test = contexts_[id].test;
+  if (test && !test->id.empty()) left.last_test = test;
+  left.members.erase(id);
   (*this)[world].members.insert(id);
   contexts_.set_world(id, world);
 }

@@ -14,7 +14,7 @@ namespace manyrank::sim {
 struct TestTag {
   std::string id;
   std::set<std::uint64_t> runs;
-  bool is_excused = false;
+  bool is_excused = false;  // in all of them
 
   void add(const Test& test, FindingKind kind);
 };
@@ -32,10 +32,12 @@ class Worlds {
     int number = 0;  // for the report; 0 until a rank has named it
     int size = 0;
     int missing_ranks = 0;
-    std::set<ContextId> members;   // finished ones too; not kept for the command's world
-    std::vector<Finding> verdict;  // that of the command's world is in the report
-    TestTag test;                  // of the verdict
+    std::set<ContextId> members;    // finished ones too; not kept for the command's world
+    std::vector<Finding> verdict;   // that of the command's world is in the report
+    TestTag test;                   // of the verdict
+    std::optional<Test> last_test;  // of the last member to leave
     bool has_ended = false;
+    bool is_overdue = false;  // it has failed, and its ranks have stalled since
   };
 
   Worlds(ContextTable& contexts, Report& report) : contexts_(contexts), report_(report) {}

@@ -46,11 +46,11 @@ struct Welcome {
   static auto fields(auto& self) { return std::tie(self.topology, self.controls); }
 };
 
-// After the Ledger come the counter of TensorWork, and room for the text of a stack.
-inline constexpr std::size_t kWorkOffset = 2048;
+// After the Ledger come the SharedCounters, and room for the text of a stack.
+inline constexpr std::size_t kCountersOffset = 2048;
 inline constexpr std::size_t kStackOffset = 4096;
 inline constexpr std::size_t kHeapHeader = std::size_t{1} << 20U;
-static_assert(kMaxDevicesPerNode * sizeof(std::int64_t) <= kWorkOffset);
+static_assert(kMaxDevicesPerNode * sizeof(std::int64_t) <= kCountersOffset);
 
 // Whole messages over a stream socket. One thread may send while another reads.
 class Channel {

@@ -134,7 +134,7 @@ Membership join_job(const std::string& address, int node, std::optional<int> sea
   os::Mapping ledger(channel.take_attachment(), topology.devices() * sizeof(std::int64_t));
   const Ledger node_row = ledger_at(ledger.data(), node * devices, devices);
   const Ledger own_row = ledger_at(pages.data(), 0, devices);
-  auto* const work = reinterpret_cast<std::atomic<std::uint64_t>*>(pages.data() + kWorkOffset);
+  auto* const counters = reinterpret_cast<SharedCounters*>(pages.data() + kCountersOffset);
   return {std::make_unique<SocketLink>(std::move(channel), std::move(ledger)),
           topology,
           node,
@@ -142,7 +142,7 @@ Membership join_job(const std::string& address, int node, std::optional<int> sea
                        own_row),
           welcome->controls,
           std::move(heap_file),
-          work};
+          counters};
 }
 
 class TestRunner::Impl {

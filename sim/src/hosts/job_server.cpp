@@ -163,7 +163,9 @@ class JobServer::Impl {
     const ContextId id = *peer.context;
     while (auto request = peer.channel.next<Request>()) {
       peer.is_exiting |= std::holds_alternative<BeginExit>(*request);
+      const WorldId world = engine_.world_of(id);
       handle(id, std::move(*request));
+      if (engine_.world_of(id) != world) ++peer.space->counters().scope;
     }
     if (!peer.gone) return;
 
@@ -185,7 +187,15 @@ class JobServer::Impl {
       for (Peer& peer : peers_) read(peer);
       std::string answer = "{}";
       guarded([&] { answer = tests_.answer(runner.process, *request); });
+      if (std::holds_alternative<BeginTest>(*request)) begin_test(runner.process);
       runner.channel.send(answer);
+    }
+  }
+
+  void begin_test(int runner) {
+    watchdog_.note_test();
+    for (Peer& peer : peers_) {
+      if (peer.context && tests_.works_for(*peer.context, runner)) ++peer.space->counters().scope;
     }
   }
 
@@ -240,7 +250,7 @@ class JobServer::Impl {
     const auto peer = std::ranges::find(peers_, id, &Peer::context);
     // The ops on a GPU are not seen.
     if (peer == peers_.end() || peer->gone || options_.controls.on_gpu) return std::nullopt;
-    return ProgramClock::Activity{peer->process, peer->space->work()};
+    return ProgramClock::Activity{peer->process, peer->space->counters().work};
   }
 
   void deliver() {

@@ -7,6 +7,7 @@
 #include "hosts/channel.h"
 #include "manyrank/sim/device_memory.h"
 #include "manyrank/sim/engine.h"
+#include "manyrank/sim/link.h"
 #include "manyrank/sim/os.h"
 
 namespace manyrank::sim {
@@ -35,9 +36,8 @@ class RemoteSpace final : public AddressSpace {
     return {reinterpret_cast<std::atomic<std::int64_t>*>(views_.front().data()), devices};
   }
 
-  // See TensorWork.
-  [[nodiscard]] std::uint64_t work() const {
-    return *reinterpret_cast<std::atomic<std::uint64_t>*>(views_.front().data() + kWorkOffset);
+  [[nodiscard]] SharedCounters& counters() const {
+    return *reinterpret_cast<SharedCounters*>(views_.front().data() + kCountersOffset);
   }
 
   [[nodiscard]] std::string stack() const {

@@ -18,6 +18,9 @@ class TestRunners {
   void remove_context(ContextId id) { contexts_.erase(id); }
   void add_runner(int process);
   void remove_runner(int process) { tests_.erase(process); }
+  [[nodiscard]] bool works_for(ContextId id, int runner) const {
+    return contexts_.contains(id) && contexts_.at(id).runner == runner;
+  }
   std::string answer(int runner, const TestRequest& request);
 
  private:

@@ -56,6 +56,12 @@ class Watchdog {
 
   void start() { last_progress_ = last_change_ = last_look_ = os::coarse_seconds(); }
 
+  // A suite that goes from test to test has not stalled, whatever its idle ranks do.
+  void note_test() {
+    last_progress_ = os::coarse_seconds();
+    meter_.reset();
+  }
+
   // Call before the engine gets the request.
   void hear(ContextId id, const Request& request) {
     if (std::holds_alternative<UseFile>(request)) return;  // it may be polling for a file

@@ -18,7 +18,6 @@ struct Context::Parts : RankServices {
         node(membership.node),
         is_serial(membership.controls.serial),
         stack_file(std::move(membership.stack_file)),
-        work(membership.work != nullptr ? membership.work : &unread_work),
         blocks(*this, node, topology.poison),
         ops(*this, membership.controls.serial),
         syncs(*this),
@@ -29,8 +28,6 @@ struct Context::Parts : RankServices {
   bool is_serial;
   std::atomic<bool> has_exited = false;  // so the engine answers no more
   os::Fd stack_file;
-  std::atomic<std::uint64_t> unread_work = 0;
-  std::atomic<std::uint64_t>* work;
   std::mutex mutex;
   BlockAllocator blocks;
   OpQueue ops;
@@ -219,7 +216,7 @@ void Context::access(Stream stream, std::string_view what, SiteId site,
   parts_->ops.add_op(lock, stream, what, site, accesses);
 }
 
-TensorWork Context::begin_work() { return TensorWork(*parts_->work); }
+TensorWork Context::begin_work() { return TensorWork(parts_->counters.work); }
 
 void Context::observe(AccessObserver observer) {
   const Lock lock(mutex());

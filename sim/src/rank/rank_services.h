@@ -10,15 +10,18 @@ namespace manyrank::sim {
 // those before it.
 struct RankServices {
   RankServices(Membership& membership, std::shared_ptr<LanguageRuntime> runtime)
-      : client(std::move(membership.link), std::move(runtime)),
+      : counters(membership.counters != nullptr ? *membership.counters : unshared_counters),
+        client(std::move(membership.link), std::move(runtime)),
         memory(std::move(membership.memory)),
         backend(DeviceBackend::make(memory.card())),
         spans(membership.controls.wants_timeline(), membership.node, client, streams, memory),
         pending(client, streams, spans, memory),
-        flags(client, pending),
+        flags(client, pending, counters),
         races(client, streams, flags),
         faults(membership.controls.fault_list(), client, pending) {}
 
+  SharedCounters unshared_counters;
+  SharedCounters& counters;
   EngineClient client;
   DeviceMemory memory;
   std::unique_ptr<DeviceBackend> backend;

@@ -131,7 +131,8 @@ class Engine {
   [[nodiscard]] double shortest_timeout() const;
   // `elsewhere` says how many of these seconds a running context has spent outside tensor ops.
   void pass_time(double seconds, const std::function<double(ContextId)>& elsewhere);
-  // Whether its world has a verdict, and it has neither left that world nor a test to end it.
+  // Whether its world has a verdict, and it has not left that world. A test gets until the next
+  // stall to end its ranks itself.
   [[nodiscard]] bool lingers(ContextId id) const;
 
   void note_test(ContextId id, Test test);

@@ -45,6 +45,12 @@ class Link {
   [[nodiscard]] virtual bool passes_objects() const { return false; }
 };
 
+// What a context and its host tell each other without a message.
+struct SharedCounters {
+  std::atomic<std::uint64_t> work = 0;   // see TensorWork
+  std::atomic<std::uint64_t> scope = 0;  // the host raises it for each new world and each new test
+};
+
 // What a host gives to a context.
 struct Membership {
   std::unique_ptr<Link> link;
@@ -52,8 +58,8 @@ struct Membership {
   int node = 0;
   DeviceMemory memory;
   Controls controls;
-  os::Fd stack_file;                           // where a process writes its stack; see OfferStack
-  std::atomic<std::uint64_t>* work = nullptr;  // where the host reads it; see TensorWork
+  os::Fd stack_file;                   // where a process writes its stack; see OfferStack
+  SharedCounters* counters = nullptr;  // if the host has any
 };
 
 // What a context needs from the language that it serves.
