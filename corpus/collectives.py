@@ -113,8 +113,8 @@ def two_groups_overlap_in_opposite_orders(rank: int, fixed: bool) -> None:
 @case("group-mismatch", 4, says="new_group of ranks 1, 3")
 def each_rank_creates_only_its_own_group(rank: int, fixed: bool) -> None:
     halves = [0, 1] if fixed else [rank % 2]
-    groups = {half: dist.new_group([half, half + 2]) for half in halves}  # <-
-    dist.all_reduce(ones(4), group=groups[rank % 2])
+    groups = {half: dist.new_group([half, half + 2], backend="gloo") for half in halves}  # <-
+    dist.barrier(groups[rank % 2])
 
 
 @case("group-mismatch", 3, says="process group 1")
