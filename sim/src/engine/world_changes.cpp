@@ -84,6 +84,7 @@ void WorldChanges::end_if_deserted(WorldId world, bool expects_missing_ranks) {
     return;
   }
   verdict_.end_world(world);
+  if (job_.controls.wants_timeline()) return;  // it draws the calls that have never finished
   for (const ContextId id : state.members) scheduler_.drop_transfers(id);
 }
 
