@@ -23,8 +23,9 @@ accelerate_scripts() {
     manyrank run -n 2 -m "$scripts.test_$name" >/dev/null || status=1
   done
   echo test_notebook
-  ACCELERATE_NUM_PROCESSES=2 manyrank exec --devices 2 -- python -m "$scripts.test_notebook" \
-    >/dev/null || status=1
+  # One of its tests makes a rank fail, to see that the launcher ends the other.
+  ACCELERATE_NUM_PROCESSES=2 manyrank exec --devices 2 -- python -m pytest -q -p no:cacheprovider \
+    --pyargs "$scripts.test_notebook" --manyrank-excuse 'rank-failed@*::test_monitoring' || status=1
   return "$status"
 }
 
