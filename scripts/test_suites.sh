@@ -32,7 +32,8 @@ accelerate_scripts() {
 case ${1:-} in
   # A skip by exit status, the profiler, DETAIL, and a wait that times out.
   slice)
-    names=(all_reduce_group_sum broadcast_cuda gather_object monitored_barrier_allreduce_hang)
+    names=(all_to_all_group_cuda all_reduce_sum_cuda all_gather_object_default_pg
+      monitored_barrier_allreduce_hang)
     torch_tests "${names[@]/#/test_torch_distributed.py::TestNccl::test_}"
     ;;
   torch) torch_tests test_torch_distributed.py "${@:2}" ;;
