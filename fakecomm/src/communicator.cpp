@@ -123,6 +123,7 @@ Communicator::Forming Communicator::begin_open(sim::Context& context, const Invi
   future.device_ = invitation.device;
   future.profile_ = std::make_shared<Profile>(invitation.profile);
   forming.site_ = site;
+  forming.timeout_ = invitation.timeout;
   if (invitation.timeout > 0) future.set_timeout(invitation.timeout);
   const Open open{invitation, context.node(),
                   invitation.shares_device ? -1 : context.physical(invitation.device)};
@@ -154,6 +155,7 @@ std::optional<Communicator> Communicator::Forming::finish() const {
   formed.size_ = place.size;
   formed.connections_ =
       std::make_shared<Connections>(*formed.context_, formed.lane_, place.rank, place.size);
+  if (timeout_ > 0) formed.connections_->set_timeout(timeout_);
   if (place.rank == 0) log_rings(*formed.profile_, place.size);
   return formed;
 }
@@ -189,6 +191,11 @@ void Communicator::abort() const {
 void Communicator::cancel_calls() const {
   if (connections_) connections_->cancel();
   context_->post(sim::Cancel{lane_});
+}
+
+void Communicator::set_timeout(double seconds) const {
+  context_->post(sim::LimitLane{lane_, seconds});
+  if (connections_) connections_->set_timeout(seconds);
 }
 
 void Communicator::set_connecting(Connecting mode) const { connections_->set_mode(mode); }

@@ -25,6 +25,7 @@ class Connections {
   // exchange if the thread must wait for it.
   std::optional<sim::Ticket> begin(std::span<const Call> calls, sim::SiteId site);
   [[nodiscard]] bool is_busy_in_background();
+  void set_timeout(double seconds) { context_.post(sim::LimitLane{lane_, seconds}); }
   void cancel() { context_.post(sim::Cancel{lane_}); }
 
  private:

@@ -152,7 +152,7 @@ def test_an_excuse_covers_its_own_tests_and_kinds(shell):
             on_ranks(mismatch)
     """
     (shell.folder / "pytest.ini").write_text(
-        "[pytest]\nmanyrank_excuse =\n  test_it.py::TestOnPurpose\n  stream-race@*::test_other_kind\n"
+        "[pytest]\nmanyrank_excuse =\n test_it.py::TestOnPurpose\n stream-race@*::test_other_kind\n"
     )
     excuse = "--manyrank-excuse=stream-race@test_it.py::test_race"
     outcome = execute(shell, sys.executable, *PYTEST, excuse, write(shell, test))

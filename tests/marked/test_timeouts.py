@@ -128,7 +128,15 @@ def unconnected():
     return dist.new_group(None, SHORT, "nccl-legacy" if torch.__version__ >= "2.14" else "nccl")
 
 
-@pytest.mark.parametrize("make_group", [with_set_timeout, split_with_timeout, unconnected])
+def created_but_unused():
+    dist.group.WORLD.bound_device_id = torch.device("cuda", dist.get_rank())
+    dist.barrier()
+    return dist.new_group(timeout=SHORT)
+
+
+@pytest.mark.parametrize(
+    "make_group", [with_set_timeout, split_with_timeout, unconnected, created_but_unused]
+)
 def test_a_groups_timeout_is_a_warning(make_group):
     (warning,) = warnings_of(late_for_a_barrier(make_group))
     assert (warning["kind"], warning["ranks"]) == ("timeout", [0, 1])

@@ -44,6 +44,7 @@ def file_prefixes() -> list[tuple[bytes, Any]]:
     frameworks = [Path(torch.__file__).parent, Path(__file__).parents[1]]
     libraries = [*site.getsitepackages(), site.getusersitepackages()]
     return [
+        (os.fsencode(f"{frameworks[0]}/testing/_internal/"), grades.library),  # torch's own tests
         *((os.fsencode(f"{folder}/"), grades.framework) for folder in frameworks),
         (os.fsencode(sysconfig.get_path("scripts") + "/manyrank"), grades.framework),
         *((os.fsencode(f"{folder}/"), grades.library) for folder in libraries),

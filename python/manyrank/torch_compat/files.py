@@ -251,10 +251,10 @@ def _save_script(
     save(module, filename, *args, **options)
 
 
-@PATCHES.wrap("torch.jit._serialization.load", also="torch.jit.load")
-def _load_script(load: Callable[..., Any], /, f: Any, *args: Any, **options: Any) -> Any:
-    _on_compiled_use("read", f)
-    return load(f, *args, **options)
+@PATCHES.wrap("torch._C.import_ir_module")
+def _load_script(load: Callable[..., Any], /, unit: Any, file: Any, *args: Any) -> Any:
+    _on_compiled_use("read", file)
+    return load(unit, file, *args)
 
 
 @SAFETENSORS.wrap("safetensors.serialize_file")

@@ -7,13 +7,10 @@ error and goes on does not hang.
 import ast
 import functools
 import linecache
-import os
 import sys
 import threading
 from collections.abc import Iterator
 from types import FrameType
-
-import torch
 
 from manyrank.torch_compat import failures
 
@@ -22,8 +19,6 @@ CATCHING = {"BaseException", "Exception", "RuntimeError"}
 CATCHING |= {f"Dist{kind}Error" for kind in ("", "Backend", "Network", "Store")}
 CATCHING_CONTEXTS = {"suppress", "raises", "assertRaises", "assertRaisesRegex"}
 EXITS = {"exit", "_exit"}
-# torch ships some of its tests, whose handlers are those of a program.
-TORCH_TESTS = os.path.join(os.path.dirname(torch.__file__), "testing", "_internal", "")
 
 
 def may_catch() -> bool:
@@ -42,7 +37,7 @@ def may_catch() -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _is_guarded(file: str, line: int) -> bool:
-    if failures.is_frameworks_file(file) and not file.startswith(TORCH_TESTS):
+    if failures.is_frameworks_file(file):
         return False
     guarded = _guarded_lines(file)
     return guarded is None or any(line in lines for lines in guarded)

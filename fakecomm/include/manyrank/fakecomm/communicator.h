@@ -86,7 +86,7 @@ class Communicator {
   [[nodiscard]] bool is_connecting() const;
 
   // The program's own timeout for each call, in seconds; 0 is none. See sim::LimitLane.
-  void set_timeout(double seconds) const { context_->post(sim::LimitLane{lane_, seconds}); }
+  void set_timeout(double seconds) const;
 
   // Whether a fault on demand keeps one of this rank's calls from finishing.
   [[nodiscard]] bool has_failed() const { return context_->has_failed(lane_); }
@@ -124,6 +124,7 @@ class Communicator::Forming {
   friend class Communicator;
 
   Communicator future_;
+  double timeout_ = 0;
   sim::Ticket ticket_{};
   sim::SiteId site_{};
 };
