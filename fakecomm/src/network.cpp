@@ -153,6 +153,7 @@ class Network final : public sim::Fabric {
   }
 
   void start(Engine& engine, TransferId transfer, const sim::Submit& request, Close close) {
+    rendezvous_.forget(transfer.context, request.lanes.at(0));
     if (const Endpoint* const endpoint = endpoints_.find(transfer.context, request.lanes.at(0))) {
       endpoint->clique->has_lost_member = endpoint->member().has_left = true;
       connector_.advance(engine, *endpoint->clique);

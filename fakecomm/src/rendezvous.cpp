@@ -36,6 +36,12 @@ std::optional<Rendezvous::Formed> Rendezvous::arrive(sim::Engine& engine, sim::T
     return std::nullopt;
   }
 
+  std::vector<SharedKeys::Member> readers;
+  for (const auto& [rank, member] : arrivals) {
+    readers.push_back({member.transfer.context, member.lane, member.job_rank, member.site});
+  }
+  if (!shared_keys_.admit(engine, invitation.id, std::move(readers))) return std::nullopt;
+
   const Invitation& first = arrivals.begin()->second.open.invitation;
   Formed formed{.clique = {.name = first.name, .profile = first.profile}};
   for (const auto& [rank, member] : arrivals) {

@@ -7,6 +7,7 @@
 
 #include "clique.h"
 #include "manyrank/sim/engine.h"
+#include "shared_keys.h"
 
 namespace manyrank::fakecomm {
 
@@ -22,6 +23,8 @@ class Rendezvous {
   std::optional<Formed> arrive(sim::Engine& engine, sim::TransferId transfer,
                                const sim::Submit& request, Open open);
   void leave(sim::TransferId transfer);
+  // The member has ended a communicator that was formed here.
+  void forget(sim::ContextId context, sim::LaneId lane) { shared_keys_.forget(context, lane); }
   [[nodiscard]] std::optional<sim::StuckCall> explain(const sim::Engine& engine,
                                                       sim::TransferId transfer) const;
 
@@ -41,6 +44,7 @@ class Rendezvous {
 
   std::map<std::string, Arrivals> forming_;
   std::map<sim::TransferId, std::pair<std::string, int>> claims_;  // id and rank
+  SharedKeys shared_keys_;
 };
 
 }  // namespace manyrank::fakecomm

@@ -26,6 +26,15 @@ def run(shell, ranks, eager, *lines):
         # Ranks 2 and 3 only keep the count, with a group that they are not in.
         (False, ["dist.new_group([0, 1] if rank < 2 else [0])", "group = dist.new_group()"]),
         (True, ["group = dist.new_group([rank % 2, rank % 2 + 2])"]),
+        # Only one of the two is ever used.
+        (
+            False,
+            [
+                "group = dist.new_group([rank % 2, rank % 2 + 2])",
+                "alone = dist.new_group([rank])",
+                "group = group if rank % 2 else alone",
+            ],
+        ),
     ],
 )
 def test_groups_that_cannot_be_mixed_up_may_differ(shell, eager, lines):
@@ -35,12 +44,13 @@ def test_groups_that_cannot_be_mixed_up_may_differ(shell, eager, lines):
 @pytest.mark.parametrize(
     ("eager", "members", "says"),
     [
-        (False, "[rank % 2, rank % 2 + 2]", "read each other's keys"),
+        (False, "[rank % 2, rank % 2 + 2]", "first uses the group of ranks 1, 3"),
+        (True, "[rank % 2, rank % 2 + 2], backend='gloo'", "read each other's keys"),
         (True, "[rank, (rank + 1) % 4]", "Make every rank create every group"),
     ],
 )
 def test_groups_that_pair_the_wrong_ranks_or_hang_are_named(shell, eager, members, says):
-    outcome = run(shell, 4, eager, f"group = dist.new_group({members})  # own")
+    outcome = run(shell, 4, eager, f"dist.barrier(group := dist.new_group({members}))  # own")
     finding = outcome.finding("group-mismatch", [0, 1, 2, 3])
     assert shell.sites(finding) == [(rank, shell.line("own")) for rank in range(4)]
     assert says in finding["message"]

@@ -28,6 +28,17 @@ _dividing = _Dividing()
 _signature_of = functools.cache(inspect.signature)
 
 
+def communicator_id(name_in_store: str, members: list[int]) -> str:
+    """Disjoint groups may have one name. Between two "#", the members let the engine see that."""
+    is_harmless = _dividing.is_on or _is_world_bound()
+    return f"{name_in_store}/{members}" if is_harmless else f"{name_in_store}#{members}#"
+
+
+def _is_world_bound() -> bool:
+    """Then NCCL splits the world's communicator, which takes all its ranks and no store."""
+    return dist.is_initialized() and dist.group.WORLD.bound_device_id is not None
+
+
 @PATCHES.wrap(f"{C10D}._update_default_pg")
 def _update_default_group(update: Callable[[Any], None], /, pg: Any) -> None:
     update(pg)
@@ -40,9 +51,16 @@ def _new_subgroups(create: Callable[..., Any], /, *args: Any, **options: Any) ->
     """Given a group, it creates only the parts of that group."""
     _dividing.is_on = True
     try:
-        return create(*args, **options)
+        own, parts = create(*args, **options)
     finally:
         _dividing.is_on = False
+    is_partial = own.size() * len(parts) < dist.get_world_size()
+    if is_partial and own.size() > 1 and not (_is_world_bound() or World.on_gloo):
+        native().notice(
+            "new_subgroups(group=...) gave groups of several ranks one name, so on a cluster they"
+            " may read each other's keys; new_subgroups_by_enumeration with all groups does not"
+        )
+    return own, parts
 
 
 @PATCHES.wrap(f"{C10D}._new_group_with_tag")
@@ -70,7 +88,7 @@ def _declare_group(given: dict[str, Any]) -> None:
     members = list(map(operator.index, range(size) if ranks is None else ranks))
     if given.get("sort_ranks", True):
         members.sort()
-    # With a bound device, NCCL splits the world's communicator, which takes all its ranks.
-    is_bound = "nccl" in backend and dist.group.WORLD.bound_device_id is not None
-    splits = is_bound and "nccl" in str(given.get("backend") or backend)
-    native().declare_group(world, dist.get_rank(), size, members, splits, _dividing.is_on)
+    own = str(given.get("backend") or backend)
+    splits = "nccl" in backend and "nccl" in own and _is_world_bound()
+    may_share_name = _dividing.is_on or "gloo" not in own
+    native().declare_group(world, dist.get_rank(), size, members, splits, may_share_name)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NoReturn
 import torch
 import torch.distributed as dist
 
+from manyrank.torch_compat import groups
 from manyrank.torch_compat.nccl_options import BackendOptions, NCCLConfig, Options, keep_options
 from manyrank.torch_compat.refusals import MissingMember, refusal
 from manyrank.torch_compat.registry import RELEASE
@@ -65,9 +66,9 @@ def create_backend(
         World.join(group_id, rank, size)
     kind = getattr(native().NcclKind, KINDS[resolved(name)])
     is_lazy = binds_at_creation(name) and options.lazy_init
-    # Disjoint groups may have one name, and so one store.
+    identity = groups.communicator_id(group_id, members)
     backend = native().NcclBackend(
-        f"{group_id}/{members}", title, World.name, members, rank, size, base, kind, is_lazy
+        identity, title, World.name, members, rank, size, base, kind, is_lazy
     )
     keep_options(backend, options)
     if binds_at_creation(name):

@@ -2,7 +2,8 @@
 //
 // PyTorch names a group by counting the calls of new_group, and its members find each other under
 // that name in the store. So the members must give one list in calls of the same number, and no
-// other group may have that number. What a rank says of a group that it is not in does not matter.
+// other group that meets there may have that number. Gloo's meet at once, and NCCL's are left to
+// the fabric. What a rank says of a group that it is not in does not matter.
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -45,14 +46,6 @@ class GroupMismatchCheck final : public Check {
     }
   }
 
-  void on(const event::Reporting& event) override {
-    if (!has_divided_groups_) return;
-    event.report.notices.insert(
-        "new_subgroups(group=...) gave groups of several ranks one name, so on a cluster they may "
-        "read each other's keys; new_subgroups_by_enumeration with all groups on all ranks does "
-        "not");
-  }
-
   // Groups that differ can lead to any other finding, before all ranks have created theirs.
   void on(const event::Deciding& /*event*/) override { review_what_there_is(); }
   void on(const event::WorldEnded& /*event*/) override { review_what_there_is(); }
@@ -62,7 +55,7 @@ class GroupMismatchCheck final : public Check {
     std::vector<int> members;
     Site site;
     bool needs_outsiders = false;
-    bool divides_group = false;
+    bool may_share_name = false;
   };
   struct World {
     int size = 0;
@@ -108,20 +101,20 @@ class GroupMismatchCheck final : public Check {
     });
   }
 
-  // A single rank reads no key, and groups that are split from the world's communicator use none.
+  // A single rank reads no key.
   static bool share_keys(const std::map<int, Claim>& claims) {
     std::set<std::vector<int>> readers;
     for (const auto& [rank, claim] : claims) {
       const bool is_member = std::ranges::count(claim.members, rank) != 0;
-      if (is_member && claim.members.size() > 1 && !claim.needs_outsiders) {
+      if (is_member && claim.members.size() > 1 && !claim.may_share_name) {
         readers.insert(claim.members);
       }
     }
     return readers.size() > 1;
   }
 
-  std::optional<Remark> compare(const World& world, int number,
-                                const std::map<int, Claim>& claims) {
+  static std::optional<Remark> compare(const World& world, int number,
+                                       const std::map<int, Claim>& claims) {
     const Claim& first = claims.begin()->second;
     Remark remark{
         FindingKind::group_mismatch,
@@ -130,8 +123,7 @@ class GroupMismatchCheck final : public Check {
         "Make every rank create every group, in the same order, also those that it is not in."};
     bool differ = members_disagree(claims);
     if (!differ && share_keys(claims)) {
-      has_divided_groups_ |= first.divides_group;
-      differ = !first.divides_group;
+      differ = true;
       remark.advice.insert(
           0, "These groups get one name, and so read each other's keys in the store. ");
     }
@@ -150,7 +142,6 @@ class GroupMismatchCheck final : public Check {
   }
 
   std::map<std::string, World> worlds_;
-  bool has_divided_groups_ = false;
 };
 
 }  // namespace
