@@ -57,6 +57,7 @@ function showFindings() {
   for (const notice of report.notices) add($("notices"), "li", notice);
   for (const group of report.unchecked_groups) add($("notices"), "li", `not checked: ${group}`);
   for (const one of report.silenced ?? []) add($("notices"), "li", `silenced: ${one}`);
+  for (const one of report.excused ?? []) add($("notices"), "li", `excused: ${one}`);
 
   report.findings.forEach((finding, index) => {
     const card = add($("findings"), "article", "", `finding ${finding.severity}`);
@@ -64,6 +65,8 @@ function showFindings() {
     const title = add(card, "h3");
     add(title, "span", finding.kind, "kind");
     title.append(" ", headline);
+    const place = [report.worlds > 1 && finding.world && `world ${finding.world}`, finding.test].filter(Boolean);
+    if (place.length) add(card, "p", `In ${place.join(", ")}`);
     const advice = rows.pop();
     add(card, "pre", rows.map((row) => row.replace(/^ {2}/, "")).join("\n"));
     if (advice) add(card, "p", advice.trim(), "advice");

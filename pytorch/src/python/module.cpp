@@ -130,12 +130,12 @@ void bind_job(py::module_& module) {
     job_context().flag(std::move(flag));
   });
   module.def("declare_group", [](std::string world, int rank, int size, std::vector<int> members,
-                                 bool needs_outsiders, bool divides_group) {
+                                 bool needs_outsiders, bool may_share_name) {
     job_context().post(sim::DeclareGroup{{std::move(world), rank, size},
                                          std::move(members),
                                          job_context().caller_site(),
                                          needs_outsiders,
-                                         divides_group});
+                                         may_share_name});
   });
   module.def("inject", [](std::string_view kind, std::uint64_t at) {
     const sim::Fault::Kind fault = sim::Fault::kind_named(kind);

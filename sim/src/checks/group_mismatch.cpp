@@ -29,7 +29,7 @@ class GroupMismatchCheck final : public Check {
     const int rank = group.self.rank;
     world.open[++world.declared[rank]][rank] = {group.members,
                                                 job_.contexts.site(event.context, group.site),
-                                                group.needs_outsiders, group.divides_group};
+                                                group.needs_outsiders, group.may_share_name};
     review(world, /*partial=*/false);
   }
 

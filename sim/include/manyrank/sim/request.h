@@ -168,9 +168,9 @@ struct DeclareGroup {
   std::vector<int> members;
   SiteId site{};
   bool needs_outsiders = false;  // its members wait for the other ranks too
-  bool divides_group = false;    // PyTorch creates it for new_subgroups(group=...)
+  bool may_share_name = false;   // with another group, as far as its creation goes
   static auto fields(auto& me) {
-    return std::tie(me.self, me.members, me.site, me.needs_outsiders, me.divides_group);
+    return std::tie(me.self, me.members, me.site, me.needs_outsiders, me.may_share_name);
   }
 };
 
