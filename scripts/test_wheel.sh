@@ -30,7 +30,8 @@ build_wheel "$scratch"
 [[ $(python -m zipfile --list "$scratch"/manyrank-*.whl) != *prebuilt* ]]
 python -m venv "$scratch/venv"
 "$scratch/venv/bin/pip" install --quiet "$scratch"/manyrank-*.whl "${1:-torch}" \
-  numpy pytest pytest-xdist expecttest hypothesis 'cuda-toolkit[crt,cccl]' # the rest of the real headers
+  numpy pytest pytest-xdist expecttest hypothesis safetensors \
+  'cuda-toolkit[crt,cccl]' # the rest of the real headers
 cp -r "$root"/{corpus,examples,tests,pyproject.toml} "$scratch"
 cd "$scratch"
 export PATH=$scratch/venv/bin:$PATH MANYRANK_CACHE=$scratch/cache

@@ -128,8 +128,8 @@ struct RequestHandled {};
 // The test that a context's own process runs has failed.
 struct TestFailed {
   ContextId context;
-  const Site& site;
-  const std::string& error;
+  Site site;
+  std::string error;
 };
 
 // No request will come from the current world any more.

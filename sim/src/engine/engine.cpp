@@ -173,7 +173,7 @@ void Engine::note_test(ContextId id, Test test) {
 
 void Engine::note_failed_test(ContextId id, Site site, std::string error) {
   parts_->job.worlds.work_for(id);
-  parts_->checks.publish(event::TestFailed{id, site, error});
+  parts_->checks.publish(event::TestFailed{id, std::move(site), std::move(error)});
 }
 
 Report Engine::report_of_test(std::uint64_t run) {

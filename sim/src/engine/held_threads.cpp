@@ -20,7 +20,7 @@ bool HeldThreads::is_over(ContextId id, const Await& wait) const {
 
 void HeldThreads::answer(ContextId id, bool may_run) {
   OfContext& own = own_[id];
-  if (own.waits.size() == 0) return;
+  if (own.waits.empty()) return;
   const Finding* const verdict = worlds_.verdict_for(id);
   const bool has_verdict = verdict != nullptr;
   for (std::size_t index = 0; index < own.waits.size();) {

@@ -21,11 +21,12 @@ class Timeouts::Delays {
     for (const ContextId id : job.contexts.ids()) add_waiters_of(id);
     std::vector<std::pair<Delay, Node>> causes;
     for (const auto& [node, waiters] : waiters_) {
+      if (node.ticket != Ticket{}) continue;
       if (node == kStranger) {
         causes.push_back({{}, node});
-      } else if (node.ticket != Ticket{}) {
         continue;
-      } else if (job.contexts[node.context].state == RankState::finished) {
+      }
+      if (job.contexts[node.context].state == RankState::finished) {
         causes.push_back({{seconds}, node});
       } else if (job.held.has_free_thread(node.context)) {
         causes.push_back({{elsewhere(node.context), node.context}, node});
