@@ -28,9 +28,9 @@ _dividing = _Dividing()
 _signature_of = functools.cache(inspect.signature)
 
 
-def communicator_id(name_in_store: str, members: list[int]) -> str:
+def communicator_id(name_in_store: str, members: list[int], is_split: bool) -> str:
     """Disjoint groups may have one name. Between two "#", the members let the engine see that."""
-    is_harmless = _dividing.is_on or _is_world_bound()
+    is_harmless = bool(members) and (is_split or _dividing.is_on)
     return f"{name_in_store}/{members}" if is_harmless else f"{name_in_store}#{members}#"
 
 
@@ -89,6 +89,7 @@ def _declare_group(given: dict[str, Any]) -> None:
     if given.get("sort_ranks", True):
         members.sort()
     own = str(given.get("backend") or backend)
-    splits = "nccl" in backend and "nccl" in own and _is_world_bound()
+    is_lazy = getattr(given.get("backend_options"), "lazy_init", False)
+    splits = "nccl" in backend and "nccl" in own and _is_world_bound() and not is_lazy
     may_share_name = _dividing.is_on or "gloo" not in own
     native().declare_group(world, dist.get_rank(), size, members, splits, may_share_name)

@@ -66,7 +66,7 @@ def create_backend(
         World.join(group_id, rank, size)
     kind = getattr(native().NcclKind, KINDS[resolved(name)])
     is_lazy = binds_at_creation(name) and options.lazy_init
-    identity = groups.communicator_id(group_id, members)
+    identity = groups.communicator_id(group_id, members, options.split_from is not None)
     backend = native().NcclBackend(
         identity, title, World.name, members, rank, size, base, kind, is_lazy
     )
@@ -149,6 +149,7 @@ def create_plugin_backend(name: str, given: Any, chosen: object) -> Any:
     options = copy.copy(chosen or Options())
     options._timeout, options.group_name = given.timeout, given.group_id
     options.global_ranks_in_group = given.global_ranks_in_group
+    options.split_from = given.split_from
     device = dist.distributed_c10d._nccl2_device(given) if binds_at_creation(name) else None
     return create_backend(name, given.store, given.group_rank, given.group_size, options, device)
 

@@ -125,8 +125,8 @@ WorkPtr NcclBackend::endCoalescing() {
   const NcclWork::Details& last = works.back()->details();
   const bool has_handle = coalesced_is_asynchronous_ || settings_.kind != NcclKind::classic;
   NcclWork::Details all{.stream = last.stream,
-                        .holds_host = blocking_wait_ && has_handle,
-                        .is_watchful = blocking_wait_ && has_handle,
+                        .holds_host = last.is_watchful,
+                        .is_watchful = last.is_watchful,
                         .timeout = last.timeout,
                         .channel = last.channel,
                         .progress = last.channel->begin_call()};

@@ -132,11 +132,14 @@ def _outlasts(queue_work: Op, op: Op) -> bool:
 
 
 def _queue_a_transfer() -> None:
-    """On the current stream. dist.all_reduce would also make that stream wait for it."""
+    """On the current stream. Outside a batch, the call would also make that stream wait for it."""
     join_group_of_one()
     options = dist.AllreduceOptions()
     options.asyncOp = False
-    dist.group.WORLD.allreduce([rand(1)], options)
+    tensor, backend = rand(1), dist.group.WORLD._get_backend(torch.device("cuda"))
+    backend._group_start()
+    dist.group.WORLD.allreduce([tensor], options)
+    backend._group_end()
 
 
 def _measure(op: Callable[[Inputs], object]) -> Json:
