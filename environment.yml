@@ -8,6 +8,7 @@ dependencies:
   - click
   - cloudpickle
   - psutil
+  - pyyaml
   # Building
   - ccache
   - cmake

@@ -27,6 +27,12 @@ manyrank_stand_in(nccl nccl 2
   nccl/collectives.cpp nccl/comm.cpp nccl/create.cpp nccl/family.cpp nccl/general.cpp
   nccl/group.cpp nccl/unsupported.cpp)
 
+# Every process of a submitted job loads this one, so it must not bring a C++ library with it.
+add_library(manyrank_nodes MODULE nodes/nodes.cpp)
+target_compile_options(manyrank_nodes PRIVATE -fno-exceptions -fno-sanitize=all)
+target_link_options(manyrank_nodes PRIVATE -static-libstdc++ -static-libgcc LINKER:--as-needed)
+target_link_libraries(manyrank_nodes PRIVATE ${CMAKE_DL_LIBS})
+
 # Each function has a twin for profilers: pncclSend is ncclSend.
 file(READ headers/nccl.h declared)
 file(READ nccl/unsupported.def undeclared)

@@ -7,7 +7,7 @@ target_link_libraries(_core PRIVATE manyrank)
 set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/native")
 
 install(TARGETS _core DESTINATION manyrank)
-install(TARGETS manyrank DESTINATION manyrank/native)
+install(TARGETS manyrank manyrank_nodes DESTINATION manyrank/native)
 if(MANYRANK_CUDA)
   install(PROGRAMS ${MANYRANK_CUDA_LIBRARY} DESTINATION manyrank/native)
 endif()

@@ -85,7 +85,7 @@ make_environment() {
     python3 -m venv "$environment"
     quietly "$environment/bin/python" -m pip install 'pip>=25.1'
     quietly "$environment/bin/python" -m pip install --group "$root/pyproject.toml:dev" \
-      torch click cloudpickle psutil
+      torch click cloudpickle psutil pyyaml
   fi
 }
 

@@ -30,6 +30,13 @@ PYBIND11_MODULE(_core, module) {
   module.def("remove_openmp_leftovers", &sim::os::remove_openmp_leftovers);
   module.def("keep_loopback_numeric", &sim::os::keep_loopback_numeric);
   module.def("report_internal_error", &sim::report_internal_error, WithoutGil());
+  module.def(
+      "report_invalid_launch",
+      [](const std::string& server, std::string message, std::string file, int line,
+         bool is_warning) {
+        sim::report_invalid_launch(server, std::move(message), {std::move(file), line}, is_warning);
+      },
+      WithoutGil());
   // The size of a device, and what is free on each of a node's.
   module.def("read_device_memory", [](const std::string& server, int node) {
     const sim::Membership guest = sim::join_job(server, node, {});
@@ -83,7 +90,13 @@ PYBIND11_MODULE(_core, module) {
              report.findings.push_back(
                  {.kind = sim::FindingKind::stall, .message = std::move(message)});
            })
-      .def("add_failure", &sim::Report::add_failure);
+      .def("add_failure", &sim::Report::add_failure)
+      .def("add_failed_step", [](sim::Report& report, std::string message, std::string file,
+                                 int line) {
+        sim::Finding finding{.kind = sim::FindingKind::rank_failed, .message = std::move(message)};
+        if (line != 0) finding.sites.push_back({0, {std::move(file), line}});
+        report.findings.push_back(std::move(finding));
+      });
 
   py::class_<sim::TestRunner>(module, "TestRunner")
       .def(py::init<std::string>(), WithoutGil())

@@ -60,6 +60,7 @@ void RankErrors::fail(ContextId id, Fail failure) {
     finding.traceback = std::move(failure.traceback);
     return verdict_.end_job_with({std::move(finding)});
   }
+  if (failure.kind == FindingKind::invalid_launch) return reject_launch(std::move(failure));
   const int rank = failure.rank >= 0 ? failure.rank : job_.contexts[id].rank;
   if (job_.has_verdict() || rank < 0 || job_.recovery.may_fail(id)) return;
   failure.site = job_.contexts.source_line(failure.site);
@@ -72,6 +73,26 @@ void RankErrors::fail(ContextId id, Fail failure) {
   job_.contexts.set_state(id, RankState::halted);
   if (!findings_.current().has_errors()) begun_with_exception_.insert(job_.worlds.current());
   findings_.current().add_error(std::move(remark));
+}
+
+// Each of a launch's processes may report its mistake, and none of them is a rank yet.
+void RankErrors::reject_launch(Fail mistake) {
+  Finding finding{.kind = mistake.kind, .message = std::move(mistake.error)};
+  if (mistake.site.known()) finding.sites.push_back({0, mistake.site});
+  const Severity usual = mistake.is_warning ? Severity::warning : Severity::error;
+  std::vector<Finding>& warnings = job_.report.warnings;
+  switch (severity_under(job_.controls.rules(), finding.kind, usual, {mistake.site})) {
+    case Severity::silent:
+      job_.report.silenced.emplace(name_of(finding.kind));
+      break;
+    case Severity::warning:
+      if (std::ranges::count(warnings, finding.message, &Finding::message) == 0)
+        warnings.push_back(std::move(finding));
+      break;
+    case Severity::error:
+      verdict_.end_job_with({std::move(finding)});
+      break;
+  }
 }
 
 void RankErrors::defer(ContextId id, Remark remark, bool by_signal) {

@@ -15,6 +15,7 @@ class RankErrors {
   void exit(ContextId id, Exit exit);
 
  private:
+  void reject_launch(Fail mistake);
   void report_bad_exit(ContextId id, Exit exit);
   // The end is an error only if it leaves a peer waiting.
   void defer(ContextId id, Remark remark, bool by_signal);

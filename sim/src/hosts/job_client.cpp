@@ -100,20 +100,32 @@ Channel connect_to_job(const std::string& address) {
   return Channel(std::move(socket));
 }
 
-}  // namespace
-
-void report_internal_error(const std::string& address, std::string error, std::string traceback) {
+void report_as_outsider(const std::string& address, Fail failure) {
   Channel channel = connect_to_job(address);
   // Only the ledger of a heap, since a whole one may be what this process could not get.
   channel.send(Hello{.heap_size = kStackOffset, .process = getpid()},
                os::shared_memory(kStackOffset));
   while (!channel.next<Welcome>()) fill(channel);
   channel.send(Request(BeginExit{}));
-  channel.send(Request(Fail{.kind = FindingKind::internal_error,
-                            .error = std::move(error),
-                            .traceback = std::move(traceback)}));
+  channel.send(Request(std::move(failure)));
   channel.send(Request(Await{}));
   while (!channel.next<Reply>()) fill(channel);
+}
+
+}  // namespace
+
+void report_internal_error(const std::string& address, std::string error, std::string traceback) {
+  report_as_outsider(address, {.kind = FindingKind::internal_error,
+                               .error = std::move(error),
+                               .traceback = std::move(traceback)});
+}
+
+void report_invalid_launch(const std::string& address, std::string message, Site site,
+                           bool is_warning) {
+  report_as_outsider(address, {.kind = FindingKind::invalid_launch,
+                               .error = std::move(message),
+                               .site = std::move(site),
+                               .is_warning = is_warning});
 }
 
 Membership join_job(const std::string& address, int node, std::optional<int> seat) {

@@ -17,8 +17,12 @@
 namespace manyrank::sim::os {
 namespace {
 
-// /etc/hosts lists 127.0.0.1 and ::1, but not ::ffff:127.0.0.1.
-bool is_mapped_loopback(const sockaddr* address) {
+// /etc/hosts lists 127.0.0.1 and ::1, but not ::ffff:127.0.0.1 or a simulated node's address.
+bool is_loopback(const sockaddr* address) {
+  if (address->sa_family == AF_INET) {
+    const in_addr& bytes = reinterpret_cast<const sockaddr_in*>(address)->sin_addr;
+    return ntohl(bytes.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
+  }
   if (address->sa_family != AF_INET6) return false;
   const in6_addr& bytes = reinterpret_cast<const sockaddr_in6*>(address)->sin6_addr;
   return IN6_IS_ADDR_V4MAPPED(&bytes) && bytes.s6_addr[12] == IN_LOOPBACKNET;
@@ -26,7 +30,7 @@ bool is_mapped_loopback(const sockaddr* address) {
 
 int get_name_info(const sockaddr* address, socklen_t size, char* host, socklen_t host_size,
                   char* service, socklen_t service_size, int flags) {
-  if (is_mapped_loopback(address)) flags |= NI_NUMERICHOST;
+  if (is_loopback(address)) flags |= NI_NUMERICHOST;
   return getnameinfo(address, size, host, host_size, service, service_size, flags);
 }
 

@@ -18,7 +18,7 @@ namespace {
 
 constexpr int kReportFormat = 1;
 
-constexpr std::array<std::string_view, 25> kKindNames{"collective-mismatch",
+constexpr std::array<std::string_view, 26> kKindNames{"collective-mismatch",
                                                       "p2p-mismatch",
                                                       "group-mismatch",
                                                       "deadlock",
@@ -42,7 +42,8 @@ constexpr std::array<std::string_view, 25> kKindNames{"collective-mismatch",
                                                       "repeated-data",
                                                       "same-randomness",
                                                       "file-race",
-                                                      "timeout"};
+                                                      "timeout",
+                                                      "invalid-launch"};
 
 nlohmann::ordered_json to_json(const Finding& finding, std::string_view severity) {
   auto sites = nlohmann::ordered_json::array();

@@ -56,4 +56,9 @@ Membership join_job(const std::string& address, int node, std::optional<int> sea
 // the engine has the error, so that the exit of this process cannot overtake it.
 void report_internal_error(const std::string& address, std::string error, std::string traceback);
 
+// Likewise for `invalid-launch`, which a launcher or a rank has seen before the ranks could meet.
+// `site` may be unknown. Under the job's rules it may be no error, and then the job goes on.
+void report_invalid_launch(const std::string& address, std::string message, Site site,
+                           bool is_warning);
+
 }  // namespace manyrank::sim

@@ -38,6 +38,7 @@ enum class FindingKind : std::uint8_t {
   same_randomness,
   file_race,
   timeout,
+  invalid_launch,
 };
 
 // The kind as users see it, such as "collective-mismatch".

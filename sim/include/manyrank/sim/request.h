@@ -127,9 +127,10 @@ struct Fail {
   std::string error;
   Site site;
   std::string traceback;
-  int rank = -1;  // if not the context's own
+  int rank = -1;            // if not the context's own
+  bool is_warning = false;  // for invalid_launch only
   static auto fields(auto& self) {
-    return std::tie(self.kind, self.error, self.site, self.traceback, self.rank);
+    return std::tie(self.kind, self.error, self.site, self.traceback, self.rank, self.is_warning);
   }
 };
 
