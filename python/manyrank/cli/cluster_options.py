@@ -1,5 +1,6 @@
 """The options of `manyrank run` and `parity` that say where the ranks are, and who starts them."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, get_args
@@ -7,20 +8,15 @@ from typing import Any, get_args
 import click
 
 from manyrank import _core
+from manyrank.cli.torchrun_options import Command, spellings
 from manyrank.cluster import hosts
 from manyrank.cluster.variables import Launcher
 from manyrank.launch.settings import MAX_RANKS
 
-Command = Callable[..., None]
 
-# torchrun's rendezvous options are accepted and ignored, since all nodes are on this machine.
-IGNORED = (
-    "master-addr master-port node-rank local-addr rdzv-backend rdzv-endpoint rdzv-id rdzv-conf"
-)
-
-
-def _spellings(name: str) -> list[str]:
-    return [f"--{name}", f"--{name.replace('-', '_')}"]
+def _node_count(text: str) -> int:
+    """Of torchrun's MIN:MAX, the least."""
+    return int(re.sub(r"(?<=\d):\d+$", "", text))
 
 
 OPTIONS: list[Callable[[Command], Command]] = [
@@ -33,9 +29,13 @@ OPTIONS: list[Callable[[Command], Command]] = [
         f" and {_core.MAX_DEVICES_PER_NODE} on a node.",
     ),
     click.option(
-        "--nodes", "--nnodes", type=int, help="Nodes to spread the ranks over.  [default: 1]"
+        "--nodes",
+        "--nnodes",
+        type=_node_count,
+        metavar="K",
+        help="Nodes to spread the ranks over.  [default: 1]",
     ),
-    click.option(*_spellings("nproc-per-node"), metavar="N", help="Ranks on each node."),
+    click.option(*spellings("nproc-per-node"), metavar="N", help="Ranks on each node."),
     click.option(
         "-H",
         "--hosts",
@@ -55,9 +55,6 @@ OPTIONS: list[Callable[[Command], Command]] = [
         default="torchrun",
         help="Whose variables the ranks get.  [default: torchrun]",
     ),
-    click.option(*_spellings("max-restarts"), type=int, default=0, hidden=True),
-    click.option("--standalone", is_flag=True, hidden=True, expose_value=False),
-    *(click.option(*_spellings(name), hidden=True, expose_value=False) for name in IGNORED.split()),
 ]
 
 
@@ -65,11 +62,9 @@ def resolve(options: dict[str, Any]) -> None:
     """Replaces these options by the entries `ranks`, `nodes` and `hosts`. Raises ValueError."""
     ranks, nodes, text = options["ranks"], options["nodes"], options.pop("nproc_per_node")
     lists, file = options.pop("host_lists"), options.pop("hostfile")
-    if options.pop("max_restarts"):
-        raise ValueError(
-            "only torchrun restarts ranks: `manyrank exec --devices N -- torchrun ...`"
-        )
-    if text in ("gpu", "auto") and (lists or file):
+    if text in ("gpu", "auto"):
+        if ranks is None and not (lists or file):
+            raise ValueError(f"--nproc-per-node={text} needs the number of GPUs: add -n or -H")
         text = None
     if text is not None and not (text.isdecimal() and int(text) > 0):
         raise ValueError(f"--nproc-per-node takes a number from 1 on, not {text!r}")

@@ -14,6 +14,7 @@ from manyrank import _core
 from manyrank.cli import doctor
 from manyrank.cli.conform import conform
 from manyrank.cli.options import (
+    PASS_THROUGH,
     JobCommand,
     check_outputs,
     checked_program,
@@ -23,17 +24,17 @@ from manyrank.cli.options import (
     script_options,
     script_settings,
 )
+from manyrank.cli.submit import submit
 from manyrank.cluster import commands
 from manyrank.cluster.variables import Launcher
 from manyrank.gpu.real_nccl import Recipe
-from manyrank.launch import command, explore, native_programs, script, supervisor
+from manyrank.launch import explore, native_programs, script, supervisor
 from manyrank.launch.options import Interface
 from manyrank.launch.settings import UsageError, refuse_serial, usage_errors
 from manyrank.parity import against_nccl
 from manyrank.parity import job as parity_job
-
-# Options after the script or the command belong to it, and not to manyrank.
-PASS_THROUGH = {"allow_interspersed_args": False}
+from manyrank.submit import programs
+from manyrank.submit.job import ExecJob
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -47,11 +48,19 @@ def main() -> None:
 
 @main.command(cls=JobCommand, context_settings=PASS_THROUGH)
 @script_options(Interface.RUN)
-def run(module: bool, target: str, arguments: tuple[str, ...], **options: Any) -> None:
+def run(
+    module: bool, target: str, arguments: tuple[str, ...], no_python: bool = False, **options: Any
+) -> None:
     """Run a Python script on N ranks, in place of torchrun."""
     check_outputs(options, [target, *arguments, options["hostfile"]])
     settings = script_settings(options)
-    program = checked_program(target, module, arguments)
+    program = checked_program(target, module, arguments, no_python)
+    if no_python:
+        if settings.threads or settings.controls.serial:
+            raise UsageError("--no-python does not go with --threads, --serial or --explore")
+        os.environ.update(
+            native_programs.variables_for([target, *arguments], settings.controls.on_gpu)
+        )
 
     def run_once() -> _core.Report:
         return script.ScriptJob(settings, program).run()
@@ -98,6 +107,8 @@ def parity(
 ) -> None:
     """Check that a script computes on N ranks what it computes on one."""
     check_outputs(options, [target, *arguments, options["hostfile"], reference])
+    if options.pop("no_python"):
+        raise UsageError("parity runs a Python script: leave out --no-python")
     recipe: Recipe | None = None
     if against == "nccl":
         refuse_options(
@@ -140,16 +151,17 @@ def execute(devices: int, words: tuple[str, ...], **options: Any) -> None:
     settings = checked_settings(devices, uses_torch=False, **options)
     with usage_errors():
         words = tuple(commands.prepare(words))
-        if shutil.which(words[0]) is None:
+        if shutil.which(words[0]) is None and words[0] not in programs.CONTAINERS:
             cure = f". `manyrank run --as {words[0]}` needs none" * (words[0] in get_args(Launcher))
             raise UsageError(f"there is no command {words[0]!r}, or it is not executable{cure}")
         refuse_serial(settings)
         os.environ.update(native_programs.variables_for(words, settings.controls.on_gpu))
     folder = Path(tempfile.mkdtemp(prefix="manyrank-exec-"))
     commands.settle_open_mpi(folder)
-    supervisor.supervise(command.CommandJob(settings, words).run, settings, folder)
+    supervisor.supervise(ExecJob(settings, words, folder).run, settings, folder)
 
 
+main.add_command(submit)
 main.add_command(conform)
 
 

@@ -1,12 +1,13 @@
 """Gives the commands the options of launch/options.py, and checks what they have in common."""
 
+import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
-from manyrank.cli import cluster_options
+from manyrank.cli import cluster_options, torchrun_options
 from manyrank.gpu.real_nccl import Recipe
 from manyrank.launch import script
 from manyrank.launch.options import (
@@ -28,6 +29,9 @@ from manyrank.launch.settings import (
 
 Callback = Callable[..., None]
 Decorator = Callable[[Callback], Callback]
+
+# Options after the script or the command belong to it, and not to manyrank.
+PASS_THROUGH = {"allow_interspersed_args": False}
 
 _SCRIPT_PARAMETERS: list[Decorator] = [
     click.option("-m", "--module", is_flag=True, help="SCRIPT is a module, as with python -m."),
@@ -67,7 +71,14 @@ def job_options(interface: Interface) -> Decorator:
 
 def script_options(interface: Interface) -> Decorator:
     """For a command that starts the ranks of a Python script."""
-    return _all_of([*cluster_options.OPTIONS, job_options(interface), *_SCRIPT_PARAMETERS])
+    return _all_of(
+        [
+            *cluster_options.OPTIONS,
+            job_options(interface),
+            *torchrun_options.OPTIONS,
+            *_SCRIPT_PARAMETERS,
+        ]
+    )
 
 
 def refuse_options(options: dict[str, Any], names: str, why: str) -> None:
@@ -96,12 +107,24 @@ def checked_settings(
 
 def script_settings(options: dict[str, Any]) -> Settings:
     with usage_errors():
+        torchrun_options.resolve(options)
         cluster_options.resolve(options)
     return checked_settings(**options)
 
 
-def checked_program(target: str, module: bool, arguments: tuple[str, ...]) -> script.Program:
-    program = script.Program(target, module, arguments)
+def checked_program(
+    target: str, module: bool, arguments: tuple[str, ...], no_python: bool = False
+) -> script.Program:
+    program = script.Program(target, module, arguments, no_python)
+    if no_python:
+        if module:
+            raise UsageError("give either -m or --no-python")
+        if not shutil.which(target):
+            raise UsageError(
+                f"there is no command {target!r}, or it is not executable. --no-python needs one,"
+                f" as it does in {torchrun_options.CURE}"
+            )
+        return program
     if module and not program.module_exists():
         raise UsageError(f"there is no module named {target!r}")
     if not module and not Path(target).is_file():

@@ -38,6 +38,7 @@ COUNT_OPTIONS = {
     "--nnodes": "--nnodes",
     "--num-machines": "--nnodes",
 }
+LAUNCHER_PACKAGES = ("deepspeed.launcher.", "accelerate.commands.")
 # Open MPI 4 accepts these with one dash. Some builds of 5 would take them for the program.
 _ONE_DASH = ("-bind-to", "-map-by", "-rank-by")
 
@@ -58,6 +59,12 @@ def is_one_launch(words: Sequence[str]) -> bool:
     """Whether the command is a launcher, which starts one script and has nothing to go on with."""
     start = _start_of_launcher(words)
     return start is not None and not any("pytest" in word for word in words[:start])
+
+
+def is_python_launcher(words: Sequence[str]) -> bool:
+    """Whether this command line of Python's runs a launcher, and not a script."""
+    program = next((word for word in words[1:] if not word.startswith("-")), "")
+    return bool(_launcher_of(program)) or program.startswith(LAUNCHER_PACKAGES)
 
 
 def settle_open_mpi(scratch: Path) -> None:
@@ -109,7 +116,7 @@ def _options_of(words: Sequence[str]) -> Iterator[tuple[str, str]]:
             yield name.replace("_", "-"), value if equals else after
 
 
-def _remote_among(names: Sequence[str]) -> list[str]:
+def remote_among(names: Sequence[str]) -> list[str]:
     own = socket.gethostname()
     here = {"", "localhost", "0.0.0.0", "::1", own, own.partition(".")[0]}
     here |= {one.address for found in psutil.net_if_addrs().values() for one in found}
@@ -133,7 +140,7 @@ def _refuse_remote_hosts(launcher: str, options: Sequence[str], program: Sequenc
         elif name == "-x" and re.match(r"\w+=", value):
             variable, _, text = value.partition("=")
             settings.append(f"{variable}={shlex.quote(text)}")
-    if remote := _remote_among(names):
+    if remote := remote_among(names):
         script = [
             word
             for index, word in enumerate(program)

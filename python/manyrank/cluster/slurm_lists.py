@@ -1,9 +1,7 @@
-"""Slurm's lists of hosts, like gpu[01-04,07],login. Run as a module, it stands in for scontrol."""
+"""Slurm's lists of hosts, like gpu[01-04,07],login."""
 
 import itertools
-import os
 import re
-import sys
 from collections.abc import Sequence
 
 MOST_NAMES = 4096
@@ -89,16 +87,3 @@ def _spans(ranges: str) -> list[tuple[range, int]]:
             raise ValueError(f"{quoted(f'[{ranges}]')} is no range of numbers, like [01-04,07]")
         spans.append((range(int(found[1]), int(found[2] or found[1]) + 1), len(found[1])))
     return spans
-
-
-def _scontrol(words: Sequence[str]) -> None:
-    if len(words) not in (2, 3) or words[0] != "show" or not words[1].startswith("hostname"):
-        sys.exit("manyrank: there is no Slurm here; scontrol can only `show hostnames`")
-    try:
-        print(*expand(words[2] if words[2:] else os.environ["SLURM_JOB_NODELIST"]), sep="\n")
-    except ValueError as error:
-        sys.exit(f"scontrol: {error}")
-
-
-if __name__ == "__main__":
-    _scontrol(sys.argv[1:])

@@ -2,19 +2,19 @@
 
 import itertools
 import os
-import sys
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from manyrank.cluster import slurm_lists
+from manyrank.cluster import labels, slurm_variables
 from manyrank.cluster.hosts import Host
 
 Launcher = Literal["torchrun", "mpirun", "srun", "horovodrun"]
 
 AGENT_STORE_VARIABLE = "TORCHELASTIC_USE_AGENT_STORE"
+ERROR_HANDLING_VARIABLE = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
 # Each launcher's variables for the rank, the world size and the local rank. The first that is set
 # wins, since an earlier launcher may run inside a later one, as torchrun does under srun.
@@ -62,19 +62,35 @@ def forget_launchers() -> None:
         os.environ.pop(name, None)
 
 
+@dataclass(frozen=True)
+class LaunchOptions:
+    role: str = "default"
+    run_id: str = ""
+    has_asked_per_node: bool = False  # for a number of ranks on each node
+
+
 class Launch:
     """The variables of one launch.
 
-    `port` is that of the store that torchrun holds for its ranks.
+    `port` is that of the store that torchrun holds for its ranks. `nodes` has each rank's index
+    among the hosts, if the ranks do not fill them in order.
     """
 
-    def __init__(self, launcher: Launcher, hosts: Sequence[Host], port: int) -> None:
+    def __init__(
+        self,
+        launcher: Launcher,
+        hosts: Sequence[Host],
+        port: int,
+        options: LaunchOptions | None = None,
+        nodes: Sequence[int] = (),
+    ) -> None:
         self._launcher, self._hosts, self._port = launcher, hosts, port
-        self._id = uuid.uuid4()
+        self._options = options or LaunchOptions()
+        self._id, self._job_id = uuid.uuid4(), slurm_variables.new_job_id()
+        nodes = nodes or [node for node, host in enumerate(hosts) for _ in range(host.ranks)]
+        local_ranks = [itertools.count() for _ in hosts]
         # The node and the local rank of each rank.
-        self.placements = [
-            (node, local) for node, host in enumerate(hosts) for local in range(host.ranks)
-        ]
+        self.placements = [(node, next(local_ranks[node])) for node in nodes]
 
     def variables(self, rank: int) -> dict[str, str]:
         values = getattr(self, f"_{self._launcher}")(rank, *self.placements[rank])
@@ -88,10 +104,12 @@ class Launch:
             "LOCAL_WORLD_SIZE": self._hosts[node].ranks,
             "GROUP_RANK": node,
             "GROUP_WORLD_SIZE": len(self._hosts),
-            "ROLE_NAME": "default",
-            "MASTER_ADDR": "127.0.0.1",
+            "ROLE_NAME": self._options.role,
+            "MASTER_ADDR": labels.address_of(0, len(self._hosts)),
             "MASTER_PORT": self._port,
-            "TORCHELASTIC_RUN_ID": self._id,
+            "TORCHELASTIC_RUN_ID": self._options.run_id or self._id,
+            "TORCHELASTIC_ERROR_FILE": os.devnull,
+            ERROR_HANDLING_VARIABLE: os.environ.get(ERROR_HANDLING_VARIABLE, 1),
             "TORCHELASTIC_RESTART_COUNT": 0,
             "TORCHELASTIC_MAX_RESTARTS": 0,
             AGENT_STORE_VARIABLE: True,
@@ -112,50 +130,17 @@ class Launch:
         }
 
     def _srun(self, rank: int, node: int, local: int) -> dict[str, object]:
-        host, first = self._hosts[node], rank - local
-        runs = [
-            (count, len(list(run)))
-            for count, run in itertools.groupby(h.ranks for h in self._hosts)
-        ]
-        per_node = ",".join(
-            f"{count}(x{times})" if times > 1 else str(count) for count, times in runs
-        )
-        devices = ",".join(map(str, range(host.devices)))
-        values = {
-            "PROCID": rank,
-            "LOCALID": local,
-            "NODEID": node,
-            "GTIDS": ",".join(map(str, range(first, first + host.ranks))),
-            "NTASKS NPROCS STEP_NUM_TASKS": len(self.placements),
-            "NNODES JOB_NUM_NODES STEP_NUM_NODES": len(self._hosts),
-            "NODELIST JOB_NODELIST STEP_NODELIST": slurm_lists.compress(
-                [h.name for h in self._hosts]
-            ),
-            "TASKS_PER_NODE STEP_TASKS_PER_NODE JOB_CPUS_PER_NODE": per_node,
-            "CPUS_ON_NODE": host.ranks,
-            "GPUS_ON_NODE": host.devices,
-            "STEP_GPUS": devices,
-            "JOBID JOB_ID": self._id.int % 1_000_000 + 1,
-            "STEPID STEP_ID PRIO_PROCESS": 0,
-            "JOB_NAME": "python",
-            "JOB_UID": os.getuid(),
-            "JOB_GID": os.getgid(),
-            "JOB_PARTITION CLUSTER_NAME": "manyrank",
-            "SUBMIT_DIR": os.getcwd(),
-            "SUBMIT_HOST": self._hosts[0].name,
-            "TOPOLOGY_ADDR": host.name,
-            "LAUNCH_NODE_IPADDR SRUN_COMM_HOST": "127.0.0.1",
-        }
-        if len(runs) == 1:  # as under --ntasks-per-node
-            values["NTASKS_PER_NODE"] = host.ranks
-        return {
-            f"SLURM_{name}": value for names, value in values.items() for name in names.split()
-        } | {
-            "SLURMD_NODENAME": host.name,
-            "CUDA_VISIBLE_DEVICES": devices,
-            "MANYRANK_PYTHON": sys.executable,
+        hosts, host = self._hosts, self._hosts[node]
+        nodes = [node for node, _ in self.placements]
+        values: dict[str, object] = {
+            **slurm_variables.of_job(hosts, [one.ranks for one in hosts], self._job_id, "python"),
+            **slurm_variables.of_node(host, host.ranks),
+            **slurm_variables.of_task(hosts, nodes, rank, 0, range(host.devices)),
             "PATH": os.pathsep.join([str(Path(__file__).with_name("bin")), *os.get_exec_path()]),
         }
+        if self._options.has_asked_per_node:
+            values["SLURM_NTASKS_PER_NODE"] = hosts[0].ranks
+        return values
 
     def _horovodrun(self, rank: int, node: int, local: int) -> dict[str, object]:
         across = [index for index, host in enumerate(self._hosts) if host.ranks > local]

@@ -13,6 +13,7 @@ from manyrank.launch.settings import Settings
 class CommandJob(Job):
     def __init__(self, settings: Settings, words: Sequence[str]) -> None:
         super().__init__(settings)
+        self.name = words[0]  # in the report
         self._words = list(words)
         self._failure = ""
         self.separates_worlds = not is_one_launch(words)
@@ -39,4 +40,4 @@ class CommandJob(Job):
 
     def conclude(self, report: _core.Report) -> None:
         if self._failure and report.exit_status == 0 and not report.interrupted:
-            report.add_failure(os.fsencode(f"{self._words[0]} {self._failure}"))
+            report.add_failure(os.fsencode(f"{self.name} {self._failure}"))

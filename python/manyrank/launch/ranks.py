@@ -16,12 +16,13 @@ from typing import Any, NoReturn
 from manyrank import _core, torch_compat
 from manyrank.build import extension
 from manyrank.cluster.hosts import Host
-from manyrank.cluster.labels import HOST_VARIABLE, HOSTS_VARIABLE
+from manyrank.cluster.labels import HOST_VARIABLE, HOSTS_VARIABLE, address_of
 from manyrank.cluster.variables import Launch, forget_launchers
 from manyrank.gpu import card, real_nccl
 from manyrank.job_address import JobAddress, published_job
 from manyrank.launch import hash_seeds
 from manyrank.launch.job import Job
+from manyrank.launch.rank_logs import RankLogs
 from manyrank.launch.rank_setup import RankSetup
 from manyrank.launch.relay import Relay, Writer, writer_to
 from manyrank.launch.settings import Settings, UsageError, usage_errors
@@ -48,9 +49,11 @@ class RanksJob(Job):
         self._ranks: dict[int, list[int]] = {}
         self._stdouts: list[Relay] = []
         self._stderrs: list[Relay] = []
+        self._writers: dict[tuple[int, int], Writer | None] = {}  # by rank and descriptor
         self._store: object = None
         self._interpreters: Sequence[hash_seeds.Interpreter] = ()  # by rank, if they fork the ranks
         self._write_errors: list[OSError] = []
+        self._logs = RankLogs(settings.logs, self._write_errors.append)
 
     @abstractmethod
     def run_rank(self, rank: int) -> int:
@@ -117,9 +120,14 @@ class RanksJob(Job):
         self.load_torch()
         from torch.distributed import TCPStore
 
-        listener = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
+        address = address_of(0, self.settings.topology.nodes)
+        listener = socket.create_server((address, 0), backlog=socket.SOMAXCONN)
         port = listener.getsockname()[1]
         everyone = _rank_setups(self.settings, self.server.address, port)
+        try:
+            self._route_output(everyone)
+        except OSError as error:
+            raise UsageError(f"cannot write logs to {self._logs.root}: {error.strerror}") from None
         for setups in [everyone] if self.settings.threads else [[setup] for setup in everyone]:
             on_node = sum(other.address.node == setups[0].address.node for other in everyone)
             self._fork(setups, on_node, listener)
@@ -127,7 +135,7 @@ class RanksJob(Job):
         self.server.start()
         # As under torchrun, the launcher holds the store.
         self._store = TCPStore(
-            "127.0.0.1",
+            address,
             port,
             is_master=True,
             wait_for_workers=False,
@@ -155,18 +163,35 @@ class RanksJob(Job):
         for relay in (*self._stdouts, *self._stderrs):
             os.close(relay.source)
         self._store = None
+        self._logs.close()
+        if self._logs.root != self.settings.logs.folder:
+            report.add_notice(os.fsencode(f"the ranks' output is in {self._logs.root}"))
         if self._write_errors:
             report.lost_output = True
             report.add_notice(f"cannot write the ranks' output: {self._write_errors[0].strerror}")
         if self.settings.recipe:
             report.add_notice("over real NCCL, no call is checked")
 
+    def _route_output(self, setups: list[RankSetup]) -> None:
+        """The options for logs are torchrun's, so they count ranks as it does."""
+        settings = self.settings
+        hosts = _hosts_of(settings)
+        launch = Launch("torchrun", hosts, 0, settings.launch)
+        for setup in setups:
+            variables, host = launch.variables(setup.rank), hosts[setup.address.node].name
+            if settings.launcher == "torchrun":
+                variables = setup.variables
+                variables["TORCHELASTIC_ERROR_FILE"] = self._logs.error_file(variables)
+            for fd in (1, 2):
+                terminal = self.writer_for(setup.rank, fd)
+                self._writers[setup.rank, fd] = self._logs.writer(variables, host, fd, terminal)
+
     def _fork(self, setups: list[RankSetup], ranks_on_node: int, listener: socket.socket) -> None:
         """Starts one process for these ranks. There are several if the ranks are threads."""
         relays = []
         for setup in setups:
             for fd, ends, kept in ((1, b"\n", self._stdouts), (2, b"\n\r", self._stderrs)):
-                if write := self.writer_for(setup.rank, fd):
+                if write := self._writers[setup.rank, fd]:
                     relays.append(Relay(write, ends))
                     kept.append(relays[-1])
                     setup.sinks[fd] = relays[-1].sink
@@ -224,15 +249,20 @@ def _preload_for_user(names: Sequence[str]) -> None:
             ) from None
 
 
-def _rank_setups(settings: Settings, server: str, port: int) -> list[RankSetup]:
+def _hosts_of(settings: Settings) -> Sequence[Host]:
     nodes, size = settings.topology.nodes, settings.topology.devices_per_node
-    hosts = settings.hosts or [Host(f"node{node}", size, size) for node in range(nodes)]
-    launch, every = Launch(settings.launcher, hosts, port), []
+    return settings.hosts or [Host(f"node{node}", size, size) for node in range(nodes)]
+
+
+def _rank_setups(settings: Settings, server: str, port: int) -> list[RankSetup]:
+    hosts = _hosts_of(settings)
+    launch, every = Launch(settings.launcher, hosts, port, settings.launch), []
     for rank, (node, _) in enumerate(launch.placements):
         address = JobAddress(server, hosts[node].devices, node, settings.controls.on_gpu)
         own = launch.variables(rank) | address.variables()
         if settings.hosts or settings.launcher != "torchrun":
             own[HOST_VARIABLE] = hosts[node].name
+        if HOST_VARIABLE in own or len(hosts) > 1:
             own[HOSTS_VARIABLE] = ",".join(host.name for host in hosts)
         if settings.controls.on_gpu:
             own.pop(card.VISIBLE_VARIABLE, None)

@@ -27,6 +27,12 @@ def writer_to(target: int, on_error: Callable[[OSError], object]) -> Writer:
     return write
 
 
+def labelled(write: Writer, label: str) -> Writer:
+    """Puts the label before each line."""
+    prefix = os.fsencode(label)
+    return lambda data: write(b"".join(prefix + line for line in data.splitlines(keepends=True)))
+
+
 class Relay:
     def __init__(self, write: Writer, line_ends: bytes) -> None:
         self.source, self.sink = os.pipe()

@@ -4,6 +4,7 @@ import builtins
 import importlib.util
 import os
 import runpy
+import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ class Program:
     target: str
     is_module: bool
     arguments: Sequence[str]
+    is_command: bool = False
 
     def module_exists(self) -> bool:
         """Looks for the top package only, since finding more would run the user's code."""
@@ -45,6 +47,9 @@ class ScriptJob(RanksJob):
         from manyrank.launch import rank_process
 
         program = self._program
+        if program.is_command:
+            status = subprocess.call([program.target, *program.arguments])
+            return 128 - status if status < 0 else status
         main = sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
         vars(main).update(__builtins__=builtins)
         sys.argv = [program.target, *program.arguments]

@@ -6,18 +6,22 @@ import re
 import resource
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from manyrank import _core
 from manyrank.build import torch_paths
 from manyrank.cluster.hosts import Host
-from manyrank.cluster.variables import Launcher
+from manyrank.cluster.job_folder import FOLDER_VARIABLE
+from manyrank.cluster.labels import HOST_VARIABLE, HOSTS_VARIABLE
+from manyrank.cluster.mistakes import TASK_VARIABLE
+from manyrank.cluster.variables import Launcher, LaunchOptions
 from manyrank.gpu import card
 from manyrank.gpu.real_nccl import Recipe
 from manyrank.job_address import STAND_IN_PROGRAMS, STAND_INS
 from manyrank.launch.options import OPTIONS, File, as_variables
+from manyrank.launch.rank_logs import LogOptions
 from manyrank.variable_names import (
     DEVICES_VARIABLE,
     FORKED_RANK_VARIABLE,
@@ -28,6 +32,15 @@ from manyrank.variable_names import (
 MAX_RANKS = 512
 MAX_THREAD_RANKS = 64
 HASH_SEED_VARIABLE = "PYTHONHASHSEED"
+# A job that is started inside another must not inherit these.
+OUTER_JOB_VARIABLES = (
+    FORKED_RANK_VARIABLE,
+    WORLD_MEMBER_VARIABLE,
+    FOLDER_VARIABLE,
+    TASK_VARIABLE,
+    HOST_VARIABLE,
+    HOSTS_VARIABLE,
+)
 
 
 class UsageError(Exception):
@@ -56,6 +69,8 @@ class Settings:
     explore: int = 0  # seeds to try
     preload: Sequence[str] = ()  # modules that the job's host imports before it forks the ranks
     varies_hash_seeds: bool = False
+    launch: LaunchOptions = field(default_factory=LaunchOptions)
+    logs: LogOptions = field(default_factory=LogOptions)
 
     @classmethod
     def from_core(cls, core: _core.Settings) -> "Settings":
@@ -83,6 +98,8 @@ def make_settings(
     recipe: Recipe | None = None,
     hosts: Sequence[Host] = (),
     launcher: Launcher = "torchrun",
+    launch: LaunchOptions | None = None,
+    logs: LogOptions | None = None,
     uses_torch: bool = True,
     hidden: Sequence[str] = (),
     **options: Any,
@@ -107,6 +124,8 @@ def make_settings(
         recipe=recipe,
         hosts=hosts,
         launcher=launcher,
+        launch=launch or LaunchOptions(),
+        logs=logs or LogOptions(),
         explore=explore or 0,
         preload=tuple(name for names in preload for name in names.replace(",", " ").split()),
         varies_hash_seeds=core.controls.serial and not threads and _seeds_hashes(explore, options),
@@ -153,14 +172,14 @@ def claim_outputs(
 def publish_job(server: str, settings: Settings) -> None:
     """Makes this process and its descendants part of the job, once they import torch."""
     os.environ.update(settings.core.address_at(server).variables())
+    os.environ["MANYRANK_PYTHON"] = sys.executable
     if settings.controls.on_gpu:
         card.hide_others()
     else:
-        os.environ["MANYRANK_PYTHON"] = sys.executable
         os.environ["PATH"] = os.pathsep.join(
             dict.fromkeys([STAND_IN_PROGRAMS, *os.get_exec_path()])
         )
-    for name in ("TORCH_DEVICE_BACKEND_AUTOLOAD", FORKED_RANK_VARIABLE, WORLD_MEMBER_VARIABLE):
+    for name in ("TORCH_DEVICE_BACKEND_AUTOLOAD", *OUTER_JOB_VARIABLES):
         os.environ.pop(name, None)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)

@@ -12,6 +12,7 @@ from pathlib import Path
 from manyrank import _core
 from manyrank.cluster.hosts import Host
 from manyrank.launch.job import GRACE_SECONDS
+from manyrank.launch.rank_logs import LogOptions
 from manyrank.launch.relay import Writer
 from manyrank.launch.script import Program, ScriptJob
 from manyrank.launch.settings import Settings
@@ -60,7 +61,9 @@ class RecordedJob(ScriptJob):
             if not request.against_gloo:
                 settings = _on_fewer_ranks(request)
         if self._is_repeat:
-            settings = dataclasses.replace(settings, controls=settings.controls.rules_only())
+            settings = dataclasses.replace(
+                settings, controls=settings.controls.rules_only(), logs=LogOptions()
+            )
         self._directory = Path()
         if repeat:
             self._directory, program = repeat.files.mirror(repeat.scratch, program)

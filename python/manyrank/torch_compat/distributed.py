@@ -10,8 +10,14 @@ import torch
 import torch.distributed as dist
 
 from manyrank import _core
-from manyrank.cluster import labels
-from manyrank.torch_compat import flight_recorder, gloo, groups, process_group_nccl, stores
+from manyrank.torch_compat import (
+    flight_recorder,
+    gloo,
+    groups,
+    meetings,
+    process_group_nccl,
+    stores,
+)
 from manyrank.torch_compat.nccl_options import NCCL_TIMEOUT, Options, keep_options
 from manyrank.torch_compat.process_group_nccl import (
     NCCL_VERSION,
@@ -29,7 +35,6 @@ NCCL_NAMES = ("nccl", "nccl2", "nccl-lazy", "nccl-legacy")
 BackendType = dist.ProcessGroup.BackendType
 
 NCCL = Patches('the backend "nccl" must be the fake')
-STORES = Patches("a simulated node's name must mean this machine")
 GLOO_FOR_NCCL = Patches("parity can take real Gloo as its reference")
 
 
@@ -46,7 +51,7 @@ def install(bridges_gloo: bool) -> None:
 def keep_stores_off_name_servers() -> None:
     """TCPStore asks DNS for the name of ::ffff:127.0.0.1, which can take seconds for each rank."""
     _core.keep_loopback_numeric("libtorch_cpu.so")
-    STORES.apply()
+    meetings.STORES.apply()
 
 
 def use_gloo_for_nccl() -> None:
@@ -147,13 +152,6 @@ def _name_gradients(ddp: Any) -> None:
 
     name(f"the gradients of DDP({type(ddp.module).__name__})")
     weakref.finalize(ddp, name, "")
-
-
-@STORES.wrap("torch.distributed.TCPStore.__init__")
-def _create_store(
-    create: Callable[..., None], store: Any, /, host_name: str, *args: Any, **options: Any
-) -> None:
-    create(store, labels.resolved(host_name), *args, **options)
 
 
 @GLOO_FOR_NCCL.wrap(f"{C10D}.init_process_group", also="torch.distributed.init_process_group")

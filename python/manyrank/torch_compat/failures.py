@@ -18,12 +18,15 @@ from typing import Any, NoReturn
 import torch
 
 from manyrank import _core, internal_error
+from manyrank.cluster import commands, mistakes
 from manyrank.cluster.variables import own_rank
 from manyrank.torch_compat import poison, registry, state
 from manyrank.torch_compat.state import native
 
 # Holds the launcher's rank once a process has taken it as its own; its children inherit both.
 CLAIM_VARIABLE = "MANYRANK_CLAIMED_RANK"
+
+NO_GPU_OF_ITS_OWN = ("invalid device ordinal", "duplicate-device: ")
 
 PATCHES = registry.Patches("the job must learn of each rank's failure")
 
@@ -58,7 +61,10 @@ def file_prefixes() -> list[tuple[bytes, Any]]:
 def install(grade: Callable[[bytes], int], on_gpu: bool = False) -> None:
     global _grade, _looks_for_poison
     _grade, _looks_for_poison = grade, not on_gpu
-    if (rank := own_rank()) is not None and rank != os.environ.get(CLAIM_VARIABLE):
+    if commands.is_python_launcher(sys.orig_argv):
+        # It may have a rank as a task of srun's, but the ranks are those that it starts.
+        os.environ.pop(CLAIM_VARIABLE, None)
+    elif (rank := own_rank()) is not None and rank != os.environ.get(CLAIM_VARIABLE):
         claim_rank()
         if rank.isdecimal() and not state.hosts_job and not state.ranks_connect:
             native().report_early_exit_as(int(rank))
@@ -126,6 +132,8 @@ def report(error: BaseException, with_traceback: bool = False) -> None:
     summary = type(error).__name__
     with contextlib.suppress(Exception):  # of the error's own __str__
         summary = f"{summary}: {error}".strip().splitlines()[0]
+    if any(sign in summary for sign in NO_GPU_OF_ITS_OWN):
+        mistakes.check_room_for_ranks()
     if hint := note_poison(error):
         summary = f"{summary} ({hint})"
     details = "".join(traceback.format_exception(error)) if with_traceback else ""

@@ -6,6 +6,7 @@ import warnings
 from types import ModuleType
 
 from manyrank.cluster import labels
+from manyrank.cluster.job_folder import submitted_job
 from manyrank.cluster.variables import own_rank
 from manyrank.gpu.real_nccl import COMM_VARIABLE
 from manyrank.job_address import STAND_INS, JobAddress
@@ -23,6 +24,7 @@ from manyrank.torch_compat import (
     handlers,
     hub_kernels,
     idle_threads,
+    launchers,
     one_card,
     pinned_memory,
     rank_children,
@@ -62,6 +64,8 @@ def install(module: ModuleType, job: JobAddress) -> None:
         sys.path.insert(1, STAND_INS)
     if labels.HOST_VARIABLE in os.environ:
         labels.install()
+    if folder := submitted_job():
+        launchers.install(folder)
     if own_rank() is not None:
         debugger.install((0, 1))
 

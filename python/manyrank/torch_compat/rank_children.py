@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from manyrank.cluster import labels
 from manyrank.cluster.variables import AGENT_STORE_VARIABLE
 from manyrank.torch_compat.failures import CLAIM_VARIABLE
 from manyrank.torch_compat.registry import Patches
@@ -46,11 +47,20 @@ def serves_a_rank() -> bool:
     return os.environ.get(WORLD_MEMBER_VARIABLE) not in (None, str(os.getpid()))
 
 
+def port_of_hosts_store() -> int | None:
+    forked = _forked_rank()
+    return forked.store_port if forked else None
+
+
+def _forked_rank() -> ForkedRank | None:
+    text = os.environ.get(FORKED_RANK_VARIABLE)
+    return ForkedRank(*map(int, text.split())) if text else None
+
+
 def install() -> None:
     """For a forked rank and its descendants. Elsewhere it does nothing."""
-    if FORKED_RANK_VARIABLE not in os.environ:
+    if not (forked := _forked_rank()):
         return
-    forked = ForkedRank(*map(int, os.environ[FORKED_RANK_VARIABLE].split()))
     STORE.apply(forked)
     if is_installed():
         SPAWN.apply(forked)
@@ -68,7 +78,8 @@ def _default_master(store_port: int, launcher: str, handlers: dict[str, Any]) ->
 
     def as_a_batch_script_would(*args: Any, **kwargs: Any) -> Any:
         if not {"MASTER_ADDR", "MASTER_PORT"} & os.environ.keys():
-            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(store_port))
+            address = labels.address_of(0, len(labels.node_names()))
+            os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(store_port))
             native().notice(
                 f"{launcher} sets no MASTER_ADDR or MASTER_PORT: export them on a cluster"
             )

@@ -1,0 +1,54 @@
+"""`manyrank submit`."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import click
+
+from manyrank.cli.options import (
+    PASS_THROUGH,
+    JobCommand,
+    check_outputs,
+    checked_settings,
+    job_options,
+)
+from manyrank.cluster.hosts import Host
+from manyrank.launch import supervisor
+from manyrank.launch.options import Interface
+from manyrank.launch.settings import MAX_RANKS, refuse_serial, usage_errors
+from manyrank.submit import job_file
+from manyrank.submit.job import SubmittedJob
+from manyrank.submit.submission import Size
+
+COUNT = click.IntRange(1, MAX_RANKS)
+
+
+@click.command(cls=JobCommand, context_settings=PASS_THROUGH)
+@click.option("--nodes", type=COUNT, metavar="K", help="Nodes, in place of the file's.")
+@click.option("--devices", type=COUNT, metavar="N", help="GPUs on each node, likewise.")
+@job_options(Interface.EXEC)
+@click.argument("file", metavar="JOBFILE", type=click.Path(path_type=Path))
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[ARGS]...")
+def submit(
+    nodes: int | None, devices: int | None, file: Path, arguments: tuple[str, ...], **options: Any
+) -> None:
+    """Run a Slurm or Grid Engine script, or a Kubeflow job, on the nodes that it asks for."""
+    check_outputs(options, [file, *arguments])
+    scratch = Path(tempfile.mkdtemp(prefix="manyrank-submit-"))
+    try:
+        with usage_errors():
+            submission = job_file.read(file, arguments, Size(nodes, devices), scratch)
+        hosts = [
+            Host(host.name, host.devices, host.devices) for host in submission.allocation.hosts
+        ]
+        gpus = sum(host.devices for host in hosts)
+        settings = refuse_serial(
+            checked_settings(gpus, nodes=len(hosts), hosts=hosts, uses_torch=False, **options)
+        )
+    except BaseException:
+        shutil.rmtree(scratch)
+        raise
+    click.echo(f"manyrank: {click.format_filename(file)} runs on {submission}", err=True)
+    supervisor.supervise(SubmittedJob(settings, submission, file, scratch).run, settings, scratch)

@@ -1,0 +1,102 @@
+"""A batch script as a scheduler sees it: the directives at its top, and how to run it."""
+
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from manyrank.submit.grammar import Given, Grammar, OptionError, Word
+from manyrank.submit.submission import Task
+
+
+class BatchScript:
+    def __init__(self, path: Path, text: str, arguments: Sequence[str]) -> None:
+        """`text` has plain line ends, whatever the file has."""
+        self.path, self.text, self._arguments = path, text, arguments
+        self.notices: list[str] = []
+        self._lines = text.split("\n")
+        is_command = [line.strip()[:1] not in ("", "#") for line in self._lines]
+        self._first_command = [*is_command, True].index(True)
+
+    def has(self, prefix: str) -> bool:
+        return any(line.startswith(prefix) for line in self._lines[: self._first_command])
+
+    def options(self, prefix: str, grammar: Grammar) -> list[Given]:
+        """Raises OptionError."""
+        options, rest = grammar.read(list(self._words(prefix)))
+        if rest:
+            what = "is no option"
+            if rest[0] in ("hetjob", "packjob"):
+                what = "begins a job of several parts, which manyrank cannot run"
+            raise OptionError(f"{rest[0]!r} {what}", getattr(rest[0], "line", 0))
+        unread = [
+            str(number)
+            for number, line in enumerate(self._lines, 1)
+            if re.match(rf"\s*{re.escape(prefix)}\s*-", line)
+            and (number > self._first_command or not line.startswith(prefix))
+        ]
+        if unread:
+            self.notices.append(
+                f"{self.path.name}, line {', '.join(unread)}: a directive that is indented, or"
+                " follows the first command, was taken for a comment"
+            )
+        return options
+
+    def task(
+        self, scratch: Path, variables: dict[str, str | None], shell: str = "", folder: str = ""
+    ) -> Task:
+        """`shell` replaces the script's first line, and `folder` the present directory."""
+        if folder and not os.path.isdir(folder):
+            self.notices.append(f"there is no folder {folder} here, so the job ran in this one")
+            folder = ""
+        if re.search(r"^[^#\n]*(dirname|realpath|readlink).*(\$\{?0|BASH_SOURCE)", self.text, re.M):
+            self.notices.append(
+                "the script looks for its own path, but on a cluster the scheduler runs a copy"
+            )
+        words = [*self._interpreter(shell), self._file_in(scratch), *self._arguments]
+        variables["MANYRANK_JOB_FILE"] = str(self.path.absolute())
+        return Task(0, words, variables, os.path.abspath(folder) if folder else None)
+
+    def _words(self, prefix: str) -> Iterator[Word]:
+        for number, line in enumerate(self._lines[: self._first_command], 1):
+            if not line.startswith(prefix):
+                continue
+            try:
+                words = shlex.split(line.removeprefix(prefix), comments=True)
+            except ValueError as error:
+                raise OptionError(str(error).lower(), number) from None
+            for word in map(Word, words):
+                word.line = number
+                yield word
+
+    def _interpreter(self, shell: str) -> list[str]:
+        first = self._lines[0]
+        words = shell.split() or (first[2:].split() if first.startswith("#!") else [])
+        if words[:1] and os.path.basename(words[0]) == "env":
+            words = [word for word in words[1:] if word != "-S"]
+        program, *options = words or ["bash"]
+        if (name := os.path.basename(program)) == "sh":
+            name = program = "bash"
+            self.notices.append("sh was taken to be bash, as it is on Red Hat and its kin")
+        if not (found := shutil.which(program) or shutil.which(name)):
+            raise OptionError(f"the script needs {program}, which is not installed", 1)
+        if name.endswith("sh"):
+            # A login shell would replace PATH, and so leave the user's environment.
+            options = [re.sub(r"^(-\w*)l", r"\1", one) for one in options if one != "--login"]
+        return [found, *(option for option in options if option != "-")]
+
+    def _file_in(self, scratch: Path) -> str:
+        """The script itself, if a shell can read it as it is."""
+        if self.path.is_file() and self.path.read_bytes() == os.fsencode(self.text):
+            return str(self.path.absolute())
+        if self.path.is_file():
+            self.notices.append(
+                f"{self.path.name} has Windows line ends or a byte order mark. They did no harm"
+                " here, but a scheduler refuses them"
+            )
+        copy = scratch / "script" / self.path.name
+        copy.parent.mkdir()
+        copy.write_bytes(os.fsencode(self.text))
+        return str(copy)
