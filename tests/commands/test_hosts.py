@@ -155,7 +155,7 @@ def test_a_slurm_script_on_uneven_nodes(shell, host):
     script = shell.write("""
         import json, socket, subprocess
         names = subprocess.getoutput("scontrol show hostnames $SLURM_JOB_NODELIST").split()
-        assert "RANK" not in os.environ and socket.gethostbyname(names[0]) == "127.0.0.1"
+        assert "RANK" not in os.environ and socket.gethostbyname(names[1]) == "127.77.0.2"
         rank, size = int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_NTASKS"])
         torch.cuda.set_device(int(os.environ["SLURM_LOCALID"]))
         dist.init_process_group("nccl", rank=rank, world_size=size)

@@ -127,9 +127,9 @@ def test_each_rank_may_see_only_its_own_device(shell):
 
 
 # They differ from launch to launch, or name things that are not here.
-VARYING = "PORT RUN_ID NAMESPACE JOBID JOB_ID CLUSTER_NAME PARTITION JOB_NAME"
-# srun sets these only if it is asked for GPUs or for tasks per node.
-ON_REQUEST = {"SLURM_GPUS_ON_NODE", "SLURM_STEP_GPUS", "SLURM_NTASKS_PER_NODE"}
+VARYING = "PORT RUN_ID NAMESPACE JOBID JOB_ID CLUSTER_NAME PARTITION JOB_NAME ERROR_FILE"
+# srun sets these only if it is asked for GPUs.
+ON_REQUEST = {"SLURM_GPUS_ON_NODE", "SLURM_STEP_GPUS"}
 DUMP = """import json, os
 with open(f"{os.getpid()}.env", "w") as file:
     json.dump(dict(os.environ), file)
@@ -143,7 +143,7 @@ with open(f"{os.getpid()}.env", "w") as file:
         pytest.param(
             "torchrun",
             "RANK",
-            "RANK ROLE_ LOCAL_ GROUP_ WORLD_ MASTER_ TORCHELASTIC_",
+            "RANK ROLE_ LOCAL_ GROUP_ WORLD_ MASTER_ TORCHELASTIC_ TORCH_NCCL_",
             marks=pytest.mark.slow,
         ),
         pytest.param("srun", "SLURM_PROCID", "SLURM", marks=pytest.mark.slow),

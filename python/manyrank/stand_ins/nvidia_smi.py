@@ -1,18 +1,20 @@
 """Stands in for nvidia-smi, with which scripts and test harnesses count a node's GPUs."""
 
-import uuid
+import datetime
+import sys
 from typing import Any
 
 import click
 
 from manyrank import _core
+from manyrank.hardware import CAPABILITY, CUDA_VERSION, DRIVER_VERSION, NAME, uuid_of
 from manyrank.job_address import published_job
 
-NAME = "manyrank virtual GPU"
-DRIVER_VERSION = "580.65.06"  # the oldest that CUDA 13.0 accepts
 # A virtual GPU has no sensors. The real program says this of a field that a GPU lacks.
 MISSING = "[N/A]"
 SENSORS = ("utilization.", "temperature.", "power.", "clocks", "fan.", "pcie.", "ecc.", "pstate")
+# Scripts call these for their logs.
+SUBCOMMANDS = ("topo", "nvlink", "dmon", "pmon", "mig", "--version")
 ALIASES = {"gpu_name": "name", "gpu_uuid": "uuid", "gpu_bus_id": "pci.bus_id"}
 
 Gpu = dict[str, str]
@@ -30,10 +32,11 @@ def _gpus() -> list[Gpu]:
             "index": str(index),
             "count": str(job.devices),
             "name": NAME,
-            "uuid": f"GPU-{uuid.UUID(int=index + 1)}",
+            "uuid": f"GPU-{uuid_of(index)}",
             "pci.bus_id": f"00000000:{index:02X}:00.0",
             "driver_version": DRIVER_VERSION,
-            "compute_cap": "9.0",
+            "compute_cap": "{}.{}".format(*CAPABILITY),
+            "timestamp": f"{datetime.datetime.now():%Y/%m/%d %H:%M:%S}.000",
             "compute_mode": "Default",
             "mig.mode.current": "Disabled",
             "memory.total": f"{total >> 20} MiB",
@@ -68,9 +71,8 @@ def _query(gpus: list[Gpu], fields: str, style: list[str]) -> list[str]:
 
 
 def _overview(gpus: list[Gpu]) -> list[str]:
-    title = (
-        f"NVIDIA-SMI (manyrank's stand-in)  Driver Version: {DRIVER_VERSION}  CUDA Version: 13.0"
-    )
+    title = f"NVIDIA-SMI (manyrank's stand-in)  Driver Version: {DRIVER_VERSION}"
+    title += "  CUDA Version: {}.{}".format(*CUDA_VERSION)
     row = "{index:>3}  {name}  {used:>10} / {total}"
     return [title, *(row.format(used=g["memory.used"], total=g["memory.total"], **g) for g in gpus)]
 
@@ -81,11 +83,16 @@ def _overview(gpus: list[Gpu]) -> list[str]:
 @click.option("--format", "style", default="", metavar="csv[,noheader][,nounits]")
 @click.option("-i", "--id", "ids", metavar="ID,...", help="Only these GPUs.")
 @click.option("-l", "--loop", is_flag=False, flag_value="", help="Has no effect.")
-def main(list_gpus: bool, query_gpu: str | None, style: str, ids: str | None, **_: Any) -> None:
+@click.option("-q", "--query", is_flag=True, help="Print the usual overview.")
+@click.option("-d", "--display", help="Has no effect.")
+@click.option("--query-compute-apps", help="Print no process.")
+def main(list_gpus: bool, query_gpu: str | None, style: str, ids: str | None, **rest: Any) -> None:
     """manyrank's stand-in for nvidia-smi, which shows the virtual GPUs of this node."""
     gpus = _chosen(_gpus(), ids) if ids else _gpus()
     if list_gpus:
         lines = ["GPU {index}: {name} (UUID: {uuid})".format(**gpu) for gpu in gpus]
+    elif rest["query_compute_apps"]:
+        return
     elif query_gpu is not None:
         lines = _query(gpus, query_gpu, [word.strip() for word in style.split(",")])
     else:
@@ -94,4 +101,7 @@ def main(list_gpus: bool, query_gpu: str | None, style: str, ids: str | None, **
 
 
 if __name__ == "__main__":
-    main(prog_name="nvidia-smi")
+    if sys.argv[1:] and sys.argv[1] in SUBCOMMANDS:
+        print(f"manyrank's virtual GPUs have nothing to show for `nvidia-smi {sys.argv[1]}`")
+    else:
+        main(prog_name="nvidia-smi")

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from manyrank import hardware
 from manyrank.torch_compat import (
     cuda_build,
     graphs,
@@ -42,9 +43,9 @@ class DeviceProperties:
     total_memory: int
     uuid: uuid.UUID
     pci_bus_id: int
-    name: str = "manyrank virtual GPU"
-    major: int = 9
-    minor: int = 0
+    name: str = hardware.NAME
+    major: int = hardware.CAPABILITY[0]
+    minor: int = hardware.CAPABILITY[1]
     multi_processor_count: int = 132
     max_threads_per_multi_processor: int = 2048
     max_threads_per_block: int = 1024
@@ -105,7 +106,7 @@ def _synchronize() -> None:
 def _properties(index: int) -> DeviceProperties:
     _, total = C._accelerator_getMemoryInfo(index)
     physical = native().fix_visible_devices()[index]
-    return DeviceProperties(total, uuid.UUID(int=physical + 1), physical)
+    return DeviceProperties(total, hardware.uuid_of(physical), physical)
 
 
 DEVICES.replace("torch._C._has_cuda", True)

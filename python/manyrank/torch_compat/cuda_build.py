@@ -4,10 +4,8 @@ import logging
 
 import torch
 
+from manyrank.hardware import CUDA_VERSION
 from manyrank.torch_compat.registry import Patches
-
-# That of the stand-in runtime, libcudart.so.13.
-CUDA_VERSION = (13, 0)
 
 PATCHES = Patches("libraries take a torch that has CUDA devices for a CUDA build")
 EXTENSIONS = Patches(
