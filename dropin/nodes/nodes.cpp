@@ -11,6 +11,7 @@
 #include <fnmatch.h>
 #include <netdb.h>
 #include <strings.h>
+#include <sys/mman.h>
 #include <sys/utsname.h>
 #include <unistd.h>
 
@@ -95,19 +96,29 @@ hostent* with_name_of(Node* node, hostent* entry) {
   return entry;
 }
 
-// The files that define a cluster's `module` command read as empty, whether they exist or not.
-int open_file(const char* path, int flags, va_list rest) {
+// These define a cluster's `module` command, or would replace the user's PATH.
+bool is_site_setup(const char* path) {
   constexpr std::array kModuleFiles{"/*/profile.d/*[Mm]odule*sh", "/*/profile.d/*[Ll]mod*sh",
                                     "/*/[Mm]odule*/init/*sh", "/*/[Ll]mod*/init/*sh",
                                     "/*/[Ll]mod*/init/profile"};
   const auto matches = [&](const char* pattern) { return fnmatch(pattern, path, 0) == 0; };
+  if (std::strstr(path, "/profile") == nullptr && std::strstr(path, "/init/") == nullptr)
+    return false;
+  return std::strcmp(path, "/etc/profile") == 0 || std::ranges::any_of(kModuleFiles, matches);
+}
+
+int open_file(const char* path, int flags, va_list rest) {
   const bool has_mode = (flags & O_CREAT) != 0 || (flags & O_TMPFILE) == O_TMPFILE;
-  const bool is_empty =
-      (flags & (O_ACCMODE | O_CREAT)) == O_RDONLY &&
-      (std::strstr(path, "/profile.d/") != nullptr || std::strstr(path, "/init/") != nullptr) &&
-      std::ranges::any_of(kModuleFiles, matches);
-  return openat(AT_FDCWD, is_empty ? "/dev/null" : path, flags,
-                has_mode ? va_arg(rest, mode_t) : 0);
+  if (has_mode || (flags & O_ACCMODE) != O_RDONLY)
+    return openat(AT_FDCWD, path, flags, has_mode ? va_arg(rest, mode_t) : 0);
+  const char* const own = std::getenv("MANYRANK_HOST");
+  const std::string_view name = path;
+  if (own == nullptr || (name != "/etc/hostname" && name != "/proc/sys/kernel/hostname"))
+    return openat(AT_FDCWD, is_site_setup(path) ? "/dev/null" : path, flags);
+  const int file = memfd_create("hostname", (flags & O_CLOEXEC) != 0 ? MFD_CLOEXEC : 0);
+  dprintf(file, "%s\n", own);
+  lseek(file, 0, SEEK_SET);
+  return file;
 }
 
 }  // namespace

@@ -53,9 +53,11 @@ def test_sizes_under_slurm(read, options, size, expected):
 
 
 def test_a_smaller_size_reaches_the_variables(read):
-    job = read(sbatch("-N16 --ntasks-per-node=8 --gpus=128 --gpus-per-node=8 --mem=2G"), 2, 3)
+    job = read(sbatch("-N16 --ntasks-per-node=8 --gpus=128 --gpus-per-node=h100:8 --mem=2G"), 2, 3)
     names = "NNODES NTASKS NTASKS_PER_NODE GPUS GPUS_PER_NODE MEM_PER_NODE".split()
-    assert [job.tasks[0].variables[f"SLURM_{name}"] for name in names] == "2 6 3 6 3 2048".split()
+    assert [
+        job.tasks[0].variables[f"SLURM_{one}"] for one in names
+    ] == "2 6 3 6 h100:3 2048".split()
 
 
 @pytest.mark.parametrize(
@@ -95,6 +97,7 @@ def test_scripts_as_people_save_them(read, content):
         ("#SBATCH -N 2", "give --devices"),
         ("#SBATCH -N 128 --gres=gpu:8", "at most 512 GPUs"),
         ("#$ -cwd\n#$ -l rt_F=2", "line 2: .* give --devices"),
+        ("#$\t-l gpu=4,rt_F=2", "may count the site's nodes"),
         ("#$ -pe mpi", "-pe needs a value"),
         ("#PBS -l select=2", "for PBS"),
         ("#!/bin/no-such-shell\n#SBATCH -G1", "line 1: the script needs /bin/no-such-shell"),
@@ -110,7 +113,8 @@ def test_a_request_that_makes_no_sense_is_refused_with_its_line(read, content, c
         read(content)
 
 
-WORDS = "-N -n -G -c -w -a --gres --gpus-per-task --gpus-per-node --ntasks-per-node --ntasks-per-gpu --mem"
+WORDS = "-N -n -G -c -w -a --gres --gpus-per-task --gpus-per-node --ntasks-per-node --mem"
+WORDS += " --ntasks-per-gpu"
 VALUES = "1 2 3 8 0 2-1 1-3 gpu:2 gpu:x a[1-2] 999999 ² -"
 
 

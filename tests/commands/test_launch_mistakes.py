@@ -106,7 +106,8 @@ def test_a_mistake_is_named(shell, name):
         (TWO_NODES, "srun -n 6 true; srun bash -c 'sleep $((SLURM_NODEID * 9)); python script.py'"),
         (
             TWO_GPUS,
-            "srun bash -c '[ $SLURM_PROCID = 1 ] || torchrun --standalone --nproc-per-node 2 script.py'",
+            "srun bash -c '[ $SLURM_PROCID = 1 ] ||"
+            " torchrun --standalone --nproc-per-node 2 script.py'",
         ),
     ],
 )

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 NODES = ["node1", "node2", "node3"]
 SEEDS = range(24)
 # They differ from job to job, or are the site's. An address is the node's own only here.
-VARYING = re.compile(r".*(JOBID|JOB_ID|CLUSTER_NAME|PARTITION|IPADDR|COMM_HOST)")
+VARYING = re.compile(r".*(JOBID|JOB_ID|CLUSTER_NAME|PARTITION|IPADDR|COMM_HOST|CONF)")
 # All that tells of sizes and places.
 TELLING = re.compile(
     r"SLURM_(?!.*(PACK_GROUP|TRES)).*(TASKS|NODES|NODELIST|GPUS|CPUS|PROCID|LOCALID|NODEID).*"
@@ -46,9 +46,11 @@ def drawn_job(seed):
     devices = draw.choice(forms)
     extra = draw.choice(["-J 'a name'", "--mem-per-cpu=0 # -N 9", "--array=3", "--export=ALL,A=b"])
     steps = ["", draw.choice(["-N1 -n1", f"--nodes=1 --ntasks=1 -w node{nodes}", "-m cyclic"])]
-    steps.append(f"-n {draw.randint(1, nodes * each)}")
+    steps.append(f"-n {draw.randint(1, nodes * (each if 'task' in tasks else 1))}")
     steps.append(f"-N{nodes} -n{nodes} --ntasks-per-node=1")
-    if "per-task=" not in devices and "per-gpu" not in devices:
+    if "per-gpu" in devices:  # then Slurm refuses a step with fewer tasks than GPUs
+        del steps[1:]
+    elif "gres" in devices:
         steps.append(draw.choice(["--gpus-per-task=1", "--gpu-bind=single:1", "--gres=gpu:1"]))
     lines = ["#!/bin/bash", f"#SBATCH {tasks}", "", "# --nodes=9", f"#SBATCH {devices} {extra}"]
     lines += ["env -0 > $1/script", "#SBATCH --nodes=9"]

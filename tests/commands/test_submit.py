@@ -58,7 +58,7 @@ def test_any_program_sees_its_node(shell):
         sh -ec '. /usr/share/lmod/lmod/init/sh'
         module load cuda; nvidia-smi topo -m > /dev/null
         export PATH=/usr/bin:/bin PYTHONPATH=/nowhere LD_PRELOAD=
-        show() { echo $(uname -n) $(hostname -I) $(getent hosts node2-ib) $(nvidia-smi -L | wc -l); }
+        show() { echo $(uname -n; hostname -I; getent hosts node2-ib; nvidia-smi -L | wc -l); }
         export -f show
         srun -l -n2 bash -c show | sort
         ssh -o BatchMode=yes node2 hostname
@@ -72,6 +72,31 @@ def test_any_program_sees_its_node(shell):
         "1: node2 127.77.0.2 127.77.0.2 node2 2",
         *"node2 255 typed typed kept".split(),
     ]
+
+
+@pytest.mark.slow
+def test_the_idioms_of_computing_centres(shell):
+    (shell.folder / "random.py").write_text("raise SystemExit('a file of the user has been run')")
+    outcome = submit(
+        shell,
+        """
+        set -e; source /etc/profile; command -v manyrank > /dev/null
+        nslookup node1i | grep -oP '(?<=Address: ).*'
+        /usr/sbin/ip a show dev bond0 | grep 'inet ' | cut -d ' ' -f 6 | cut -d / -f 1
+        scontrol show JobId=$SLURM_JOB_ID | grep BatchHost | cut -d = -f 2
+        squeue -j $SLURM_JOB_ID -h -o '%D %N'
+        srun -N2 --ntasks-per-node=1 cat /etc/hostname | sort
+        export MINE=1; ssh node2 'echo ${MINE-none} ${SLURM_JOB_ID-none}'
+        echo old > $SLURM_TMPDIR/log; scp -q $SLURM_TMPDIR/log node2:$PWD/log
+        srun -n1 -i $SLURM_TMPDIR/log --open-mode=append -o log tr o O
+        echo 'cat log' | singularity shell --nv x.sif
+        shifter --volume $SLURM_TMPDIR:/work bash -c 'cd /work && ls'
+        hostname -V || true
+        """,
+    ).unchecked()
+    assert outcome.out.split() == (
+        "127.77.0.1 127.77.0.1 node1 2 node[1-2] node1 node2 none none old Old log".split()
+    )
 
 
 @pytest.mark.slow
@@ -108,6 +133,8 @@ def test_a_step_that_fails_is_reported_though_the_script_goes_on(shell):
         ("srun -w gpu9 true", "gpu9 is no node"),
         ("srun --lable true", "the nearest is --label"),
         ("srun no-such-program", "exited with status 127"),
+        ("ssh node2 python -c '1/0'", "task 0 on node2 exited with status 1"),
+        ("torchrun --standalone --no-python false", "torchrun failed"),
         ("mpirun -np 5 true", "not enough slots for 5 ranks"),
         ("mpirun -H a,b,c true", "names 3 hosts"),
         ("srun sh -c '[ $SLURM_PROCID != 1 ] && sleep 600'", "then ended tasks 0, 2-3"),
@@ -161,7 +188,8 @@ LAUNCHERS = {
     "static": 'srun bash -c "torchrun --nnodes 2 --nproc-per-node 2 --master-addr node1'
     ' --master-port $port --node-rank \\$SLURM_NODEID script.py"',
     "accelerate": 'srun bash -c "accelerate launch --multi_gpu --num_machines 2 --num_processes 4'
-    ' --main_process_ip $first --main_process_port $port --machine_rank \\$SLURM_PROCID script.py"',
+    " --main_process_ip $first --main_process_port $port"
+    ' --machine_rank \\$SLURM_PROCID script.py"',
     "deepspeed": 'srun bash -c "deepspeed --hostfile hosts --no_ssh --master_addr node1'
     ' --master_port $port --node_rank \\$SLURM_NODEID script.py"',
     "pdsh": "deepspeed --hostfile hosts --master_port $port script.py",
@@ -239,7 +267,9 @@ REPLICAS = """
       template:
         spec:
           containers:
-            - {{name: pytorch, image: mine, command: {command}, resources: {{limits: {{nvidia.com/gpu: 1}}}}}}
+            - command: {command}
+              env: [{{name: OF_{role}, value: set}}]
+              resources: {{limits: {{nvidia.com/gpu: 1}}}}
 """
 
 
@@ -250,7 +280,7 @@ def manifest(kind, key, *roles):
 
 @pytest.mark.slow
 def test_an_mpi_job(shell):
-    shell.write(WHERE)
+    shell.write(WHERE + "    assert 'OF_Worker' in os.environ and 'OF_Launcher' not in os.environ")
     command = "[mpirun, -x, MASTER_ADDR=sum-worker-0.sum, -x, MASTER_PORT=23457, python, script.py]"
     text = manifest("MPIJob", "mpiReplicaSpecs", ("Launcher", 1, command), ("Worker", 2, "null"))
     assert ranks(submit(shell, "", head=text)) == places(["sum-worker-0", "sum-worker-1"], 1)
@@ -266,7 +296,8 @@ def test_a_pytorch_job(shell):
 
 def test_a_script_under_exec_may_call_mpirun_and_a_container(shell):
     (shell.folder / "job").write_text(
-        "mpirun --allow-run-as-root -np 2 -bind-to none apptainer exec --nv --env A=b x.sif printenv A\n"
+        "mpirun --allow-run-as-root -np 2 -bind-to none"
+        " apptainer exec --nv --env A=b x.sif printenv A\n"
         "mpirun -H elsewhere.invalid true"
     )
     outcome = shell.call("manyrank", "exec", "--devices", 2, "--", "bash", "job")

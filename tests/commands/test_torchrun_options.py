@@ -35,7 +35,8 @@ def test_one_rank_is_shown_and_all_are_kept(shell):
 @pytest.mark.slow
 @pytest.mark.parametrize("options", ["-r 0:1 -t 1:2,2:3", "--redirects 2 --local_ranks_filter 0,2"])
 def test_output_goes_where_torchrun_sends_it(shell, options):
-    real = "torchrun --nproc-per-node 3 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+    real = "torchrun --nproc-per-node 3 --rdzv-backend c10d"
+    real += " --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
     assert said(shell, "manyrank run -n 3", options, "ours") == said(shell, real, options, "theirs")
 
 

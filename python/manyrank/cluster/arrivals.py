@@ -11,14 +11,15 @@ from dataclasses import dataclass
 import psutil
 
 from manyrank.cluster import mistakes
+from manyrank.cluster.commands import is_python_launcher
 from manyrank.cluster.job_folder import JobFolder, submitted_job
-from manyrank.cluster.mistakes import counted
+from manyrank.cluster.wording import counted
 
 LOOK_SECONDS = 1.0
 # A shell may be between two commands, so the same processes must be seen this often.
 LOOKS = 4
-# These start a process at once or never.
-LAUNCHERS = re.compile(r"^(\S*/)?\w*sh\b|manyrank\.submit|torchrun|deepspeed|accelerate|timeout")
+# These start a process at once or never, as the launchers do.
+SHELLS = re.compile(r"^(\S*/)?(\w*sh|timeout)( |$)|^\S+ \S*/program\.py |/submit/programs/")
 # These start none.
 BYSTANDERS = re.compile(r"^(\S*/)?(tee|cat|tail|grep|sed|awk)\b|resource_tracker|nvidia.smi")
 
@@ -70,8 +71,12 @@ def _stuck(folder: JobFolder) -> tuple[Arrival, int, set[psutil.Process]] | None
     helpers = {child for one in arrived - hosts_ranks for child in one.children(recursive=True)}
     parents = {process.ppid() for process in processes}
     for process in processes - arrived - helpers:
-        pattern = LAUNCHERS if process.pid in parents else BYSTANDERS
-        if not pattern.search(" ".join(process.cmdline())):
+        words = process.cmdline()
+        if process.pid in parents:
+            may_start_more = not (SHELLS.search(" ".join(words)) or is_python_launcher(words))
+        else:
+            may_start_more = not BYSTANDERS.search(" ".join(words))
+        if may_start_more:
             return None
     present = [arrivals[process.pid] for process in sorted(arrived, key=lambda one: one.pid)]
     for arrival in present:

@@ -23,6 +23,7 @@ class Allocation:
     hosts: Sequence[Host]  # a host's ranks are its tasks, or slots
     has_asked_for_tasks: bool = False  # otherwise a node's number of slots is the site's choice
     cpus: Sequence[int] = ()  # by node, under Slurm
+    variables: Sequence[dict[str, str]] = ()  # by node, for the workers of an MPIJob
 
 
 class JobFolder:

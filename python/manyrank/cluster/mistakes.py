@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from manyrank import _core
-from manyrank.cluster.job_folder import submitted_job
+from manyrank.cluster.job_folder import JobFolder, submitted_job
+from manyrank.cluster.wording import counted
 from manyrank.job_address import published_job
 
 TASK_VARIABLE = "MANYRANK_TASK"
@@ -51,8 +52,12 @@ class OwnTask:
         return f"{self.launcher}{self.site}"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+@dataclass(frozen=True)
+class FailedStep:
+    message: str
+    file: str
+    line: int
+    has_ended_tasks: bool
 
 
 def report(what: str, advice: str, site: Site | None = None, is_warning: bool = False) -> None:
@@ -70,6 +75,14 @@ def report(what: str, advice: str, site: Site | None = None, is_warning: bool = 
             line,
             is_warning,
         )
+
+
+def note_failed_step(
+    folder: JobFolder, launcher: str, site: Site, why: str, has_ended_tasks: bool = False
+) -> None:
+    """The job's host reports it, even if the script goes on."""
+    step = FailedStep(f"{launcher}{site} failed: {why}", *site, has_ended_tasks)
+    folder.add("failures", dataclasses.asdict(step))
 
 
 def check_launcher_in_task(

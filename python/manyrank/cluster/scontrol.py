@@ -22,7 +22,7 @@ JOB_FIELDS = {
 def main(words: Sequence[str]) -> int:
     """Raises ValueError."""
     verb, what, *rest = [*(word for word in words if not word.startswith("-")), "", ""]
-    given = rest[0] if rest else ""
+    what, given = what.lower(), rest[0] if rest else ""
     if verb != "show" or not what.startswith(("hostname", "hostlist", "job")):
         print(
             f"manyrank: there is no Slurm here, so `scontrol {verb}` did nothing", file=sys.stderr
@@ -31,6 +31,7 @@ def main(words: Sequence[str]) -> int:
         known = {
             field: os.environ[name] for field, name in JOB_FIELDS.items() if name in os.environ
         }
+        known["BatchHost"] = "".join(slurm_lists.expand(known.get("NodeList", ""))[:1])
         lines = [f"{field}={value}" for field, value in known.items()]
         print(*lines, "JobState=RUNNING", sep=" " if "-o" in words else "\n   ")
     elif what.startswith("hostlist"):

@@ -12,7 +12,10 @@ from manyrank.job_address import published_job
 
 # A virtual GPU has no sensors. The real program says this of a field that a GPU lacks.
 MISSING = "[N/A]"
-SENSORS = ("utilization.", "temperature.", "power.", "clocks", "fan.", "pcie.", "ecc.", "pstate")
+SENSORS = (
+    *("utilization.", "temperature.", "power.", "clocks", "fan.", "pcie.", "ecc.", "pstate"),
+    *("serial", "vbios_version", "persistence_mode", "memory.reserved", "pci."),
+)
 # Scripts call these for their logs.
 SUBCOMMANDS = ("topo", "nvlink", "dmon", "pmon", "mig", "--version")
 ALIASES = {"gpu_name": "name", "gpu_uuid": "uuid", "gpu_bus_id": "pci.bus_id"}
@@ -84,7 +87,8 @@ def _overview(gpus: list[Gpu]) -> list[str]:
 @click.option("-i", "--id", "ids", metavar="ID,...", help="Only these GPUs.")
 @click.option("-l", "--loop", is_flag=False, flag_value="", help="Has no effect.")
 @click.option("-q", "--query", is_flag=True, help="Print the usual overview.")
-@click.option("-d", "--display", help="Has no effect.")
+@click.option("-d", "--display", "-pm", "-lms", "--loop-ms", help="Have no effect.")
+@click.option("-f", "--filename", type=click.File("w"), default="-", help="Print there.")
 @click.option("--query-compute-apps", help="Print no process.")
 def main(list_gpus: bool, query_gpu: str | None, style: str, ids: str | None, **rest: Any) -> None:
     """manyrank's stand-in for nvidia-smi, which shows the virtual GPUs of this node."""
@@ -97,7 +101,7 @@ def main(list_gpus: bool, query_gpu: str | None, style: str, ids: str | None, **
         lines = _query(gpus, query_gpu, [word.strip() for word in style.split(",")])
     else:
         lines = _overview(gpus)
-    click.echo("\n".join(lines))
+    click.echo("\n".join(lines), rest["filename"])
 
 
 if __name__ == "__main__":

@@ -9,6 +9,10 @@ from pathlib import Path
 
 from manyrank.submit.grammar import Given, Grammar, OptionError, Word
 from manyrank.submit.submission import Task
+from manyrank.submit.surroundings import working_folder
+
+# Sites name a job's scratch folder so. Were one empty, a script's paths would begin at the root.
+LOCAL_FOLDERS = "TMPDIR SLURM_TMPDIR LOCAL_SCRATCH JOBSCRATCH SGE_LOCALDIR T4TMPDIR".split()
 
 
 class BatchScript:
@@ -20,8 +24,9 @@ class BatchScript:
         is_command = [line.strip()[:1] not in ("", "#") for line in self._lines]
         self._first_command = [*is_command, True].index(True)
 
-    def has(self, prefix: str) -> bool:
-        return any(line.startswith(prefix) for line in self._lines[: self._first_command])
+    def has(self, pattern: str) -> bool:
+        """Whether a line before the first command begins so."""
+        return any(re.match(pattern, line) for line in self._lines[: self._first_command])
 
     def options(self, prefix: str, grammar: Grammar) -> list[Given]:
         """Raises OptionError."""
@@ -48,16 +53,15 @@ class BatchScript:
         self, scratch: Path, variables: dict[str, str | None], shell: str = "", folder: str = ""
     ) -> Task:
         """`shell` replaces the script's first line, and `folder` the present directory."""
-        if folder and not os.path.isdir(folder):
-            self.notices.append(f"there is no folder {folder} here, so the job ran in this one")
-            folder = ""
+        (local := scratch / "tmp").mkdir()
+        variables |= {name: str(local) for name in LOCAL_FOLDERS if name in self.text}
         if re.search(r"^[^#\n]*(dirname|realpath|readlink).*(\$\{?0|BASH_SOURCE)", self.text, re.M):
             self.notices.append(
                 "the script looks for its own path, but on a cluster the scheduler runs a copy"
             )
         words = [*self._interpreter(shell), self._file_in(scratch), *self._arguments]
         variables["MANYRANK_JOB_FILE"] = str(self.path.absolute())
-        return Task(0, words, variables, os.path.abspath(folder) if folder else None)
+        return Task(0, words, variables, working_folder(folder, self.notices.append))
 
     def _words(self, prefix: str) -> Iterator[Word]:
         for number, line in enumerate(self._lines[: self._first_command], 1):
@@ -82,10 +86,7 @@ class BatchScript:
             self.notices.append("sh was taken to be bash, as it is on Red Hat and its kin")
         if not (found := shutil.which(program) or shutil.which(name)):
             raise OptionError(f"the script needs {program}, which is not installed", 1)
-        if name.endswith("sh"):
-            # A login shell would replace PATH, and so leave the user's environment.
-            options = [re.sub(r"^(-\w*)l", r"\1", one) for one in options if one != "--login"]
-        return [found, *(option for option in options if option != "-")]
+        return [found, *options]
 
     def _file_in(self, scratch: Path) -> str:
         """The script itself, if a shell can read it as it is."""

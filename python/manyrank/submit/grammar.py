@@ -113,3 +113,9 @@ class Grammar:
 
 def last_of_each(options: Iterable[Given]) -> dict[str, Given]:
     return {option.name: option for option in options}
+
+
+def without_effect(options: Sequence[Given]) -> list[str]:
+    """A notice that lists them, if there are any."""
+    spellings = list(dict.fromkeys(option.spelling for option in options))
+    return [f"these options mean nothing here: {', '.join(spellings)}"] if spellings else []

@@ -14,15 +14,15 @@ from manyrank.cluster.hosts import Host
 from manyrank.cluster.job_folder import Allocation
 from manyrank.cluster.slurm_variables import new_job_id
 from manyrank.submit.batch_script import BatchScript
-from manyrank.submit.grammar import Given, Grammar, OptionError, last_of_each
+from manyrank.submit.grammar import Given, Grammar, OptionError, last_of_each, without_effect
 from manyrank.submit.submission import (
     NO_GPUS,
     Size,
     Submission,
     numbered_hosts,
     spread,
-    without_effect,
 )
+from manyrank.submit.surroundings import assignments
 
 PREFIX = "#$"
 QSUB = Grammar(
@@ -33,6 +33,7 @@ QSUB = Grammar(
     any_dashes=True,
 )
 WITH_EFFECT = ("pe", "N", "S", "t", "v", "V", "cwd", "wd")
+NODE_RESOURCE = re.compile(r"(?:^|,)(?:rt_[^=,]*|[^=,]*node[^=,]*)=(?!1(?:,|$))[0-9]")
 GPU_RESOURCE = re.compile(r"(?:^|,)(?:n|num_?)?gpus?(?:_card)?=([^,]*)")
 
 
@@ -83,6 +84,9 @@ def _hosts(given: Sequence[Given], size: Size) -> list[Host]:
     if not (devices := size.devices or gpus):
         lines = [option.line for option in given if option.name in ("l", "pe")]
         raise OptionError(f"{NO_GPUS}, and --nodes K", *lines)
+    counts = [one for one in given if one.name == "l" and NODE_RESOURCE.search(one.value)]
+    if counts and not size.nodes:
+        raise OptionError(f"{counts[0]} may count the site's nodes: give --nodes K", counts[0].line)
     parallel = last_of_each(given).get("pe")
     slots = parallel.count(parallel.values[1].strip("-").partition("-")[0]) if parallel else 0
     spans_nodes = parallel and re.search("mpi|orte", parallel.value) and gpus and slots % gpus == 0
@@ -94,19 +98,16 @@ def _hosts(given: Sequence[Given], size: Size) -> list[Host]:
 
 
 def _exported(given: Sequence[Given]) -> dict[str, str]:
-    items = [item for option in given if option.name == "v" for item in option.value.split(",")]
-    return dict(item.split("=", 1) for item in items if re.match(r"\w+=", item))
+    return assignments(item for one in given if one.name == "v" for item in one.value.split(","))
 
 
 def _files(hosts: Sequence[Host], scratch: Path) -> dict[str, str]:
-    slots, names, local = scratch / "pe_hostfile", scratch / "hostlist", scratch / "tmp"
+    slots, names = scratch / "pe_hostfile", scratch / "hostlist"
     slots.write_text("".join(f"{h.name} {h.ranks} all.q@{h.name} UNDEFINED\n" for h in hosts))
     names.write_text("".join(f"{host.name}\n" for host in hosts))
-    local.mkdir()
     return {
         "PE_HOSTFILE": str(slots),
         "SGE_JOB_HOSTLIST": str(names),
-        **dict.fromkeys(("TMP", "TMPDIR", "SGE_LOCALDIR"), str(local)),
     }
 
 

@@ -12,11 +12,11 @@ from manyrank import _core
 from manyrank.cluster import arrivals
 from manyrank.cluster.hosts import Host
 from manyrank.cluster.job_folder import Allocation, JobFolder
+from manyrank.cluster.mistakes import FailedStep
 from manyrank.cluster.variables import forget_launchers
 from manyrank.launch.command import CommandJob
 from manyrank.launch.settings import Settings
 from manyrank.submit import nodes, programs
-from manyrank.submit.step import FailedStep
 from manyrank.submit.submission import Submission
 
 # Those of a scheduler or launcher that manyrank itself runs under.
@@ -55,11 +55,13 @@ class ExecJob(JobWithCommands):
     def __init__(self, settings: Settings, words: Sequence[str], scratch: Path) -> None:
         host = Host(socket.gethostname(), settings.ranks, settings.ranks)
         super().__init__(settings, words, scratch, Allocation("none", [host]))
+        self._commands = list(filter(nodes.real_command, programs.MPI_LAUNCHERS))
+        if not any("pytest" in word for word in words):  # a suite may ask what is installed
+            self._commands += [one for one in programs.CONTAINERS if not nodes.real_command(one)]
 
     def start(self) -> None:
         self._folder.publish(self._allocation)
-        absent = [name for name in programs.CONTAINERS if not nodes.real_command(name, None)]
-        nodes.install_commands(self._folder, [*programs.MPI_LAUNCHERS, *absent])
+        nodes.install_commands(self._folder, self._commands)
         super().start()
 
 
@@ -67,16 +69,11 @@ class SubmittedJob(JobWithCommands):
     def __init__(
         self, settings: Settings, submission: Submission, path: Path, scratch: Path
     ) -> None:
-        is_script = submission.allocation.scheduler != "kubernetes"
-        words = [
-            sys.executable,
-            "-m",
-            "manyrank.submit.programs",
-            "script" if is_script else "pods",
-        ]
+        words = nodes.own_command("script" if len(submission.tasks) == 1 else "pods")
         super().__init__(settings, words, scratch, submission.allocation)
         self._submission, self._stop = submission, threading.Event()
-        self.name, self.separates_worlds = path.name, is_script
+        self.name = path.name
+        self.separates_worlds = submission.allocation.scheduler != "kubernetes"
 
     def start(self) -> None:
         forget_launchers()
@@ -90,7 +87,9 @@ class SubmittedJob(JobWithCommands):
         self._folder.add("tasks", [dataclasses.asdict(task) for task in self._submission.tasks])
         for notice in self._submission.notices:
             self._folder.notice(notice)
-        nodes.install_commands(self._folder, programs.COMMANDS)
+        own = set(filter(nodes.real_command, programs.PACKAGE_MANAGERS))
+        nodes.install_commands(self._folder, programs.COMMANDS.keys() - own)
+        nodes.prepare(self._folder, self.settings.controls.on_gpu)
         super().start()
         threading.Thread(
             target=arrivals.watch, args=(self._folder, self._stop), daemon=True

@@ -43,7 +43,7 @@ def _submission(
     script = BatchScript(path, text, arguments)
     if script.has(sbatch.PREFIX):
         return sbatch.read(script, size, scratch)
-    if script.has(f"{grid_engine.PREFIX} -") or script.has(f"{grid_engine.PREFIX}-"):
+    if script.has(r"#\$\s*-"):
         return grid_engine.read(script, size, scratch)
     for prefix, scheduler in OTHER_SCHEDULERS.items():
         if script.has(prefix):

@@ -7,8 +7,9 @@ from pathlib import Path
 from manyrank.cluster.hosts import Host
 from manyrank.cluster.job_folder import Allocation
 from manyrank.submit.grammar import OptionError
+from manyrank.submit.limits import check_size
 from manyrank.submit.manifest import GPU_RESOURCE, Field, Replicas, documents_in
-from manyrank.submit.submission import NO_GPUS, Size, Submission, check_size
+from manyrank.submit.submission import NO_GPUS, Size, Submission
 
 HOSTFILE = "/etc/mpi/hostfile"
 DEFAULT_PORT = 23456
@@ -68,14 +69,14 @@ def _mpi_job(job: _Job) -> Submission:
     hostfile = job.scratch / "hostfile"
     hostfile.write_text("".join(f"{host.name} slots={host.ranks}\n" for host in hosts))
     variables = {
-        **workers.variables(pods[-1][0], job.namespace),
         **launcher.variables(own_name, job.namespace),
         "K_MPI_JOB_ROLE": "launcher",
         "OMPI_MCA_orte_default_hostfile": str(hostfile),
     }
     task = launcher.task(0, variables)
     words = [word.replace(HOSTFILE, str(hostfile)) for word in task.words]
-    allocation = Allocation("kubernetes", hosts, has_asked_for_tasks=True)
+    own = [one.variables(name, job.namespace) | {"K_MPI_JOB_ROLE": "worker"} for name, one in pods]
+    allocation = Allocation("kubernetes", hosts, has_asked_for_tasks=True, variables=own)
     return Submission(allocation, [dataclasses.replace(task, words=words)], job.notices)
 
 

@@ -1,6 +1,5 @@
 """A Kubernetes manifest, whose values know their lines, and the pods that it describes."""
 
-import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ import yaml
 
 from manyrank.submit.grammar import OptionError
 from manyrank.submit.submission import Task
+from manyrank.submit.surroundings import behind_own_paths, working_folder
 
 GPU_RESOURCE = "nvidia.com/gpu"
 
@@ -106,14 +106,11 @@ class Replicas:
                 self._notices.append(f"{name} comes from the cluster, so it kept its value here")
         if self.container["envFrom"]:
             self._notices.append("envFrom comes from the cluster, so it set nothing here")
-        # These are paths in the image, and would hide the user's own environment.
-        for name in variables.keys() & {"PATH", "PYTHONPATH", "LD_LIBRARY_PATH"} & set(os.environ):
-            variables[name] += os.pathsep + os.environ[name]
-        return variables
+        return behind_own_paths(variables)
 
     def task(self, node: int, variables: Mapping[str, str]) -> Task:
         command, arguments = self.container["command"], self.container["args"]
-        if not command and not arguments:
+        if not command and next(iter(arguments), command).text("-").startswith("-"):
             raise self.container.error(
                 f"{self.spec.name} runs its image's entry point, but manyrank opens no image: add"
                 " the command"
@@ -123,11 +120,8 @@ class Replicas:
         words = [_expanded(word.text(), variables) for word in (*command, *arguments)]
         if not words or any("\0" in text for text in (*words, *variables.values())):
             raise self.container.error("the command is empty, or has a null character")
-        folder = self.container["workingDir"].text()
-        if folder and not os.path.isdir(folder):
-            self._notices.append(f"there is no folder {folder} here, so the job ran in this one")
-            folder = ""
-        return Task(node, words, dict(variables), folder or None)
+        folder = working_folder(self.container["workingDir"].text(), self._notices.append)
+        return Task(node, words, dict(variables), folder)
 
 
 def _expanded(text: str, variables: Mapping[str, str]) -> str:

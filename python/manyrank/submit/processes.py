@@ -66,7 +66,7 @@ class Processes:
     def _writer(self, task: Task, fd: int) -> Writer:
         if path := task.files[fd - 1]:
             if path not in self._files:
-                flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+                flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if task.appends else os.O_TRUNC)
                 self._files[path] = os.open(path, flags, 0o666)
             fd = self._files[path]
         write = writer_to(fd, lambda error: None)
@@ -75,17 +75,18 @@ class Processes:
     def _start(self, rank: int, task: Task, writers: list[Writer]) -> None:
         relays = [Relay(writers[0], b"\n"), Relay(writers[1], b"\n\r")]
         try:
-            self._running[rank] = subprocess.Popen(
-                task.words,
-                cwd=task.folder,
-                env=self._environment(task),
-                stdin=subprocess.PIPE if task.reads_input else subprocess.DEVNULL,
-                stdout=relays[0].sink,
-                stderr=relays[1].sink,
-            )
+            with open(os.devnull if task.input == "-" else task.input) as file:
+                self._running[rank] = subprocess.Popen(
+                    task.words,
+                    cwd=task.folder,
+                    env=self._environment(task),
+                    stdin=subprocess.PIPE if task.input == "-" else file,
+                    stdout=relays[0].sink,
+                    stderr=relays[1].sink,
+                )
         except OSError as error:
             if not self._outcome.failures:
-                print(f"manyrank: cannot run {task.words[0]}: {error.strerror}", file=sys.stderr)
+                print(f"manyrank: cannot start a task: {error}", file=sys.stderr)
             self._fail(rank, 127)
         for relay in relays:
             os.close(relay.sink)

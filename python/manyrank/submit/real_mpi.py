@@ -5,7 +5,6 @@ Started in any other way, each would take itself for the only rank.
 
 import dataclasses
 import os
-import sys
 from collections.abc import Sequence
 
 from manyrank.cluster import commands, labels
@@ -20,7 +19,7 @@ OWN_VARIABLES = ("OMPI_", "PMIX_")
 
 def run(tasks: Sequence[Task], folder: JobFolder, step: int) -> Outcome:
     """Raises ValueError."""
-    if not (mpirun := nodes.real_command("mpirun", folder)):
+    if not (mpirun := nodes.real_command("mpirun")):
         raise ValueError("its program is linked against MPI, and needs Open MPI's mpirun on PATH")
     folder.notice(
         "a compiled MPI program ran under the real mpirun, to which all nodes are one, and MPI's"
@@ -41,9 +40,9 @@ def run(tasks: Sequence[Task], folder: JobFolder, step: int) -> Outcome:
     outside = {name: value for name, value in os.environ.items() if name.startswith(hidden)}
     folder.add(topic, outside)
     words = [mpirun, "--allow-run-as-root", "--bind-to", "none", "-np", str(len(tasks))]
-    words += [sys.executable, "-m", "manyrank.submit.programs", "mpi-rank", topic]
+    words += nodes.own_command("mpi-rank", topic)
     variables = {name: value for name, value in os.environ.items() if name not in outside}
-    return Processes([Task(0, words, reads_input=True)], lambda task: variables).run()
+    return Processes([Task(0, words, input="-")], lambda task: variables).run()
 
 
 def own_task(folder: JobFolder, topic: str) -> tuple[Task, dict[str, str]]:

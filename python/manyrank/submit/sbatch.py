@@ -11,9 +11,9 @@ from manyrank.cluster import slurm_variables
 from manyrank.cluster.job_folder import Allocation
 from manyrank.submit import slurm_options
 from manyrank.submit.batch_script import BatchScript
-from manyrank.submit.grammar import Given, OptionError, last_of_each
+from manyrank.submit.grammar import Given, OptionError, last_of_each, without_effect
 from manyrank.submit.slurm_size import Layout, layout_for
-from manyrank.submit.submission import Size, Submission, numbered_hosts, without_effect
+from manyrank.submit.submission import Size, Submission, numbered_hosts
 
 PREFIX = "#SBATCH"
 WITH_EFFECT = (
@@ -26,6 +26,7 @@ PASSED_ON = {
     "cpus-per-gpu": "SLURM_CPUS_PER_GPU",
     "gpu-bind": "SLURM_GPU_BIND",
     "distribution": "SLURM_DISTRIBUTION",
+    "open-mode": "SLURM_OPEN_MODE",
     "account": "SLURM_JOB_ACCOUNT",
     "qos": "SLURM_JOB_QOS",
     "partition": "SLURM_JOB_PARTITION",
@@ -48,18 +49,18 @@ def read(script: BatchScript, size: Size, scratch: Path) -> Submission:
         )
     if options and not script.text.startswith("#!"):
         notices.append("sbatch would refuse this script: its first line must be like #!/bin/bash")
-    if "container-image" in options:
-        notices.append(f"the image {options['container-image'].value} was not opened")
+    for image in filter(None, map(options.get, ("container-image", "image"))):
+        notices.append(f"the image {image.value} was not opened")
     notices += without_effect([option for option in given if option.name not in WITH_EFFECT])
 
     cpus = _cpus(options, layout)
     job_id = slurm_variables.new_job_id()
     name = options["job-name"].value if "job-name" in options else script.path.name
     variables: dict[str, str | None] = {
-        **slurm_options.exported(options),
+        **slurm_options.exported(options, notices.append),
         **slurm_variables.of_job(hosts, cpus, job_id, name),
         **slurm_variables.of_node(hosts[0], cpus[0]),
-        **_sizes(layout),
+        **_sizes(options, layout),
         **_memory(options),
         **_array(options.get("array"), job_id, notices),
         **{variable: options[one].value for one, variable in PASSED_ON.items() if one in options},
@@ -88,7 +89,7 @@ def _cpus(options: Mapping[str, Given], layout: Layout) -> list[int]:
     return [each * (layout.request.ntasks_per_node or count) for count in tasks]
 
 
-def _sizes(layout: Layout) -> dict[str, str]:
+def _sizes(options: Mapping[str, Given], layout: Layout) -> dict[str, str]:
     """Each is set only if the job has asked for it."""
     asked = layout.request
     values = {
@@ -100,7 +101,12 @@ def _sizes(layout: Layout) -> dict[str, str]:
         "GPUS_PER_NODE": asked.gpus_per_node,
         "GPUS_PER_TASK": asked.gpus_per_task,
     }
-    return {f"SLURM_{name}": str(value) for name, value in values.items() if value}
+    variables: dict[str, str] = {}
+    for name, count in values.items():
+        option = options.get(name.lower().replace("_", "-"))
+        kind = "".join(option.value.rpartition(":")[:2]) if option else ""  # as in a100:4
+        variables |= {f"SLURM_{name}": f"{kind}{count}"} if count else {}
+    return variables
 
 
 def _memory(options: Mapping[str, Given]) -> dict[str, str]:

@@ -1,9 +1,10 @@
-"""The options of sbatch and srun, as of Slurm 26.05, with those of the Pyxis plugin."""
+"""The options of sbatch and srun, from Slurm 22.05 on, with those of common plugins."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from manyrank.submit.grammar import Given, Grammar, OptionError
+from manyrank.submit.surroundings import assignments
 
 _COMMON = """
     account,A= acctg-freq= bb= bbf= begin,b= chdir,D= cluster-constraint= clusters,cluster,M=
@@ -22,7 +23,7 @@ _COMMON = """
     container-image= container-mounts= container-workdir= container-name= container-save=
     container-env= container-mount-home no-container-mount-home container-remap-root
     no-container-remap-root container-entrypoint no-container-entrypoint container-entrypoint-log
-    container-writable container-readonly
+    container-writable container-readonly environment= image= module= volume= nvmps
 """
 SBATCH = Grammar(
     f"""{_COMMON} array,a= batch= export-file= external get-user-env? ignore-pbs
@@ -59,7 +60,9 @@ def node_range(option: Given) -> tuple[int, int]:
     return int(least), int(most or least)
 
 
-def exported(options: Mapping[str, Given]) -> dict[str, str]:
+def exported(options: Mapping[str, Given], notice: Callable[[str], None]) -> dict[str, str]:
     """What --export sets. What it would leave out stays, since the user's environment must."""
-    items = options["export"].value.split(",") if "export" in options else []
-    return dict(item.split("=", 1) for item in items if re.match(r"\w+=", item))
+    items = options["export"].value.split(",") if "export" in options else ["ALL"]
+    if "ALL" not in map(str.upper, items):
+        notice(f"{options['export']} would leave out other variables, but all were passed on")
+    return assignments(items)

@@ -10,7 +10,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from manyrank.cluster.mistakes import counted
+from manyrank.cluster.wording import counted
 from manyrank.submit.grammar import Given, OptionError
 from manyrank.submit.slurm_options import gpu_count, node_range
 from manyrank.submit.submission import NO_GPUS, Size, spread

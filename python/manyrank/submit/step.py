@@ -13,19 +13,12 @@ from manyrank.cluster.hosts import Host
 from manyrank.cluster.job_folder import JobFolder
 from manyrank.cluster.mistakes import OwnTask, Site
 from manyrank.cluster.slurm_lists import compress
+from manyrank.cluster.wording import counted
 from manyrank.job_address import published_job
 from manyrank.launch import native_programs
 from manyrank.submit import nodes, real_mpi
 from manyrank.submit.processes import Outcome, Processes
 from manyrank.submit.submission import Task
-
-
-@dataclasses.dataclass(frozen=True)
-class FailedStep:
-    message: str
-    file: str
-    line: int
-    has_ended_tasks: bool
 
 
 class Step:
@@ -48,8 +41,8 @@ class Step:
         free = [node for node in range(len(hosts)) if node not in known.values()]
         if len(foreign) > len(free):
             raise ValueError(
-                f"it names {mistakes.counted(len(known), 'host')}, among them {foreign[-1]}, but"
-                f" the job has {mistakes.counted(len(hosts), 'node')}"
+                f"it names {counted(len(known), 'host')}, among them {foreign[-1]}, but"
+                f" the job has {counted(len(hosts), 'node')}"
             )
         self._aliases |= zip(foreign, free, strict=False)
         if foreign:
@@ -69,8 +62,8 @@ class Step:
         if spellings:
             self.folder.add("unused", [self.launcher, list(spellings)])
 
-    def run(self, tasks: Sequence[Task], is_probe: bool = False) -> int:
-        """Returns the highest of the tasks' statuses. It is no failure if a probe's is not 0."""
+    def run(self, tasks: Sequence[Task]) -> int:
+        """Returns the highest of the tasks' statuses."""
         by_node = Counter(task.node for task in tasks)
         mistakes.check_launcher_in_task(self.launcher, by_node)
         counts = [by_node[node] for node in range(len(self.allocation.hosts))]
@@ -91,19 +84,18 @@ class Step:
             )
             for rank, task in enumerate(tasks)
         ]
-        if not is_probe and native_programs.calls_mpi(commands):
+        if native_programs.calls_mpi(commands):
             outcome = real_mpi.run(started, self.folder, self.number)
         else:
             outcome = Processes(started, self._environment).run()
         if outcome.stop_signal:
             return 128 + outcome.stop_signal
-        if outcome.failures and not is_probe:
+        if outcome.failures:
             self.fail(self._describe(outcome, tasks), bool(outcome.ended))
         return max((128 - one if one < 0 else one for one in outcome.failures.values()), default=0)
 
     def fail(self, why: str, has_ended_tasks: bool = False) -> None:
-        step = FailedStep(f"{self.launcher}{self.site} failed: {why}", *self.site, has_ended_tasks)
-        self.folder.add("failures", dataclasses.asdict(step))
+        mistakes.note_failed_step(self.folder, self.launcher, self.site, why, has_ended_tasks)
 
     def _environment(self, task: Task) -> dict[str, str]:
         return nodes.environment_on(task.node, task.variables, self.folder, self.allocation)

@@ -1,18 +1,16 @@
 """What a job file asks for, whatever its scheduler."""
 
 import itertools
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from manyrank import _core
 from manyrank.cluster.hosts import Host
 from manyrank.cluster.job_folder import Allocation
-from manyrank.cluster.mistakes import counted
 from manyrank.cluster.slurm_lists import compress
-from manyrank.launch.settings import MAX_RANKS
-from manyrank.submit.grammar import Given, OptionError
+from manyrank.cluster.wording import counted
+from manyrank.submit.limits import check_size
 
-MOST_TASKS = 1024
 NO_GPUS = "the job asks for no GPUs that manyrank can count: give --devices N for each node"
 
 
@@ -34,7 +32,8 @@ class Task:
     folder: str | None = None
     label: str = ""  # goes before each line of its output
     files: tuple[str, str] = ("", "")  # for its standard output and error, in place of the step's
-    reads_input: bool = False
+    appends: bool = False  # to those files
+    input: str = os.devnull  # a file, or "-" for the step's own input
 
 
 @dataclass
@@ -60,29 +59,8 @@ def spread(total: int, nodes: int) -> list[int]:
     return [each + (node < rest) for node in range(nodes)]
 
 
-def check_size(nodes: int, devices: int) -> None:
-    if nodes * devices > MAX_RANKS or devices > _core.MAX_DEVICES_PER_NODE:
-        raise OptionError(
-            f"the job has {counted(nodes, 'node')} of {counted(devices, 'GPU')}, but manyrank runs"
-            f" at most {MAX_RANKS} GPUs, and {_core.MAX_DEVICES_PER_NODE} on a node: give --nodes"
-            " and --devices"
-        )
-
-
 def numbered_hosts(devices: Sequence[int], tasks: Sequence[int]) -> list[Host]:
     check_size(len(devices), max(devices))
     width = len(str(len(devices)))
     sizes = enumerate(zip(devices, tasks, strict=True), 1)
     return [Host(f"node{number:0{width}}", *size) for number, size in sizes]
-
-
-def without_effect(options: Sequence[Given]) -> list[str]:
-    """A notice that lists them, if there are any."""
-    spellings = list(dict.fromkeys(option.spelling for option in options))
-    return [f"these options mean nothing here: {', '.join(spellings)}"] if spellings else []
-
-
-def check_tasks(count: int) -> int:
-    if count > MOST_TASKS:
-        raise ValueError(f"manyrank starts at most {MOST_TASKS} tasks at once, not {count}")
-    return count

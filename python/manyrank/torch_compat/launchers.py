@@ -7,7 +7,8 @@ from typing import Any
 
 from manyrank.cluster import arrivals, labels, mistakes
 from manyrank.cluster.job_folder import JobFolder
-from manyrank.cluster.mistakes import OwnTask, counted
+from manyrank.cluster.mistakes import OwnTask
+from manyrank.cluster.wording import counted
 from manyrank.job_address import published_job
 from manyrank.torch_compat import meetings
 from manyrank.torch_compat.registry import Patches
@@ -52,7 +53,13 @@ def _launch_agent(
     _end_waits.append(
         arrivals.arrive(arrivals.Arrival(meeting, config.min_nodes, "torchrun", "node"))
     )
-    return launch(config, *args, **options)
+    try:
+        return launch(config, *args, **options)
+    except Exception as error:
+        if not task:  # or else its step fails
+            why = f"it raised {type(error).__name__}"
+            mistakes.note_failed_step(folder, "torchrun", mistakes.Site(), why)
+        raise
 
 
 @TORCHRUN.wrap("torch.distributed.elastic.agent.server.api.SimpleElasticAgent._rendezvous")

@@ -64,6 +64,12 @@ def _create_store(
     leave = arrivals.arrive(arrivals.Arrival(str(given.get("port")), size, "a rank", "rank"))
     try:
         create(store, address, *args, **options)
+    except RuntimeError as error:
+        if nodes > 1 and "already in use" in str(error) and (folder := submitted_job()):
+            folder.notice(
+                f"port {given.get('port')} was taken. Unlike real nodes, these share ports"
+            )
+        raise
     finally:
         leave()
     if nodes > 1 and node is not None:

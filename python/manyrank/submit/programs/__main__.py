@@ -13,6 +13,9 @@ from manyrank.launch.settings import UsageError
 from manyrank.submit.programs import COMMANDS, OWN_PROGRAMS
 from manyrank.submit.programs.call import Call
 
+# A script may go on without an answer from the commands of these modules.
+QUESTIONS = ("addresses", "queries")
+
 
 def main(name: str, words: Sequence[str]) -> int:
     if not (folder := JobFolder.of_this_job()):
@@ -23,10 +26,13 @@ def main(name: str, words: Sequence[str]) -> int:
     call = Call(name, words, folder, _caller(folder))
     module, _, function = (COMMANDS | OWN_PROGRAMS)[name].partition(".")
     try:
-        return int(getattr(importlib.import_module(f"{__package__}.{module}"), function)(call))
+        return int(
+            getattr(importlib.import_module(f"manyrank.submit.programs.{module}"), function)(call)
+        )
     except (ValueError, UsageError, OSError) as error:
         print(f"{name}: {error}", file=sys.stderr)
-        call.step.fail(str(error))
+        if module not in QUESTIONS:
+            call.step.fail(str(error))
         return 1
 
 

@@ -33,4 +33,7 @@ def become(
         signal.signal(number, signal.SIG_DFL)
     if folder:
         os.chdir(folder)
-    os.execvpe(words[0], list(words), variables)
+    try:
+        os.execvpe(words[0], list(words), variables)
+    except OSError as error:
+        raise ValueError(f"cannot run {words[0]}: {error.strerror}") from None

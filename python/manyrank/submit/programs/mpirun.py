@@ -7,16 +7,18 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from manyrank.cluster import commands
+from manyrank.cluster import commands, slurm_variables
 from manyrank.cluster import hosts as host_lists
 from manyrank.cluster.hosts import Mention
 from manyrank.cluster.variables import Launch
 from manyrank.submit import nodes
 from manyrank.submit.grammar import Given, Grammar, last_of_each
+from manyrank.submit.limits import check_tasks
 from manyrank.submit.programs import mpi_mapping
 from manyrank.submit.programs.call import Call, become
 from manyrank.submit.step import Step
-from manyrank.submit.submission import Task, check_tasks
+from manyrank.submit.submission import Task
+from manyrank.submit.surroundings import assignments
 
 MPIRUN = Grammar(
     """np,n,c= N,npernode,ppn,perhost= pernode npersocket= H,host,hosts= map-by= rank-by=
@@ -40,7 +42,9 @@ SOCKETS = 2
 
 def main(call: Call) -> int:
     step = call.step
-    if step.allocation.scheduler == "none" and (real := nodes.real_command(call.name, call.folder)):
+    if step.allocation.scheduler == "none":  # under `manyrank exec`, the real one runs
+        if not (real := nodes.real_command(call.name)):
+            raise ValueError("it is no longer on PATH")
         become(commands.prepare([real, *call.words]), os.environ)
     parts = [
         list(part) for is_colon, part in itertools.groupby(call.words, ":".__eq__) if not is_colon
@@ -77,10 +81,10 @@ def main(call: Call) -> int:
             Task(
                 node,
                 words[rank],
-                {**launch.variables(rank), **common},
+                {**_on_node(step, node), **launch.variables(rank), **common},
                 options["wdir"].value if "wdir" in options else None,
                 f"[1,{rank}]: " * ("tag-output" in options),
-                reads_input=rank == 0,
+                input=os.devnull if rank else "-",
             )
             for rank, node in enumerate(placement)
         ]
@@ -95,7 +99,7 @@ def _placement(step: Step, given: Sequence[Given], ranks: int) -> tuple[list[int
     settings = " ".join(
         [*os.environ.keys() & {"OMPI_MCA_rmaps_base_oversubscribe"}, policy, *map(str, given)]
     )
-    mapping = mpi_mapping.Mapping(
+    mapping = mpi_mapping.Policy(
         ranks or None,
         _per_node(options, policy, step),
         is_by_node=policy.startswith("node") or "bynode" in options,
@@ -149,13 +153,20 @@ def _per_node(options: Mapping[str, Given], policy: str, step: Step) -> int | No
     return check_tasks(count) or (1 if "pernode" in options else None)
 
 
+def _on_node(step: Step, node: int) -> dict[str, str | None]:
+    """A scheduler starts Open MPI's daemons with all variables. In an MPIJob, ssh starts them."""
+    allocation = step.allocation
+    if allocation.variables:
+        return {**nodes.as_after_login(step.folder), **allocation.variables[node]}
+    if allocation.scheduler != "slurm":
+        return {}
+    own = slurm_variables.of_node(allocation.hosts[node], allocation.cpus[node])
+    del own["CUDA_VISIBLE_DEVICES"]  # the script may have chosen some
+    return {**own, "SLURM_NODEID": str(node), "SLURM_PROCID": str(node)}
+
+
 def _variables(given: Sequence[Given]) -> dict[str, str]:
-    """Every other variable is passed on too, as under Slurm, though not over ssh."""
-    variables = {}
-    for option in given:
-        if option.name == "x" and "=" in option.value:
-            name, _, value = option.value.partition("=")
-            variables[name] = value
-        elif option.name == "genv":
-            variables[option.value] = option.values[1]
-    return variables
+    names = [option.value for option in given if option.name == "x"]
+    variables = {name: os.environ[name] for name in names if name in os.environ}
+    pairs = ["=".join(option.values) for option in given if option.name in ("x", "genv")]
+    return variables | assignments(pairs)

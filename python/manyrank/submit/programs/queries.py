@@ -1,34 +1,27 @@
-"""The commands that start nothing."""
+"""The scheduler's commands that start nothing."""
 
 import os
+import re
 
-from manyrank.cluster import labels
 from manyrank.cluster import scontrol as slurm_control
-from manyrank.job_address import published_job
-from manyrank.submit.grammar import Grammar, last_of_each
 from manyrank.submit.programs.call import Call
-
-HOSTNAME = Grammar(
-    "address,ip-address,i,all-ip-addresses,I short,s fqdn,long,f,all-fqdns,A domain,d,alias,a"
-)
-
-
-def hostname(call: Call) -> int:
-    given, rest = HOSTNAME.read(call.words)
-    if rest:
-        raise ValueError("a simulated node's name cannot be changed")
-    options, name = last_of_each(given), os.environ[labels.HOST_VARIABLE]
-    if "address" in options:
-        print(labels.address_of(published_job().node, len(labels.node_names())))
-    elif "domain" in options:
-        print(name.partition(".")[2])
-    else:
-        print(name.partition(".")[0] if "short" in options else name)
-    return 0
 
 
 def scontrol(call: Call) -> int:
     return slurm_control.main(call.words)
+
+
+def squeue(call: Call) -> int:
+    """It has one job, and prints no header."""
+    if not (
+        found := re.search(r"(?:^|\0)(?:-h?o\0?|--format[=\0])([^\0]*)", "\0".join(call.words))
+    ):
+        return do_nothing(call)
+    names = {"i": "ID", "A": "ID", "j": "NAME", "N": "NODELIST", "D": "NUM_NODES", "u": "USER"}
+    fields = {key: os.environ.get(f"SLURM_JOB_{name}", "") for key, name in names.items()}
+    fields |= {"B": call.folder.allocation().hosts[0].name, "T": "RUNNING", "t": "R"}
+    print(re.sub(r"%[.\d]*(\w)", lambda field: fields.get(str(field[1]), "N/A"), found[1]))
+    return 0
 
 
 def do_nothing(call: Call) -> int:

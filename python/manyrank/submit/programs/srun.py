@@ -1,5 +1,6 @@
 """srun, inside a job."""
 
+import dataclasses
 import os
 import re
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from manyrank.submit.grammar import Given, last_of_each
 from manyrank.submit.programs import containers, srun_placing
 from manyrank.submit.programs.call import Call
 from manyrank.submit.submission import Task
+from manyrank.submit.surroundings import outside_container, working_folder
 
 # The job's variables that are defaults for these options.
 DEFAULTS = {
@@ -24,7 +26,7 @@ DEFAULTS = {
 WITH_EFFECT = (
     *DEFAULTS,
     *"nodelist exclude relative gres gpus gpus-per-node cpus-per-task chdir export label output"
-    " error input unbuffered kill-on-bad-exit container-image container-mounts"
+    " open-mode error input unbuffered kill-on-bad-exit container-image container-mounts"
     " container-workdir".split(),
 )
 UNSUPPORTED = ("multi-prog", "het-group", "nodefile", "task-prolog")
@@ -46,7 +48,7 @@ def main(call: Call) -> int:
     given, command = slurm_options.SRUN.read(call.words)
     options, step = last_of_each(given), call.step
     if "version" in options:
-        print("slurm 22.05.8, as manyrank plays it")
+        print("manyrank's stand-in for srun")
         return 0
     if step.allocation.scheduler != "slurm":
         raise ValueError("this job is not one of Slurm's")
@@ -61,39 +63,46 @@ def main(call: Call) -> int:
         containers.notice_image(call.folder, value["container-image"])
     if "container-mounts" in options:
         inside = value.get("container-workdir", "")
-        inside, *command = containers.outside([inside, *command], [value["container-mounts"]])
-        folder = inside if os.path.isdir(inside) else folder
+        inside, *command = outside_container([inside, *command], [value["container-mounts"]])
+        folder = working_folder(inside, call.folder.notice) or folder
 
     inherited = {
         name: Given(name, (os.environ[variable],), variable, 0)
         for name, variable in DEFAULTS.items()
         if os.environ.get(variable)
     }
-    seats = srun_placing.place(step, options, inherited)
-    hosts, indices = step.hosts_of([node for node, _ in seats])
+    placements = srun_placing.place(step, options, inherited)
+    hosts, indices = step.hosts_of([node for node, _ in placements])
     number, tasks = call.folder.add("sruns", ""), []
-    for rank, (node, gpus) in enumerate(seats):
+    for rank, (node, gpus) in enumerate(placements):
         variables = {
-            **slurm_options.exported(options),
+            **slurm_options.exported(options, call.folder.notice),
             **slurm_variables.of_node(step.allocation.hosts[node], step.allocation.cpus[node]),
             **slurm_variables.of_task(hosts, indices, rank, number, gpus),
-            "SLURM_GPUS_ON_NODE": str(len({g for n, own in seats if n == node for g in own})),
+            "SLURM_GPUS_ON_NODE": str(len({g for n, own in placements if n == node for g in own})),
         }
         if "cpus-per-task" in options:
             variables["SLURM_CPUS_PER_TASK"] = value["cpus-per-task"]
         if "ntasks-per-node" in options and hosts[0].ranks == options["ntasks-per-node"].count():
             variables["SLURM_NTASKS_PER_NODE"] = value["ntasks-per-node"]
-        output, error = (
-            _file(value.get(one, ""), os.environ | variables) for one in ("output", "error")
-        )
-        label = f"{rank:{len(str(len(seats) - 1))}}: " * ("label" in options)
-        reads_input = value.get("input", "all") in ("all", str(rank))
-        tasks.append(
-            Task(
-                node, command, {**variables}, folder, label, (output, error or output), reads_input
-            )
-        )
+        task = Task(node, command, {**variables}, folder)
+        tasks.append(_with_streams(task, os.environ | variables, value))
     return step.run(tasks)
+
+
+def _with_streams(task: Task, variables: Mapping[str, str], options: Mapping[str, str]) -> Task:
+    rank, last = variables["SLURM_PROCID"], str(int(variables["SLURM_NTASKS"]) - 1)
+    output, error = (_file(options.get(name, ""), variables) for name in ("output", "error"))
+    source = options.get("input", "all")
+    if source.isdecimal():  # the one task that gets the step's input
+        source = "all" if source == rank else "none"
+    return dataclasses.replace(
+        task,
+        label=f"{rank.rjust(len(last))}: " * ("label" in options),
+        files=(output, error or output),
+        appends=options.get("open-mode", variables.get("SLURM_OPEN_MODE", "")).startswith("a"),
+        input=_file(source, variables) or "-",
+    )
 
 
 def _file(pattern: str, variables: Mapping[str, str]) -> str:

@@ -10,31 +10,32 @@ from pathlib import Path
 import psutil
 
 from manyrank.cluster import hosts as host_lists
-from manyrank.cluster.mistakes import counted
+from manyrank.cluster.wording import counted
 from manyrank.submit.grammar import Given
+from manyrank.submit.limits import check_tasks
 from manyrank.submit.programs.mpi_mapping import in_turns
 from manyrank.submit.slurm_options import gpu_count, node_range
 from manyrank.submit.step import Step
-from manyrank.submit.submission import check_tasks, spread
+from manyrank.submit.submission import spread
 
 Options = Mapping[str, Given]
 # The node of a task, and its GPUs there.
-Seat = tuple[int, list[int]]
+Placement = tuple[int, list[int]]
 
 
-def place(step: Step, own: Options, inherited: Options) -> list[Seat]:
+def place(step: Step, own: Options, inherited: Options) -> list[Placement]:
     """Steps that run side by side get different nodes and GPUs, as far as there are any.
 
     `own` are the options of the command line, and `inherited` those from the job's variables.
     """
     with step.folder.locked("placing"):
-        running = [note for note in step.folder.notes("seats") if psutil.pid_exists(note[0])]
-        taken: list[Seat] = [seat for _, seats in running for seat in seats]
+        running = [note for note in step.folder.notes("placements") if psutil.pid_exists(note[0])]
+        taken: list[Placement] = [one for _, placements in running for one in placements]
         nodes = _nodes_of_tasks(step, own, inherited, Counter(node for node, _ in taken))
         busy = Counter((node, gpu) for node, gpus in taken for gpu in gpus)
-        seats = _seats(step, nodes, own, inherited, busy)
-        step.folder.add("seats", [os.getpid(), seats])
-    return seats
+        placements = _placements(step, nodes, own, inherited, busy)
+        step.folder.add("placements", [os.getpid(), placements])
+    return placements
 
 
 def _nodes_of_tasks(step: Step, own: Options, inherited: Options, load: Counter[int]) -> list[int]:
@@ -45,6 +46,8 @@ def _nodes_of_tasks(step: Step, own: Options, inherited: Options, load: Counter[
     candidates = [*wanted, *sorted(others, key=load.__getitem__)]
     per_node = options["ntasks-per-node"].count() if "ntasks-per-node" in options else 0
     tasks = options["ntasks"].count() if "ntasks" in options else 0
+    if own.keys() >= {"nodes", "ntasks-per-node"} and "ntasks" not in own:
+        tasks = 0  # Slurm 22.05 would keep the job's number of tasks, but later releases do not
     count = node_range(options["nodes"])[1] if "nodes" in options else len(hosts)
     if ("nodes" in own and node_range(own["nodes"])[0] > len(candidates)) or not candidates:
         raise ValueError(
@@ -66,6 +69,11 @@ def _nodes_of_tasks(step: Step, own: Options, inherited: Options, load: Counter[
     )
     turns = in_turns([min(one, tasks) for one in room])[:tasks]
     extra = spread(tasks - len(turns), count)
+    if tasks > sum(step.allocation.cpus[node] for node in nodes) and "overcommit" not in own:
+        step.folder.notice(
+            f"srun{step.site} starts more tasks than the job has asked CPUs for. Slurm refuses"
+            " that, unless the job gets whole nodes"
+        )
     counts = [turns.count(index) + more for index, more in enumerate(extra)]
     if "distribution" in options and options["distribution"].value.startswith("cyclic"):
         return [nodes[index] for index in in_turns(counts)]
@@ -87,13 +95,13 @@ def _listed(step: Step, option: Given | None) -> list[int]:
     return list(dict.fromkeys(node for node in nodes.values() if node is not None))
 
 
-def _seats(
+def _placements(
     step: Step,
     nodes: Sequence[int],
     own: Options,
     inherited: Options,
     busy: Counter[tuple[int, int]],
-) -> list[Seat]:
+) -> list[Placement]:
     options, counts = {**inherited, **own}, Counter(nodes)
     per_task = gpu_count(options.get("gpus-per-task")) or 0
     on_each = gpu_count(own.get("gres") or own.get("gpus-per-node"))
@@ -103,6 +111,8 @@ def _seats(
         binding = f"single:{options['ntasks-per-gpu'].count()}"
     elif not binding and per_task:
         binding = f"per_task:{per_task}"
+    if not re.search("^$|none|single|per_task|map_gpu", binding):
+        step.folder.notice(f"--gpu-bind={binding} depends on the hardware: each task saw all GPUs")
     shares: dict[int, list[int]] = {}
     for index, (node, tasks) in enumerate(counts.items()):
         host = step.allocation.hosts[node]

@@ -14,17 +14,14 @@ from manyrank.submit.submission import Task
 
 def script(call: Call) -> int:
     (task,) = _tasks(call)
-    os.environ.update(native_programs.variables_for([], published_job().on_gpu))
+    os.environ.update(native_programs.variables_for(task.words[:1], published_job().on_gpu))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     variables = nodes.environment_on(0, task.variables, call.folder, call.folder.allocation())
     become(task.words, variables, task.folder)
 
 
 def pods(call: Call) -> int:
-    """An MPIJob has one pod with a command, whose own steps are the ones to report."""
-    tasks = _tasks(call)
-    is_launcher = "K_MPI_JOB_ROLE" in tasks[0].variables
-    return Step(call.folder, "the job", Site()).run(tasks, is_probe=is_launcher)
+    return Step(call.folder, "the job", Site()).run(_tasks(call))
 
 
 def mpi_rank(call: Call) -> int:
