@@ -216,7 +216,8 @@ def test_grid_engine_with_a_container(shell):
         shell,
         """
         source /etc/profile.d/modules.sh
-        mpirun -hostfile $SGE_JOB_HOSTLIST -np $NHOSTS -map-by ppr:1:node -x MASTER_ADDR=$HOSTNAME \\
+        mpirun -hostfile $SGE_JOB_HOSTLIST -np $NHOSTS -map-by ppr:1:node \\
+          -x MASTER_ADDR=$HOSTNAME \\
           -x MASTER_PORT=2${JOB_ID: -4} -mca btl_tcp_if_include bond0 \\
           singularity exec --nv -B $PWD:/code my.sif python /code/script.py
         """,
