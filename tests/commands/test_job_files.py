@@ -73,7 +73,7 @@ def test_a_smaller_size_reaches_the_variables(read):
 def test_scripts_as_people_save_them(read, content):
     job = read(content)
     assert shape(job) == [(3, 1)] * 2
-    shell, path = job.tasks[0].words
+    shell, *_, path = job.tasks[0].words
     with open(path, "rb") as file:
         assert shell.endswith("bash") and file.read() == content.removeprefix(
             b"\xef\xbb\xbf"
@@ -132,7 +132,7 @@ VALUES = "1 2 3 8 0 2-1 1-3 gpu:2 gpu:x a[1-2] 999999 ² -"
 def test_any_directives_are_refused_or_give_the_size_of_the_options(
     tmp_path_factory, pairs, nodes, devices
 ):
-    path = tmp_path_factory.getbasetemp() / "drawn-job"
+    path = tmp_path_factory.mktemp("drawn") / "job"
     path.write_text(sbatch(" ".join(map(" ".join, pairs))))
     try:
         hosts = job_file.read(path, (), Size(nodes, devices), path.parent).allocation.hosts
