@@ -36,6 +36,9 @@ _grade: Callable[[bytes], int]
 _claiming_process = 0
 # Whether device memory is host memory, which can be searched for poison.
 _looks_for_poison = False
+# Mistakes that a stand-in has raised as errors, which a program may catch. Each has a part of the
+# error's message, and the function that reports its finding if that error ends the rank.
+findings_if_uncaught: dict[str, Callable[[], None]] = {}
 
 
 def file_prefixes() -> list[tuple[bytes, Any]]:
@@ -53,6 +56,8 @@ def file_prefixes() -> list[tuple[bytes, Any]]:
         *((os.fsencode(f"{folder}/"), grades.library) for folder in libraries),
         (os.fsencode(sysconfig.get_path("stdlib") + "/"), grades.framework),
         (b"<string>", grades.library),
+        # tf.function runs a rewritten copy of the user's code, from a temporary file.
+        (os.path.join(os.getenvb(b"TMPDIR") or b"/tmp", b"__autograph_generated"), grades.library),
         *((name, grades.user) for name in (b"<stdin", b"<python-input", b"<ipython-input")),
         (b"<", grades.framework),
     ]
@@ -128,6 +133,7 @@ def report(error: BaseException, with_traceback: bool = False) -> None:
     is_ours = isinstance(error, _core.InternalError) or internal_error.is_own_bug(error)
     if is_ours and internal_error.tell_job(error):
         return
+    _flag_cause_of(error)
     file, line = _site_of(error)
     summary = type(error).__name__
     with contextlib.suppress(Exception):  # of the error's own __str__
@@ -151,6 +157,14 @@ def report(error: BaseException, with_traceback: bool = False) -> None:
             line,
             details.encode(errors="replace"),
         )
+
+
+def _flag_cause_of(error: BaseException) -> None:
+    """Goes by the text, since TensorFlow replaces an error that leaves a graph with its own."""
+    text = "".join(traceback.format_exception(error)) if findings_if_uncaught else ""
+    for message in [message for message in findings_if_uncaught if message in text]:
+        with contextlib.suppress(RuntimeError):  # the finding has ended the job
+            findings_if_uncaught[message]()
 
 
 def begin_exit() -> None:
