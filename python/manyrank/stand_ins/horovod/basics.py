@@ -1,29 +1,59 @@
-"""Starting and stopping, a rank's place, and compression."""
+"""What Horovod's interfaces for all frameworks have: starting, stopping, and a rank's place."""
 
+import os
+from collections.abc import Iterable
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from manyrank.stand_ins.horovod.session import Session, current
-from manyrank.torch_compat.state import is_installed
+from manyrank.cluster.variables import Place
+from manyrank.stand_ins.horovod.errors import HorovodInternalError, Missing
+from manyrank.stand_ins.horovod.process_sets import (
+    ProcessSet,
+    add_process_set,
+    global_process_set,
+    remove_process_set,
+)
+from manyrank.stand_ins.horovod.requests import Adasum, Average, Max, Min, Product, Sum
+from manyrank.stand_ins.horovod.session import DYNAMIC_VARIABLE, Session, current
+from manyrank.torch_compat.state import is_installed, native
 from manyrank.torch_compat.world import World
 
-
-class Missing(NotImplementedError, AttributeError):
-    def __init__(self, what: str) -> None:
-        super().__init__(f"manyrank's stand-in for Horovod has no {what}")
+__all__ = [
+    "Adasum", "Average", "HorovodInternalError", "Max", "Min", "ProcessSet", "Product", "Sum",
+    "add_process_set", "ccl_built", "cross_rank", "cross_size", "cuda_built", "ddl_built",
+    "global_process_set", "gloo_built", "gloo_enabled", "init", "is_homogeneous", "is_initialized",
+    "local_rank", "local_size", "mpi_built", "mpi_enabled", "mpi_threads_supported", "nccl_built",
+    "rank", "remove_process_set", "rocm_built", "shutdown", "size", "start_timeline",
+    "stop_timeline",
+]  # fmt: skip
 
 
 def init(comm: Any = None, process_sets: Any = None) -> None:
-    if comm or process_sets:
-        raise Missing("process sets or MPI communicators")
     if not is_installed():
         raise RuntimeError("manyrank's stand-in for Horovod works only with its virtual devices")
+    _require_all_ranks(comm)
+    if isinstance(process_sets, str) and process_sets.lower() == "dynamic":
+        os.environ[DYNAMIC_VARIABLE], process_sets = "1", None
+    static: list[ProcessSet] = list(process_sets or [])
     state = World.stand_in_state
     if not is_initialized():
         state["horovod inits"] = state.get("horovod inits", 0) + 1
-        state["horovod"] = Session(state["horovod inits"])
+        members = [tuple(one.ranks) for one in static if one is not global_process_set]
+        state["horovod"] = Session(state["horovod inits"], members)
+    # As in Horovod, a set that repeats another, or the global one, gets no id.
+    ids = {members: number for number, members in current().process_sets.items() if number}
+    for one in static:
+        if one is not global_process_set:
+            one.process_set_id = ids.pop(tuple(one.ranks), None)
+
+
+def _require_all_ranks(comm: Any) -> None:
+    ranks = (Place.from_launcher() or Place(0, 1, 0)).ranks
+    if comm is None or isinstance(comm, Iterable):
+        is_all = list(comm or []) in ([], list(range(ranks)))
+    else:
+        is_all = comm.Get_size() == ranks
+    if not is_all:
+        raise Missing("hvd.init() on some of the ranks: use a process set")
 
 
 def shutdown() -> None:
@@ -43,62 +73,90 @@ def size() -> int:
     return current().size
 
 
-def local_rank() -> int:
+def _local_rank_of(rank: int) -> int:
     nodes = current().nodes
-    return nodes[: rank()].count(nodes[rank()])
+    return nodes[:rank].count(nodes[rank])
+
+
+def local_rank() -> int:
+    return _local_rank_of(rank())
 
 
 def local_size() -> int:
     return current().nodes.count(current().nodes[rank()])
 
 
-def _nodes_across() -> list[int]:
-    nodes = current().nodes
-    return [node for node in dict.fromkeys(nodes) if nodes.count(node) > local_rank()]
+def _ranks_across() -> list[int]:
+    own = local_rank()
+    return [other for other in range(size()) if _local_rank_of(other) == own]
 
 
 def cross_rank() -> int:
-    return _nodes_across().index(current().nodes[rank()])
+    return _ranks_across().index(rank())
 
 
 def cross_size() -> int:
-    return len(_nodes_across())
+    return len(_ranks_across())
 
 
 def is_homogeneous() -> bool:
     return len(set(map(current().nodes.count, current().nodes))) == 1
 
 
-class _GlobalProcessSet:
-    process_set_id = 0
-    rank, size = staticmethod(rank), staticmethod(size)
-
-    @property
-    def ranks(self) -> list[int]:
-        return list(range(size()))
-
-    def included(self) -> bool:
-        return True
+def op_of(op: int | None, average: bool | None) -> int:
+    if op is not None and average is not None:
+        raise ValueError("The op parameter supersedes average. Please provide only one of them.")
+    return op if op is not None else Average if average is None or average else Sum
 
 
-global_process_set = _GlobalProcessSet()
+def scales_of(op: int, gradient_predivide_factor: float) -> tuple[float, float]:
+    """The factors before and after the reduction of gradients."""
+    if gradient_predivide_factor != 1 and op != Average:
+        raise ValueError("gradient_predivide_factor goes only with op=Average")
+    return 1 / gradient_predivide_factor, gradient_predivide_factor
 
 
-class Compression:
-    class none:
-        @staticmethod
-        def compress(tensor: Tensor) -> tuple[Tensor, None]:
-            return tensor, None
+def check_groups(groups: Any) -> None:
+    """Groups of gradients only say what to fuse, and the stand-in fuses nothing."""
+    if groups is not None and not isinstance(groups, list) and groups <= 0:
+        raise ValueError(f"groups must be a positive number or a list of lists, not {groups!r}")
 
-        @staticmethod
-        def decompress(tensor: Tensor, ctx: None) -> Tensor:
-            return tensor
 
-    class fp16:
-        @staticmethod
-        def compress(tensor: Tensor) -> tuple[Tensor, torch.dtype]:
-            return tensor.half() if tensor.is_floating_point() else tensor, tensor.dtype
+def start_timeline(file_path: str, mark_cycles: bool = False) -> None:
+    current()
+    native().notice("the stand-in for Horovod writes no timeline. Use --trace for manyrank's own.")
 
-        @staticmethod
-        def decompress(tensor: Tensor, ctx: torch.dtype) -> Tensor:
-            return tensor.to(ctx)
+
+def stop_timeline() -> None:
+    current()
+
+
+# It poses as a build with NCCL and Gloo, and under mpirun or srun as one with MPI too.
+def mpi_enabled() -> bool:
+    is_mpi = os.environ.keys() & {"OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"}
+    return bool(is_mpi) and "HOROVOD_RANK" not in os.environ
+
+
+def mpi_threads_supported() -> bool:
+    if not mpi_enabled():
+        raise ValueError("Horovod uses MPI only under mpirun or srun")
+    return True
+
+
+def gloo_enabled() -> bool:
+    return not mpi_enabled()
+
+
+def nccl_built() -> int:
+    return 22705
+
+
+def cuda_built() -> bool:
+    return True
+
+
+def rocm_built() -> bool:
+    return False
+
+
+mpi_built, gloo_built, ddl_built, ccl_built = mpi_enabled, cuda_built, rocm_built, rocm_built

@@ -3,15 +3,18 @@
 import contextlib
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from manyrank.stand_ins.horovod import collectives
-from manyrank.stand_ins.horovod.basics import Compression, Missing, global_process_set, size
+from manyrank.stand_ins.horovod import handles
+from manyrank.stand_ins.horovod.basics import check_groups, scales_of, size
+from manyrank.stand_ins.horovod.compression import Compression
+from manyrank.stand_ins.horovod.errors import Missing
+from manyrank.stand_ins.horovod.process_sets import ProcessSet, global_process_set
 from manyrank.stand_ins.horovod.requests import Adasum, Average
 
 
@@ -20,10 +23,13 @@ class Reducer:
     names: dict[Tensor, str]  # of the parameters that have gradients
     compression: Any
     op: int
-    predivide: float
+    scales: tuple[float, float]
     passes_per_step: int
+    sparse_as_dense: bool
+    process_set: ProcessSet
     passes: Counter[Tensor] = field(default_factory=Counter)
-    under_way: dict[Tensor, tuple[int, Any]] = field(default_factory=dict)
+    # Each has the function that waits for its reduced gradient.
+    under_way: dict[Tensor, Callable[[], Tensor]] = field(default_factory=dict)
 
     def on_gradient(self, parameter: Tensor) -> None:
         if parameter in self.under_way:
@@ -39,9 +45,11 @@ class Reducer:
         for parameter in self.names:
             if parameter not in self.under_way:
                 self._submit(parameter)
-        for parameter, (handle, context) in self.under_way.items():
-            result = self.compression.decompress(collectives.synchronize(handle), context)
-            if result is not parameter.grad:
+        for parameter, wait in self.under_way.items():
+            result = wait()
+            if parameter.grad.is_sparse:
+                parameter.grad = result if result.is_sparse else result.to_sparse()
+            elif result is not parameter.grad:
                 parameter.grad.copy_(result)
         self.reset()
 
@@ -52,16 +60,27 @@ class Reducer:
     def _submit(self, parameter: Tensor) -> None:
         if parameter.grad is None:  # other ranks may have one
             parameter.grad = torch.zeros_like(parameter)
-        small, context = self.compression.compress(parameter.grad)
-        name, scales = self.names[parameter], (1 / self.predivide, self.predivide)
-        handle = collectives.allreduce_async_(small, None, name, self.op, *scales)
-        self.under_way[parameter] = handle, context
+        gradient, name = parameter.grad, self.names[parameter]
+        if gradient.is_sparse and not self.sparse_as_dense:
+            wait = handles.sparse_allreduce_async(gradient, name, self.op, self.process_set)
+            self.under_way[parameter] = wait
+            return
+        small, context = self.compression.compress(
+            gradient.to_dense() if gradient.is_sparse else gradient
+        )
+        handle = handles.allreduce_async_(
+            small, None, name, self.op, *self.scales, self.process_set
+        )
+        self.under_way[parameter] = lambda: self.compression.decompress(
+            handles.synchronize(handle), context
+        )
 
 
 class Distributed:
     """Comes before the user's optimizer among the bases of a new class."""
 
     _reducer: Reducer
+    _parameter_names: dict[Tensor, str]  # Horovod's own name, which libraries read
     _is_synchronized = False
     _skips_synchronize = False
 
@@ -88,7 +107,10 @@ class Distributed:
     def step(self, closure: Any = None) -> Any:
         if not self._skips_synchronize:
             if self._is_synchronized:
-                text = "step() reduces the gradients again: call it within skip_synchronize()"
+                text = (
+                    "optimizer.step() called without optimizer.skip_synchronize() reduces the"
+                    " gradients again, after optimizer.synchronize()"
+                )
                 warnings.warn(text, stacklevel=2)
             self.synchronize()
         self._is_synchronized = False
@@ -124,24 +146,24 @@ def DistributedOptimizer(
     num_groups: int = 0,
     groups: Any = None,
     sparse_as_dense: bool = False,
-    process_set: Any = global_process_set,
+    process_set: ProcessSet = global_process_set,
 ) -> Any:
     """As in Horovod, the new optimizer has the old one's groups, but not its state."""
     if op == Adasum and size() > 1:
         raise Missing("Adasum")
-    if num_groups or groups or process_set is not global_process_set:
-        raise Missing("groups of gradients" if num_groups or groups else "process sets")
-    if gradient_predivide_factor != 1 and op != Average:
-        raise ValueError("gradient_predivide_factor goes only with op=Average")
+    check_groups(groups)
+    scales = scales_of(op, gradient_predivide_factor)
     if backward_passes_per_step < 1:
         raise ValueError("backward_passes_per_step must be at least 1")
-    names = _names_of(optimizer, named_parameters) if size() > 1 else {}
+    names, reduces = _names_of(optimizer, named_parameters), size() > 1 and process_set.included()
+    reduced = {one: name for one, name in names.items() if reduces and one.requires_grad}
     kind = type(optimizer)
     wrapped = type(kind.__name__, (Distributed, kind), {})(optimizer.param_groups)
+    wrapped._parameter_names, wrapped.process_set = names, process_set
     wrapped._reducer = Reducer(
-        names, compression, op, gradient_predivide_factor, backward_passes_per_step
+        reduced, compression, op, scales, backward_passes_per_step, sparse_as_dense, process_set
     )
-    for parameter in names:
+    for parameter in reduced:
         parameter.register_post_accumulate_grad_hook(wrapped._reducer.on_gradient)
     return wrapped
 
@@ -162,4 +184,4 @@ def _names_of(optimizer: Any, named: Iterable[tuple[str, Tensor]] | None) -> dic
     names = {one: name for name, one in pairs}
     if unnamed := [one for one in parameters if one not in names]:
         raise ValueError(f"named_parameters lacks {len(unnamed)} of the optimizer's parameters")
-    return {one: names[one] for one in parameters if one.requires_grad}
+    return {one: names[one] for one in parameters}

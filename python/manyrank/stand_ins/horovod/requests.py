@@ -8,8 +8,19 @@ from typing import Literal
 Average, Sum, Adasum, Min, Max, Product = range(6)
 OP_NAMES = ("Average", "Sum", "Adasum", "Min", "Max", "Product")
 
-Kind = Literal["allreduce", "allgather", "broadcast", "alltoall", "reducescatter", "barrier"]
+Kind = Literal[
+    "allreduce",
+    "allgather",
+    "broadcast",
+    "alltoall",
+    "reducescatter",
+    "barrier",
+    "add_process_set",
+    "remove_process_set",
+]
 Site = tuple[bytes, int]
+
+UNNAMED = "Calls without a name are matched by number, or in a tf.function by their tensor's name."
 
 
 @dataclass(frozen=True)
@@ -25,6 +36,7 @@ class Request:
     postscale: float = 1.0
     root: int = 0
     splits: tuple[int, ...] = ()
+    members: tuple[int, ...] = ()  # of the process set that is added or removed
 
     @property
     def key(self) -> tuple[str, str]:
@@ -36,6 +48,8 @@ class Request:
 
     def terms(self) -> dict[str, str]:
         """What all ranks must agree on."""
+        if self.kind.endswith("process_set"):
+            return {"members": f"ranks {list(self.members)}"}
         is_ragged = self.kind in ("allgather", "alltoall")
         sizes = ["any", *self.shape[1:]] if is_ragged else self.shape
         terms = {
@@ -68,16 +82,26 @@ class Finding:
     rows: list[tuple[int, bytes, int, str]]
     advice: str
 
+    @property
+    def message(self) -> str:
+        return f"{self.headline}: " + "; ".join(f"rank {row[0]}: {row[3]}" for row in self.rows)
+
 
 @dataclass
 class Table:
-    size: int
+    """Of one process set. All ranks are numbered as in the job."""
+
+    members: tuple[int, ...]
     waiting: dict[tuple[str, str], dict[int, Request]] = field(default_factory=dict)
     joined: list[int] = field(default_factory=list)  # in the order of joining
 
+    @property
+    def size(self) -> int:
+        return len(self.members)
+
     def take_ready(self, announcements: Sequence[Announcement]) -> list[dict[int, Request]]:
         """The calls that every rank has submitted or joined, each as the requests by rank."""
-        for rank, said in enumerate(announcements):
+        for rank, said in zip(self.members, announcements, strict=True):
             for request in said.requests:
                 self.waiting.setdefault(request.key, {})[rank] = request
             if said.awaited is None and rank not in self.joined:
@@ -99,9 +123,7 @@ class Table:
             if any(one.terms()[term] != value for one in asked.values()):
                 rows = [(rank, *one.site, one.terms()[term]) for rank, one in asked.items()]
                 headline = f"the ranks disagree on the {term} of {first.title}"
-                advice = (
-                    "Calls of one name must be alike. Those without a name are matched by number."
-                )
+                advice = f"Calls of one name must be alike. {UNNAMED}"
                 return Finding("collective-mismatch", headline, rows, advice)
         return None
 
@@ -111,9 +133,9 @@ class Table:
             return None
         rows = [
             (rank, *said.site, f"waits for {said.awaited.title}" if said.awaited else "has joined")
-            for rank, said in enumerate(announcements)
+            for rank, said in zip(self.members, announcements, strict=True)
         ]
-        advice = "Make every rank submit every name. Calls without a name are matched by number."
+        advice = f"Make every rank submit every name. {UNNAMED}"
         return Finding(
             "deadlock", "the ranks wait for Horovod calls that not all have made", rows, advice
         )

@@ -1,51 +1,36 @@
-"""One rank's Horovod, from init() to shutdown().
+"""One rank's Horovod, from init() to shutdown(). PyTorch and TensorFlow share it."""
 
-It has no background thread, so that the engine can prove a deadlock. Ranks tell each other what
-they have submitted when they wait, and then all carry out what is ready, in one order.
-"""
-
+import atexit
 import itertools
 import os
 import pickle
 import time
-from dataclasses import dataclass, field
-from datetime import timedelta
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from manyrank.cluster.variables import Place, launch_mark
 from manyrank.gpu.real_nccl import COMM_VARIABLE
 from manyrank.job_address import published_job
-from manyrank.stand_ins.horovod import transport
-from manyrank.stand_ins.horovod.requests import Announcement, Finding, Request, Table
+from manyrank.stand_ins.horovod import errors
+from manyrank.stand_ins.horovod.coordinator import Call, Coordinator
+from manyrank.stand_ins.horovod.errors import HorovodInternalError, Missing
+from manyrank.stand_ins.horovod.requests import Adasum, Finding, Kind, Request, Sum
 from manyrank.torch_compat import failures, state
 from manyrank.torch_compat.state import native
 from manyrank.torch_compat.world import World
 
 # A rank that has polled a call for this long counts as waiting. Horovod then warns of a stall.
 SECONDS_OF_POLLING = 60
+DYNAMIC_VARIABLE = "HOROVOD_DYNAMIC_PROCESS_SETS"
+OTHER_SETS_NOTE = " (its calls on other process sets stand still here, but not in Horovod)"
 
-
-class HorovodInternalError(RuntimeError):
-    pass
-
-
-@dataclass
-class Call:
-    request: Request
-    tensor: Tensor | None = None
-    in_place: bool = False
-    stream_point: Any = None
-    version: int | None = None  # of a tensor that nothing may write before the call is known done
-    result: Any = None
-    is_done: bool = False
-    submitted: float = field(default_factory=time.monotonic)
+Members = tuple[int, ...]
 
 
 class Session:
-    def __init__(self, number: int) -> None:
+    def __init__(self, number: int, process_sets: Sequence[Members] = ()) -> None:
         place = Place.from_launcher() or Place(0, 1, 0)
         if os.environ.get(COMM_VARIABLE) == "nccl":
             raise NotImplementedError("manyrank's stand-in for Horovod cannot use --comm nccl")
@@ -55,36 +40,65 @@ class Session:
                 " `manyrank exec --devices N -- LAUNCHER...`, so that they share one."
             )
         self.rank, self.size = place.rank, place.ranks
-        world, members = f"horovod {number} {launch_mark()}", list(range(self.size))
-        native().identify(world, self.rank, self.size)
+        self._world = f"horovod {number} {launch_mark()}"
+        native().identify(self._world, self.rank, self.size)
         failures.offer_stack_if_main()
-        self._channel = native().HostChannel(world, "", members, self.rank, "hvd.init()")
-        no_timeout = native().new_options(timedelta(), "", members)
-        self._backend = native().NcclBackend(
-            world,
-            "",
-            world,
-            members,
-            self.rank,
-            self.size,
-            no_timeout,
-            native().NcclKind.bare,
-            False,
-        )
-        self.nodes = list(map(int, self._channel.exchange(str(published_job().node), "hvd.init()")))
-        self._table = Table(self.size)
-        self._calls: dict[int, Call] = {}
-        self._unfinished: dict[tuple[str, str], Call] = {}
-        self._unannounced: list[Request] = []
-        self._join_device = -1
+        self._mismatches = errors.Mismatches()
+        atexit.register(self._mismatches.settle)
+        self.process_sets: dict[int, Members] = {}  # by id
+        self._coordinators: dict[int, Coordinator] = {}  # of the sets that this rank is in
+        self._sets_made = 0
+        self.has_dynamic_sets = os.environ.get(DYNAMIC_VARIABLE, "") not in ("", "0")
+        self._register(tuple(range(self.size)))
+        self.nodes = self._meet(list(process_sets))
+        for members in process_sets:
+            self.check_members(members)
+            if members not in self.process_sets.values():
+                self._register(members)
         self.handles = itertools.count(1)
+        self.by_handle: dict[int, Any] = {}  # for PyTorch's calls that are not yet synchronized
 
-    def submit(self, handle: int, call: Call) -> int:
-        request, tensor = call.request, call.tensor
-        if request.key in self._unfinished:
-            raise ValueError(f"{request.title} is still under way: give this call another name")
-        if tensor is not None and tensor.is_cuda:
-            call.stream_point = torch.cuda.current_stream(tensor.device).record_event()
+    def members_of(self, process_set: int | None) -> Members:
+        if process_set not in self.process_sets:
+            raise ValueError(
+                "this process set is not registered: pass it to hvd.init() or hvd.add_process_set()"
+            )
+        return self.process_sets[process_set]
+
+    def check_members(self, members: Members) -> None:
+        if not members or len(set(members) & set(range(self.size))) != len(members):
+            raise ValueError(
+                f"a process set needs different ranks below {self.size}, not {list(members)}"
+            )
+
+    def add_process_set(self, members: Members) -> int:
+        self.wait([self.submit("add_process_set", "", members=members)])
+        return self._register(members)
+
+    def remove_process_set(self, process_set: int) -> None:
+        self.wait([self.submit("remove_process_set", "", members=self.members_of(process_set))])
+        del self.process_sets[process_set]
+        if coordinator := self._coordinators.pop(process_set, None):
+            coordinator.close()
+
+    def submit(
+        self,
+        kind: Kind,
+        name: str,
+        tensor: Tensor | None = None,
+        process_set: int | None = 0,
+        in_place: bool = False,
+        **terms: Any,
+    ) -> Call:
+        """Raises ValueError for what Horovod refuses on one rank. `terms` are a Request's."""
+        members = self.members_of(process_set)
+        if process_set not in self._coordinators:
+            raise ValueError(f"rank {self.rank} is not in the process set {list(members)}")
+        if tensor is not None:
+            terms = _terms_of(kind, tensor, members, terms)
+        call = Call(
+            Request(kind, name, native().caller_site(), **terms), tensor, in_place, process_set
+        )
         # Views share a version, so it says something only of a tensor that fills its storage.
         if (
             tensor is not None
@@ -92,84 +106,71 @@ class Session:
             and tensor.nbytes == tensor.untyped_storage().nbytes()
         ):
             call.version = tensor._version
-        self._calls[handle] = self._unfinished[request.key] = call
-        self._unannounced.append(request)
-        return handle
+        self._coordinators[process_set].submit(call)
+        return call
 
-    def poll(self, handle: int) -> bool:
-        if handle not in self._calls:
-            raise ValueError(f"the handle {handle} is unknown, or has been synchronized")
-        call = self._calls[handle]
+    def poll(self, call: Call) -> bool:
+        """The first answer for an unfinished call is no, as for a query of a stream."""
         self._check_untouched(call)
-        if not call.is_done:
-            self._negotiate(call.request, time.monotonic() - call.submitted < SECONDS_OF_POLLING)
+        if not call.is_done and call.was_polled:
+            self.advance(call, time.monotonic() - call.submitted < SECONDS_OF_POLLING)
+        call.was_polled = True
         if call.is_done:
             call.version = None
         return call.is_done
 
-    def synchronize(self, handle: int) -> Any:
-        if (call := self._calls.pop(handle, None)) is None:
-            return None
-        self._check_untouched(call)
-        while not call.is_done:
-            self._negotiate(call.request, is_polling=False)
-        return call.result
+    def wait(self, calls: Sequence[Call]) -> None:
+        for call in calls:
+            self._check_untouched(call)
+        for call in calls:
+            while not call.is_done:
+                self.advance(call)
+        if mismatches := [call.mismatch for call in calls if call.mismatch]:
+            for other in mismatches[1:]:
+                self._mismatches.excuse(other)
+            raise self._mismatches.error_for(mismatches[0])
+
+    def advance(self, call: Call, is_polling: bool = False) -> None:
+        """Waits for the others of the call's process set, and carries out whatever is ready."""
+        own = self._coordinators.get(call.process_set)
+        if own is None or own.unfinished.get(call.request.key) is not call:
+            raise HorovodInternalError(f"the process set of {call.request.title} has been removed")
+        has_others = any(one.unfinished for one in self._coordinators.values() if one is not own)
+        own.negotiate(call.request, is_polling, OTHER_SETS_NOTE if has_others else "")
 
     def join(self, device_index: int) -> int:
-        self._join_device = device_index
-        while len(self._table.joined) < self.size:
-            self._negotiate(None, is_polling=False)
-        last, self._table.joined = self._table.joined[-1], []
-        return last
+        return self._coordinators[0].join(device_index)
 
     def close(self) -> None:
-        self._backend.shutdown()
+        atexit.unregister(self._mismatches.settle)
+        self._mismatches.settle()
+        for coordinator in self._coordinators.values():
+            coordinator.close()
 
-    def _negotiate(self, awaited: Request | None, is_polling: bool) -> None:
-        own = Announcement(self._unannounced, native().caller_site(), awaited, is_polling)
-        received = self._channel.exchange(
-            pickle.dumps(own), awaited.title if awaited else "hvd.join()"
-        )
-        announcements, self._unannounced = list(map(pickle.loads, received)), []
-        ready = self._table.take_ready(announcements)
-        if not ready:
-            _report(self._table.deadlock_in(announcements))
-        for asked in ready:
-            _report(self._table.mismatch_in(asked))
-            self._carry_out(asked)
+    def _meet(self, process_sets: list[Members]) -> list[int]:
+        """Returns each rank's node."""
+        own = pickle.dumps((published_job().node, native().caller_site(), process_sets))
+        said = list(map(pickle.loads, self._coordinators[0].channel.exchange(own, "hvd.init()")))
+        if any(theirs != process_sets for _, _, theirs in said):
+            rows = [
+                (rank, *site, f"process sets {[list(members) for members in theirs]}")
+                for rank, (_, site, theirs) in enumerate(said)
+            ]
+            headline = "the ranks disagree on the process sets of hvd.init()"
+            advice = "Pass the same sets in the same order on all ranks, members or not."
+            errors.report(Finding("collective-mismatch", headline, rows, advice))
+        return [node for node, _, _ in said]
 
-    def _carry_out(self, asked: dict[int, Request]) -> None:
-        request = next(iter(asked.values()))
-        call = (
-            self._unfinished.pop(request.key)
-            if self.rank in asked
-            else Call(request, in_place=True)
-        )
-        call.is_done = True
-        if request.kind == "barrier":
-            return
-        if call.tensor is None:
-            index = self._join_device if self._join_device >= 0 else None
-            place = torch.device("cuda", index) if request.is_cuda else "cpu"
-            call.tensor = torch.zeros(
-                request.shape, dtype=getattr(torch, request.dtype), device=place
+    def _register(self, members: Members) -> int:
+        number = next(free for free in itertools.count() if free not in self.process_sets)
+        self.process_sets[number] = members
+        if self.rank in members:
+            path = f"/set {self._sets_made}" if number else ""
+            self._coordinators[number] = Coordinator(
+                self._world, path, members, self.rank, self._mismatches
             )
-        stream = torch.cuda.current_stream(call.tensor.device) if request.is_cuda else None
-        if stream and call.stream_point:
-            stream.wait_event(call.stream_point)
-        carrier = (
-            transport.OnDevice(self._backend)
-            if stream
-            else transport.OnCpu(self._channel, request.title)
-        )
-        with torch.inference_mode(call.tensor.is_inference()), torch.no_grad():
-            work = call.tensor.data if call.in_place else call.tensor.data.clone()
-            result, rows = transport.carry_out(carrier, asked, work, self.rank, self.size)
-        if stream:
-            stream.synchronize()
-        call.result = call.tensor if call.in_place else result
-        if request.kind == "alltoall":
-            call.result = result, torch.tensor(rows, dtype=torch.int32, device="cpu")
+        self._sets_made += 1
+        return number
 
     def _check_untouched(self, call: Call) -> None:
         if call.tensor is None or call.version is None or call.version == call.tensor._version:
@@ -179,15 +180,39 @@ class Session:
             (self.rank, *native().caller_site(), "waits for it, after a write to its tensor"),
         ]
         advice = "Synchronize first: for gradients, call optimizer.synchronize() before clipping."
-        native().flag(
-            "stream-race", "a tensor is written while Horovod may be using it", rows, advice
+        headline = "a tensor is written while Horovod may be using it"
+        errors.flag(Finding("stream-race", headline, rows, advice))
+
+
+def _terms_of(
+    kind: Kind, tensor: Tensor, members: Members, terms: dict[str, Any]
+) -> dict[str, Any]:
+    """Checks a call's terms, and adds those that follow from its tensor."""
+    if terms.get("op") == Adasum:
+        raise Missing("Adasum")
+    if terms.get("op", Sum) not in range(6 if kind == "allreduce" else 2):
+        raise ValueError(f"{kind} has no op {terms['op']!r}")
+    if tensor.dim() == 0 and kind not in ("allreduce", "broadcast"):
+        raise ValueError(f"{kind} needs a tensor with at least one dimension")
+    if kind == "broadcast" and terms["root"] not in members:
+        raise ValueError(f"the root rank {terms['root']} is not one of the ranks {list(members)}")
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    terms = terms | {"dtype": dtype, "shape": tuple(tensor.shape), "is_cuda": tensor.is_cuda}
+    if kind == "alltoall":
+        terms["splits"] = _splits_of(terms["splits"], len(tensor), len(members))
+    return terms
+
+
+def _splits_of(given: Sequence[int], rows: int, size: int) -> tuple[int, ...]:
+    """Without splits, all get equal shares. Splits may leave the last rows unsent."""
+    if not given and rows % size:
+        raise ValueError(f"without splits, {size} ranks cannot have equal shares of {rows} rows")
+    splits = tuple(given) or (rows // size,) * size
+    if len(splits) != size or sum(splits) > rows or min(splits) < 0:
+        raise ValueError(
+            f"the splits {list(splits)} do not share out {rows} rows among {size} ranks"
         )
-
-
-def _report(finding: Finding | None) -> None:
-    if finding:
-        native().flag(finding.kind, finding.headline, finding.rows, finding.advice)
-        raise HorovodInternalError(finding.headline)
+    return splits
 
 
 def current() -> Session:

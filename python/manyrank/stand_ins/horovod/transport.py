@@ -26,21 +26,28 @@ class OnDevice:
         return output
 
     def gather(self, parts: list[Tensor], tensor: Tensor) -> None:
-        self._backend.allgather([parts], [tensor], c10d.AllgatherOptions()).wait()
+        self._backend.allgather(
+            [_movable(parts)], _movable([tensor]), c10d.AllgatherOptions()
+        ).wait()
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
         options = c10d.BroadcastOptions()
         options.rootRank = root
-        self._backend.broadcast([tensor], options).wait()
+        self._backend.broadcast(_movable([tensor]), options).wait()
 
     def all_to_all(self, outputs: list[Tensor], inputs: list[Tensor], rank: int) -> None:
-        self._backend.alltoall(outputs, inputs, c10d.AllToAllOptions()).wait()
+        self._backend.alltoall(_movable(outputs), _movable(inputs), c10d.AllToAllOptions()).wait()
 
     @staticmethod
     def _reducing(options: Any, op: int) -> Any:
         ops = dist.ReduceOp
         options.reduceOp = {Min: ops.MIN, Max: ops.MAX, Product: ops.PRODUCT}.get(op, ops.SUM)
         return options
+
+
+def _movable(tensors: list[Tensor]) -> list[Tensor]:
+    """NCCL has no int16, so Horovod moves it as bytes."""
+    return [one.view(-1).view(torch.uint8) if one.dtype == torch.int16 else one for one in tensors]
 
 
 class OnCpu:
@@ -80,33 +87,40 @@ class OnCpu:
 
 
 def carry_out(
-    carrier: OnDevice | OnCpu, asked: dict[int, Request], tensor: Tensor, rank: int, size: int
+    carrier: OnDevice | OnCpu,
+    asked: dict[int, Request],
+    tensor: Tensor,
+    rank: int,
+    members: tuple[int, ...],
 ) -> tuple[Tensor, list[int]]:
-    """May overwrite `tensor`. Returns the result, and the rows that came from each rank."""
-    request = next(iter(asked.values()))
+    """May overwrite `tensor`. Returns the result, and the rows that came from each member."""
+    request, index, size = next(iter(asked.values())), members.index(rank), len(members)
     if request.kind == "broadcast":
-        carrier.broadcast(tensor, request.root)
+        carrier.broadcast(tensor, members.index(request.root))
         return tensor, []
     if request.kind in ("allgather", "alltoall"):
         gathers = request.kind == "allgather"
-        rows = [asked[r].shape[0] if gathers else asked[r].splits[rank] for r in range(size)]
+        rows = [asked[r].shape[0] if gathers else asked[r].splits[index] for r in members]
         whole = tensor.new_empty((sum(rows), *request.shape[1:]))
         if gathers:
             carrier.gather(list(whole.split(rows)), tensor)
         else:
-            carrier.all_to_all(
-                list(whole.split(rows)), list(tensor.split(asked[rank].splits)), rank
-            )
+            splits = asked[rank].splits
+            sent = tensor[: sum(splits)].split(splits)
+            carrier.all_to_all(list(whole.split(rows)), list(sent), index)
         return whole, rows
     _scale(tensor, request.prescale)
     if request.kind == "allreduce":
         carrier.reduce(tensor, request.op)
     else:
-        tensor = carrier.reduce_scatter(list(tensor.tensor_split(size)), rank, request.op)
+        tensor = carrier.reduce_scatter(list(tensor.tensor_split(size)), index, request.op)
     _scale(tensor, request.postscale / (size if request.op == Average else 1))
     return tensor, []
 
 
 def _scale(tensor: Tensor, factor: float) -> None:
-    if factor != 1:
-        tensor.copy_(tensor * factor if tensor.is_floating_point() else tensor.double() * factor)
+    if factor == 1:
+        return
+    if tensor.is_cuda and tensor.dtype == torch.float16:  # Horovod's kernel takes a float16 factor
+        factor = torch.tensor(factor, dtype=torch.float16, device="cpu").item()
+    tensor.copy_(tensor * factor if tensor.is_floating_point() else tensor.double() * factor)

@@ -1,0 +1,1 @@
+"""The stand-in for Horovod's TensorFlow and Keras interfaces. `interface` has the public names."""
