@@ -191,11 +191,11 @@ def test_an_mpi_script_meets_at_a_host_that_is_only_a_label(shell):
         print(name, node.allgather(world.rank), x.item())
         dist.barrier()
         try:
-            world.Isend
+            world.Spawn
         except NotImplementedError as error:
-            assert "has no Isend" in str(error)
+            assert "has no Spawn" in str(error)
         else:
-            sys.exit("it has Isend")
+            sys.exit("it has Spawn")
     """)
     outcome = shell.call(
         "manyrank", "run", "-H", "a.invalid:2,b.invalid:2", "--as", "mpirun", script
