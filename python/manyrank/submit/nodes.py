@@ -11,7 +11,13 @@ from manyrank.build.extension import NATIVE
 from manyrank.cluster.job_folder import Allocation, JobFolder
 from manyrank.cluster.labels import HOST_VARIABLE, HOSTS_VARIABLE
 from manyrank.cluster.mistakes import CALLER_VARIABLE
-from manyrank.job_address import STAND_IN_PROGRAMS, STAND_INS, JobAddress, published_job
+from manyrank.job_address import (
+    NODE_STAND_INS,
+    STAND_IN_PROGRAMS,
+    STAND_INS,
+    JobAddress,
+    published_job,
+)
 from manyrank.submit.surroundings import SEARCH_PATHS
 
 PROGRAM = Path(__file__).with_name("bin") / "program"
@@ -80,7 +86,7 @@ def environment_on(
         **JobAddress(job.server, host.devices, node, job.on_gpu).variables(),
         HOST_VARIABLE: host.name,
         "PATH": _with_first(paths, "PATH", own),
-        "PYTHONPATH": _with_first([STAND_INS], "PYTHONPATH", own),
+        "PYTHONPATH": _with_first([STAND_INS, NODE_STAND_INS], "PYTHONPATH", own),
         "LD_PRELOAD": ":".join(filter(None, dict.fromkeys(preloads))),
         "BASH_ENV": str(folder.path / "functions.sh"),
         "SLURM_CONF": os.devnull,  # a real Slurm command then finds no cluster, and seeks none
