@@ -169,4 +169,5 @@ def _variables(given: Sequence[Given]) -> dict[str, str]:
     names = [option.value for option in given if option.name == "x"]
     variables = {name: os.environ[name] for name in names if name in os.environ}
     pairs = ["=".join(option.values) for option in given if option.name in ("x", "genv")]
+    pairs += ["OMPI_MCA_" + "=".join(option.values) for option in given if option.name == "mca"]
     return variables | assignments(pairs)
