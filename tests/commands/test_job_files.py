@@ -73,7 +73,7 @@ def test_a_smaller_size_reaches_the_variables(read):
 def test_scripts_as_people_save_them(read, content):
     job = read(content)
     assert shape(job) == [(3, 1)] * 2
-    shell, *_, path = job.tasks[0].words
+    shell, path = job.tasks[0].words
     with open(path, "rb") as file:
         assert shell.endswith("bash") and file.read() == content.removeprefix(
             b"\xef\xbb\xbf"

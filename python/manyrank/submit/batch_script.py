@@ -86,7 +86,9 @@ class BatchScript:
             self.notices.append("sh was taken to be bash, as it is on Red Hat and its kin")
         if not (found := shutil.which(program) or shutil.which(name)):
             raise OptionError(f"the script needs {program}, which is not installed", 1)
-        return [found, *options]
+        if name.endswith("sh"):  # a login shell's files may take the user's environment off PATH
+            options = [re.sub(r"^(-\w*)l", r"\1", one) for one in options if one != "--login"]
+        return [found, *(option for option in options if option != "-")]
 
     def _file_in(self, scratch: Path) -> str:
         """The script itself, if a shell can read it as it is."""

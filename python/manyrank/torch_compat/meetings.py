@@ -65,7 +65,9 @@ def _create_store(
     try:
         create(store, address, *args, **options)
     except RuntimeError as error:
-        if nodes > 1 and "already in use" in str(error) and (folder := submitted_job()):
+        # Without a size, it is a launcher that only tries whether it is the first.
+        is_taken = given.get("world_size") and "already in use" in str(error)
+        if nodes > 1 and is_taken and (folder := submitted_job()):
             folder.notice(
                 f"port {given.get('port')} was taken. Unlike real nodes, these share ports"
             )
