@@ -3,4 +3,4 @@ manyrank_component(fakecomm)
 target_include_directories(manyrank_fakecomm PRIVATE ../sim/src)
 target_link_libraries(manyrank_fakecomm
   PUBLIC manyrank_sim manyrank_kernels
-  PRIVATE fmt::fmt-header-only)
+  PRIVATE fmt::fmt-header-only nlohmann_json::nlohmann_json)

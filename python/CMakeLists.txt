@@ -1,7 +1,8 @@
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
-pybind11_add_module(_core NO_EXTRAS src/core.cpp src/parity.cpp src/replay.cpp src/settings.cpp)
+pybind11_add_module(_core NO_EXTRAS src/core.cpp src/parity.cpp src/plans.cpp src/replay.cpp
+                    src/settings.cpp)
 manyrank_optimize(_core -O1)
 target_link_libraries(_core PRIVATE manyrank)
 set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/native")

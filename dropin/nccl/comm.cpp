@@ -34,6 +34,10 @@ void Comm::finish_forming() {
   if (formed && shares_connections) formed->set_connecting(never);
 }
 
+void Comm::leave_family() {
+  if (std::exchange(is_in_family, false)) Families::get().remove();
+}
+
 namespace {
 
 // From 2.26 on, NCCL waits for these graphs to be destroyed. A single rank's calls are plain
@@ -61,10 +65,14 @@ void end(ncclComm_t handle, bool abort) {
   session().parts.get<Comms>().take(handle);
   try {
     leave(*comm, abort);
-  } catch (const manyrank::sim::JobAborted&) {  // a program may clean up after a finding
-    Caller::current().saw_abort = true;
+  } catch (const manyrank::sim::JobAborted&) {
+    // A program may clean up after an error that it has been told of.
+    if (!std::exchange(Caller::current().saw_abort, true) && !abort) {
+      comm->leave_family();
+      throw;
+    }
   }
-  Families::get().remove();
+  comm->leave_family();
 }
 
 // Registration only makes real NCCL faster, so there is nothing to do but check it.

@@ -25,6 +25,7 @@ struct Comm {
   ncclResult_t async_error = ncclSuccess;
   bool finalized = false;
   bool revoked = false;
+  bool is_in_family = true;  // see Families
   int children = 0;
   std::map<std::string, int> shrinks;  // by the list of excluded ranks
   std::map<int, UserOp> ops;
@@ -38,6 +39,8 @@ struct Comm {
   [[nodiscard]] const fakecomm::Communicator& ready() const;
   // Holds the thread until it has formed.
   void finish_forming();
+  // Call once it has been destroyed, or has failed to form.
+  void leave_family();
 };
 
 using Comms = dropin::Handles<Comm>;
@@ -49,6 +52,7 @@ class OpenGroup {
   struct Creation {
     std::function<void()> begin;
     std::function<void()> finish;  // empty if it is non-blocking
+    std::function<void()> fail;    // called for all of a group's, if the group fails
   };
 
   static OpenGroup& get() { return Caller::current().parts.get<OpenGroup>(); }
@@ -67,6 +71,7 @@ class OpenGroup {
  private:
   ncclResult_t launch_if_alone();
   ncclResult_t launch();
+  void fail_creations() const;
   void launch_on_card(sim::CardShare& share);
 
   fakecomm::Call call_;

@@ -99,6 +99,12 @@ ncclResult_t open(ncclComm_t* handle, std::string id, int rank, int size, int de
     comm->forming = Communicator::begin_open(session().context(), comm->invitation, site);
   }};
   if (config.blocking) creation.finish = [comm] { comm->finish_forming(); };
+  // The handle stays valid, since some programs abort it and others drop it.
+  creation.fail = [comm] {
+    if (comm->formed) return;
+    comm->forming.reset();
+    comm->leave_family();
+  };
   *handle = static_cast<ncclComm_t>(session().parts.get<Comms>().add(comm));
   return OpenGroup::get().add(std::move(creation));
 }

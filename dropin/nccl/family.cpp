@@ -16,7 +16,10 @@ int Families::add_root(const fakecomm::Invitation& invitation) {
   const std::lock_guard lock(mutex_);
   const sim::Identify self{invitation.id, invitation.rank, invitation.size};
   session().context().post(self);
-  if (!first_) first_ = self;
+  if (!first_) {
+    first_ = self;
+    Caller::current().saw_abort = false;  // the call that ended the last family may have failed
+  }
   // The engine calls a process by the rank that it has given last.
   if (first_->rank != self.rank) session().context().post(*first_);
   ++live_;

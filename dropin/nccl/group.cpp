@@ -49,7 +49,20 @@ ncclResult_t OpenGroup::add(const std::shared_ptr<Comm>& comm, sim::Stream strea
 }
 
 ncclResult_t OpenGroup::launch_if_alone() {
-  return is_open() ? ncclSuccess : std::exchange(*this, {}).launch();
+  if (is_open()) return ncclSuccess;
+  OpenGroup group = std::exchange(*this, {});
+  try {
+    return group.launch();
+  } catch (...) {
+    group.fail_creations();
+    throw;
+  }
+}
+
+void OpenGroup::fail_creations() const {
+  for (const Creation& creation : creations_) {
+    if (creation.fail) creation.fail();
+  }
 }
 
 // The program's next kernel goes straight to the real runtime, and must find the calls on its
@@ -78,6 +91,7 @@ ncclResult_t OpenGroup::launch() {
     for (const auto& [comm, balance] : self_balance_) {
       if (!comm->blocking) comm->async_error = error_;
     }
+    fail_creations();
     return error_;
   }
   if (!creations_.empty() && !self_balance_.empty()) {

@@ -8,6 +8,7 @@
 
 #include "manyrank/dropin/invalid_calls.h"
 #include "manyrank/dropin/session.h"
+#include "manyrank/fakecomm/nccl_log.h"
 #include "manyrank/fakecomm/network.h"
 #include "manyrank/sim/code_site.h"
 #include "manyrank/sim/hosting.h"
@@ -34,9 +35,11 @@ struct Process {
 thread_local Caller* current_caller = nullptr;
 
 // An error code would not do: a program that skips its tests when there is no GPU would pass.
-sim::Settings settings_or_exit() {
+sim::Settings settings_or_exit(const fakecomm::Profile& profile) {
   try {
-    return sim::Settings::for_own_job(sim::os::command_line());
+    sim::Settings settings = sim::Settings::for_own_job(sim::os::command_line());
+    if (!profile.like.empty()) fakecomm::read_nccl_log(profile.like);
+    return settings;
   } catch (const std::invalid_argument& error) {
     constexpr int kUsageStatus = 2;
     std::cerr << "manyrank: " << error.what() << '\n';
@@ -45,13 +48,13 @@ sim::Settings settings_or_exit() {
   }
 }
 
-sim::JobAddress find_or_host_job() {
+sim::JobAddress find_or_host_job(const fakecomm::Profile& profile) {
   if (std::optional<sim::JobAddress> job = sim::JobAddress::from_environment()) return *job;
   if (!sim::is_own_job_requested()) {
     throw NoDevices(
         "there are no devices: set MANYRANK_DEVICES, or use `manyrank exec` or manyrank::run");
   }
-  return sim::host_own_job(settings_or_exit(), fakecomm::make_network());
+  return sim::host_own_job(settings_or_exit(profile), fakecomm::make_network());
 }
 
 Session& process_session() {
@@ -63,7 +66,7 @@ Session& process_session() {
   if (process.session != nullptr) return *process.session;
   try {
     fakecomm::Profile profile = fakecomm::Profile::from_environment();
-    const sim::JobAddress job = find_or_host_job();
+    const sim::JobAddress job = find_or_host_job(profile);
     process.address = job.server;
     sim::Membership membership = sim::join_job(job.server, job.node, {});
     // On the GPU, CUDA_VISIBLE_DEVICES chooses the real GPU and hides none of the job's devices.

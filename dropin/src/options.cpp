@@ -1,5 +1,6 @@
 #include "manyrank/options.h"
 
+#include "manyrank/fakecomm/nccl_log.h"
 #include "manyrank/kernels/launch.h"
 #include "manyrank/sim/job_setup.h"
 #include "manyrank/sim/output_files.h"
@@ -24,9 +25,11 @@ sim::Topology topology_for(const Options& options) {
   options.profile.check();
   if (options.on == On::gpu &&
       (options.host != Host::threads || ranks > kernels::Launch::kMaxRanks ||
-       options.profile.order == Order::exact)) {
-    throw std::invalid_argument("on the GPU, ranks are at most 64 threads, and no order is exact");
+       options.profile.order == Order::exact || !options.profile.like.empty())) {
+    throw std::invalid_argument(
+        "on the GPU, ranks are at most 64 threads, and no order is exact or follows a log");
   }
+  if (!options.profile.like.empty()) fakecomm::read_nccl_log(options.profile.like);
   return topology;
 }
 

@@ -30,20 +30,33 @@ void set_order(Launch& launch, const Plan& plan) {
   for (int ring = 0; ring < launch.ring_count; ++ring) {
     std::ranges::copy(plan.rings[ring], launch.rings[ring].begin());
   }
-  for (std::size_t tree = 0; tree < plan.trees.size(); ++tree) {
+}
+
+// A launch has room for only two trees, so each channel gets a launch of its own.
+void launch_trees(sim::CardShare& share, const Launch& whole, const Plan& plan) {
+  for (const Segment& segment : plan.segments) {
+    Launch launch = whole;
+    launch.count = launch.channel_ends[0] = segment.end - segment.begin;
+    for (int rank = 0; rank < launch.ranks; ++rank) {
+      launch.inputs[rank] += segment.begin * size_of(launch.type);
+      launch.outputs[rank] += segment.begin * size_of(launch.type);
+    }
+    const Tree& tree = plan.trees[segment.channel % plan.trees.size()];
     std::vector<Move> moves;
-    add_subtree(moves, plan.trees[tree], plan.trees[tree].root);
-    launch.tree_lengths.at(tree) = static_cast<int>(moves.size());
-    std::ranges::copy(moves, launch.trees[tree].begin());
+    add_subtree(moves, tree, tree.root);
+    launch.tree_lengths[0] = static_cast<int>(moves.size());
+    std::ranges::copy(moves, launch.trees[0].begin());
+    share.card.reduce(share.queue, launch);
   }
 }
 
-// One launch, unless the blocks of a reduce-scatter lie apart.
+// A ring takes one launch, unless the blocks of a reduce-scatter lie apart.
 void reduce_on_card(sim::CardShare& share, std::span<const Party> parties, const Plan& plan) {
   const Call& call = *parties.front().call;
   const auto ranks = static_cast<int>(parties.size());
-  if (ranks > Launch::kMaxRanks || (plan.rings.empty() && plan.trees.empty())) {
-    throw UnsupportedOrder("the GPU reduces at most 64 ranks, and not in the exact order");
+  if (ranks > Launch::kMaxRanks || (plan.rings.empty() && plan.trees.empty()) ||
+      plan.is_partly_fused || plan.has_relative_trees) {
+    throw UnsupportedOrder("the GPU reduces at most 64 ranks, and only on plain rings and trees");
   }
   const bool averages = call.reduce_op == ReduceOp::avg && is_floating(call.type);
   Launch launch{.type = call.type,
@@ -65,6 +78,7 @@ void reduce_on_card(sim::CardShare& share, std::span<const Party> parties, const
   for (int block = 0; block < blocks; block += launch.blocks, ++launch.first_receiver) {
     for (int rank = 0; rank < ranks; ++rank)
       launch.inputs[rank] = parties[rank].input(block).data();
+    if (!plan.trees.empty()) return launch_trees(share, launch, plan);
     share.card.reduce(share.queue, launch);
   }
 }

@@ -8,7 +8,7 @@
 
 #include "manyrank/fakecomm/call.h"
 #include "manyrank/sim/ids.h"
-#include "move_data.h"
+#include "orders/planner.h"
 #include "payload.h"
 
 namespace manyrank::fakecomm {
@@ -18,6 +18,7 @@ struct Posted {
   sim::TransferId transfer;
   const Call* call = nullptr;
   const Split* split = nullptr;  // if the call is one
+  std::span<const Call> group;   // all calls of its transfer
 };
 
 // Sends or receives that wait, by peer. A queue is removed when it becomes empty.
@@ -61,7 +62,7 @@ struct Clique {
   std::uint64_t id = 0;
   bool has_failed_member = false;
   bool has_lost_member = false;  // one has left
-  bool spans_nodes = false;
+  int nodes = 0;
   int in_ring_or_tree = 0;  // members
   Planner planner;
 

@@ -1,6 +1,9 @@
 #include "combine.h"
 
 #include <algorithm>
+#include <cstring>
+
+#include "manyrank/kernels/ring.h"
 
 namespace manyrank::fakecomm {
 namespace {
@@ -47,10 +50,8 @@ class TreeFold {
   kernels::Variant variant_;
 };
 
-}  // namespace
-
-void combine(const Plan& plan, const Segment& segment, const Call& call,
-             std::span<const Operand> inputs, std::byte* out) {
+void fold_segment(const Plan& plan, const Segment& segment, const Call& call,
+                  std::span<const Operand> inputs, bool fused, std::byte* out) {
   const std::size_t offset = segment.begin * size_of(call.type);
   const std::size_t count = segment.end - segment.begin;
   thread_local std::vector<Operand> operands;  // kept for its buffer
@@ -59,16 +60,41 @@ void combine(const Plan& plan, const Segment& segment, const Call& call,
     const std::vector<int>& ring = plan.rings[segment.channel % plan.rings.size()];
     std::ranges::transform(ring, operands.begin(), [&](int rank) { return inputs[rank]; });
     std::ranges::rotate(operands, operands.begin() + segment.last + 1);
+  } else if (plan.has_relative_trees) {
+    std::ranges::rotate(operands, operands.begin() + segment.last + 1);
+    std::ranges::reverse(operands);
   }
   for (Operand& operand : operands) operand.data += offset;
 
   if (!plan.rings.empty()) {
-    kernels::reduce(call.type, call.reduce_op, operands, out, count, {.fused = plan.fused});
+    kernels::reduce(call.type, call.reduce_op, operands, out, count, {.fused = fused});
   } else if (!plan.trees.empty()) {
     const Tree& tree = plan.trees[segment.channel % plan.trees.size()];
-    TreeFold(tree, call, operands, count, plan.fused).fold(tree.root, out);
+    TreeFold(tree, call, operands, count, fused).fold(tree.root, out);
   } else {
     kernels::reduce_exact(call.type, call.reduce_op, operands, out, count);
+  }
+}
+
+// Under LL128 a thread has two words of each pack, and the compiler fuses only the first. Every
+// eighth thread sends a flag as its second word. It loads a pack only every other time, and puts
+// each half in a first word.
+std::size_t fused_bytes_of_pack(std::size_t offset) {
+  const std::size_t pack = offset % kFusionPeriod / kernels::kPackBytes;
+  return pack < 32 && pack % 8 == 7 ? kernels::kPackBytes : kernels::kPackBytes / 2;
+}
+
+}  // namespace
+
+void combine(const Plan& plan, const Segment& segment, const Call& call,
+             std::span<const Operand> inputs, std::byte* out) {
+  if (!plan.is_partly_fused) return fold_segment(plan, segment, call, inputs, plan.fused, out);
+  sim::Bytes fused((segment.end - segment.begin) * size_of(call.type));
+  fold_segment(plan, segment, call, inputs, /*fused=*/true, fused.data());
+  fold_segment(plan, segment, call, inputs, /*fused=*/false, out);
+  for (std::size_t offset = 0; offset < fused.size(); offset += kernels::kPackBytes) {
+    std::memcpy(out + offset, &fused[offset],
+                std::min(fused_bytes_of_pack(offset), fused.size() - offset));
   }
 }
 

@@ -6,6 +6,7 @@
 
 #include "connections.h"
 #include "manyrank/sim/wire.h"
+#include "orders/algorithms.h"
 #include "payload.h"
 #include "ring_log.h"
 
@@ -40,14 +41,26 @@ void check(Call& call, int rank, int size) {
     require(call.peer >= 0 && call.peer < size, "{}: rank {} is not in this communicator of {}",
             name_of(call.op), call.peer, size);
   }
-  const bool scales = reduces(call.op) && call.reduce_op >= ReduceOp::avg;
-  require(!(scales && size == 1 && call.type >= DataType::float8_e4m3),
+  require(!(is_scaled(call) && size == 1 && is_float8(call.type)),
           "{}: NCCL cannot scale {} on a single rank", name_of(call.op), name_of(call.type));
   const Shape shape = shape_of(call, rank, size);
   check_side(call, call.in, shape.in, "input");
   check_side(call, call.out, shape.out, "output");
   check_layout_count(call, call.in_layouts, shape.in);
   check_layout_count(call, call.out_layouts, shape.out);
+}
+
+void check_order(const Profile& profile, const Call& call, int ranks, int nodes, bool on_card) {
+  profile.check(call);
+  if (call.op > Op::all_gather || profile.order != Order::nccl || !profile.like.empty()) return;
+  const Algorithm algorithm = profile.algorithm_for(call, ranks, nodes);
+  if (!on_card || !reduces(call.op)) return;
+  const Fusion fusion = fusion_of(call.type, profile.protocol_for(call.op), profile.architecture);
+  if (algorithm > Algorithm::tree || (is_scaled(call) && fusion == Fusion::part)) {
+    throw UnsupportedOrder(
+        "on the GPU, manyrank has only the ring and the tree, and does not scale float32 or "
+        "float64 under LL128");
+  }
 }
 
 // NCCL drops these before any other rank hears of them.
@@ -92,6 +105,15 @@ void add_once(std::vector<T>& items, const T& item) {
 CallList& calls_of(sim::Transfer& transfer) {
   auto* const calls = std::any_cast<CallList>(&transfer.object);
   return calls != nullptr ? *calls : transfer.object.emplace<CallList>();
+}
+
+// Drains the lane with a Finalize or a Close, and then waits for the members that this needs.
+void end_with(const Payload& ending, sim::Context& context, sim::LaneId lane, sim::SiteId site) {
+  if (context.exchange({lane}, site, sim::wire::encode(ending)).empty()) return;
+  if (site == sim::SiteId{}) site = context.caller_site();
+  const sim::Ticket ticket =
+      context.begin_exchange({}, site, sim::wire::encode(Payload(Depart{lane})));
+  context.await_exchange(ticket, site, sim::Hold::host_call, {});
 }
 
 }  // namespace
@@ -153,6 +175,7 @@ std::optional<Communicator> Communicator::Forming::finish() const {
   Communicator formed = future_;
   formed.rank_ = place.rank;
   formed.size_ = place.size;
+  formed.nodes_ = place.nodes;
   formed.connections_ =
       std::make_shared<Connections>(*formed.context_, formed.lane_, place.rank, place.size);
   if (timeout_ > 0) formed.connections_->set_timeout(timeout_);
@@ -171,16 +194,12 @@ void Communicator::drain(sim::SiteId site) const {
 }
 
 void Communicator::finalize(sim::SiteId site) const {
-  context_->exchange({lane_}, site, sim::wire::encode(Payload(Finalize{})));
+  end_with(Finalize{.may_wait = connections_->mode() == Connecting::holds_thread}, *context_, lane_,
+           site);
 }
 
 void Communicator::destroy(sim::SiteId site) const {
-  const Close close{.may_wait = connections_->mode() != Connecting::never};
-  if (context_->exchange({lane_}, site, sim::wire::encode(Payload(close))).empty()) return;
-  if (site == sim::SiteId{}) site = context_->caller_site();
-  const sim::Ticket ticket =
-      context_->begin_exchange({}, site, sim::wire::encode(Payload(Depart{lane_})));
-  context_->await_exchange(ticket, site, sim::Hold::host_call, {});
+  end_with(Close{.may_wait = connections_->mode() != Connecting::never}, *context_, lane_, site);
 }
 
 void Communicator::abort() const {
@@ -225,7 +244,10 @@ void Group::admit(const Communicator& communicator, sim::Stream stream) {
           "the stream is on device {}, but the communicator on device {}", stream.device,
           communicator.device_);
   check(call, communicator.rank_, communicator.size_);
-  if (communicator.size_ > 1 && !is_void(call)) communicator.profile_->check(call);
+  if (communicator.size_ > 1 && !is_void(call)) {
+    check_order(*communicator.profile_, call, communicator.size_, communicator.nodes_,
+                communicator.context_->card() != nullptr);
+  }
   context_ = communicator.context_;
   add_once(transfer_.streams, stream);
   if (is_void(call)) return;

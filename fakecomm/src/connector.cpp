@@ -50,7 +50,7 @@ Connector::Partners Connector::partners_for(const Clique& clique, const Call& ca
   const Profile& profile = clique.profile;
   if (!uses_ring_or_tree(call.op) || !profile.connects_at_first_use) return Partners::none;
   if (call.op != Op::all_reduce && call.op != Op::barrier) return Partners::all;
-  const bool is_tuned_for_one_node = profile.algorithms.empty() && !clique.spans_nodes;
+  const bool is_tuned_for_one_node = profile.algorithms.empty() && clique.nodes == 1;
   return is_tuned_for_one_node || profile.has_only_the_ring(Op::all_reduce) ? Partners::all
                                                                             : Partners::any;
 }

@@ -6,12 +6,13 @@ namespace manyrank::fakecomm {
 
 std::vector<sim::Need> Departures::needs_of(const sim::Engine& engine, const Endpoint& endpoint) {
   const Clique& clique = *endpoint.clique;
-  if (!clique.spans_nodes || !clique.profile.uses_pxn || clique.revoked || clique.has_failed_member)
-    return {};
   const Member& member = endpoint.member();
+  const bool joins_proxy = member.has_left && clique.nodes > 1 && clique.profile.uses_pxn;
+  const bool has_barrier = clique.profile.version >= 23200;
+  if (!(joins_proxy || has_barrier) || clique.revoked || clique.has_failed_member) return {};
   std::vector<sim::Need> needs;
   for (const Member& other : clique.members) {
-    if (other.node != member.node || other.has_left) continue;
+    if (&other == &member || other.node != member.node || other.has_left) continue;
     if (other.context == member.context) return {};
     if (!other.is_finalized && !has_finished(engine, other.context)) {
       needs.push_back({other.job_rank, other.context});
@@ -45,7 +46,8 @@ std::optional<sim::StuckCall> Departures::explain(sim::TransferId transfer) cons
   const auto found = waits_.find(transfer);
   if (found == waits_.end()) return std::nullopt;
   const auto& [endpoint, site, needs] = found->second;
-  return sim::StuckCall{.what = "destroying the communicator" + endpoint.clique->where() +
+  const std::string verb = endpoint.member().has_left ? "destroying" : "finalizing";
+  return sim::StuckCall{.what = verb + " the communicator" + endpoint.clique->where() +
                                 ", which the ranks of a node must do together,",
                         .site = site,
                         .needs = needs,

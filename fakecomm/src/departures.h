@@ -9,14 +9,17 @@
 
 namespace manyrank::fakecomm {
 
-// The members that are held while they destroy a communicator.
+// The members that are held while they destroy or finalize a communicator.
 //
 // NCCL's destroy joins the member's proxy thread, which runs until all of its clients have hung up.
 // Between nodes, the other processes of a node are such clients, since they send through each
 // other's network cards (PXN). Of several members in one process, only the last to leave waits.
+//
+// From 2.32 on, finalizing also ends in a barrier of the node's members, on any machine. A destroy
+// finalizes unless that has been done.
 class Departures {
  public:
-  // The members that this one, which has left, still waits for.
+  // The members that this one, which has left or finalized, still waits for.
   static std::vector<sim::Need> needs_of(const sim::Engine& engine, const Endpoint& endpoint);
 
   void add(sim::Engine& engine, sim::TransferId transfer, const Endpoint& endpoint,

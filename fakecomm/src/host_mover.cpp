@@ -10,7 +10,7 @@ namespace manyrank::fakecomm {
 namespace {
 
 // A piece is handed to every rank that gets it while it is still in the cache.
-constexpr std::size_t kPieceBytes = std::size_t{32} << 10U;
+constexpr std::size_t kPieceBytes = 32 * kFusionPeriod;
 // Outputs of more than this in all would only push each other out of it.
 constexpr std::size_t kCacheBytes = std::size_t{32} << 20U;
 

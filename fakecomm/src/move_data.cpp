@@ -23,18 +23,6 @@ class OwnSpace final : public sim::AddressSpace {
 
 }  // namespace
 
-const Plan& Planner::plan_for(std::span<const Party> parties, const Profile& profile,
-                              std::uint64_t sequence) {
-  const Call& call = *parties.front().call;
-  const std::tuple wanted{call.op, call.type, call.count};
-  if (planned_ == wanted && profile.order != Order::shuffled) return plan_;
-  std::vector<int> nodes(parties.size());
-  std::ranges::transform(parties, nodes.begin(), &Party::node);
-  plan_ = make_plan(profile, call, nodes, sequence);
-  planned_ = wanted;
-  return plan_;
-}
-
 void copy_collective(DataMover& mover, std::span<const Party> parties) {
   const Op op = parties.front().call->op;
   const Party& root = parties[parties.front().call->peer];
@@ -62,12 +50,14 @@ void carry_out(std::span<const Call> calls, const Profile& profile) {
   profile.check(calls.front());
   OwnSpace memory;
   std::vector<Party> parties;
+  std::vector<int> nodes;
   for (const Call& call : calls) {
-    parties.push_back({&memory, &call, static_cast<int>(parties.size())});
+    parties.push_back({&memory, &call});
+    nodes.push_back(static_cast<int>(nodes.size()));
   }
   const std::unique_ptr<DataMover> mover = make_host_mover();
   if (!reduces(calls.front().op)) return copy_collective(*mover, parties);
-  mover->reduce(parties, Planner().plan_for(parties, profile, 0));
+  mover->reduce(parties, make_plan(profile, calls.front(), nodes));
 }
 
 }  // namespace manyrank::fakecomm

@@ -16,6 +16,7 @@
 #include "move_data.h"
 #include "observe.h"
 #include "open_waits.h"
+#include "order_tally.h"
 #include "rendezvous.h"
 
 namespace manyrank::fakecomm {
@@ -91,6 +92,8 @@ class Network final : public sim::Fabric {
     return gloo_.diagnose(engine);
   }
 
+  void add_to(sim::Report& report) const override { tally_.add_to(report); }
+
  private:
   // A started transfer of calls.
   struct Active {
@@ -121,11 +124,11 @@ class Network final : public sim::Fabric {
   void start(Engine& engine, TransferId transfer, const sim::Submit& request, Open open) {
     auto formed = rendezvous_.arrive(engine, transfer, request, std::move(open));
     if (!formed) return;
-    found(engine, std::move(formed->clique));
+    const int nodes = found(engine, std::move(formed->clique));
     engine.met(formed->transfers);
     const auto size = static_cast<int>(formed->transfers.size());
     for (int rank = 0; rank < size; ++rank) {
-      engine.finish(formed->transfers[rank], sim::wire::encode(Place{rank, size}));
+      engine.finish(formed->transfers[rank], sim::wire::encode(Place{rank, size, nodes}));
     }
   }
 
@@ -143,11 +146,12 @@ class Network final : public sim::Fabric {
     engine.finish(transfer, sim::wire::encode(true));  // the calls themselves are reported
   }
 
-  void start(Engine& engine, TransferId transfer, const sim::Submit& request,
-             Finalize /*finalize*/) {
+  void start(Engine& engine, TransferId transfer, const sim::Submit& request, Finalize finalize) {
     if (const Endpoint* const endpoint = endpoints_.find(transfer.context, request.lanes.at(0))) {
       endpoint->member().is_finalized = true;
       departures_.advance(engine, *endpoint->clique);
+      if (finalize.may_wait && !Departures::needs_of(engine, *endpoint).empty())
+        return engine.finish(transfer, sim::wire::encode(true));
     }
     engine.finish(transfer);
   }
@@ -166,9 +170,11 @@ class Network final : public sim::Fabric {
   }
 
   void start(Engine& engine, TransferId transfer, const sim::Submit& request, Depart depart) {
-    const auto gone = endpoints_[transfer.context].extract(depart.communicator);
-    if (gone.empty()) return engine.finish(transfer);
-    departures_.add(engine, transfer, gone.mapped(), request.site);
+    const Endpoint* const endpoint = endpoints_.find(transfer.context, depart.communicator);
+    if (endpoint == nullptr) return engine.finish(transfer);
+    const Endpoint departing = *endpoint;
+    if (departing.member().has_left) endpoints_[transfer.context].erase(depart.communicator);
+    departures_.add(engine, transfer, departing, request.site);
   }
 
   void start(Engine& engine, TransferId transfer, const sim::Submit& request, Split split) {
@@ -233,21 +239,27 @@ class Network final : public sim::Fabric {
         return engine.report(*finding);
       }
       if (engine.aborted()) return;
-      post(engine, endpoint, {transfer, &call});
+      post(engine, endpoint, {.transfer = transfer, .call = &call, .group = calls});
     }
   }
 
-  void found(Engine& engine, Clique clique) {
+  // Returns the number of its nodes.
+  int found(Engine& engine, Clique clique) {
     clique.id = ++cliques_;
+    tally_.add_communicator(clique.profile);
+    std::set<int> nodes;
     for (const Member& member : clique.members) {
-      clique.spans_nodes |= member.node != clique.members.front().node;
+      nodes.insert(member.node);
+      clique.planner.add_member(member.node, member.job_rank);
       if (member.device >= 0)
         engine.claim_device(member.context, member.job_rank, member.node, member.device);
     }
+    clique.nodes = static_cast<int>(nodes.size());
     const auto shared = std::make_shared<Clique>(std::move(clique));
     for (int rank = 0; rank < shared->size(); ++rank) {
       endpoints_[shared->members[rank].context][shared->members[rank].lane] = {shared, rank};
     }
+    return shared->nodes;
   }
 
   void post(Engine& engine, const Endpoint& endpoint, Posted posted) {
@@ -294,7 +306,7 @@ class Network final : public sim::Fabric {
   }
 
   static Party party_of(const Engine& engine, const Member& member, const Posted& posted) {
-    return {engine.memory_of(member.context), posted.call, member.node};
+    return {engine.memory_of(member.context), posted.call};
   }
 
   DataMover& mover_for(const Party& party) {
@@ -331,8 +343,11 @@ class Network final : public sim::Fabric {
     if (parties.front().call->op == Op::split) {
       results = split(engine, clique);
     } else if (reduces(parties.front().call->op)) {
-      const Plan& plan = clique.planner.plan_for(parties, clique.profile, clique.collectives_done);
-      overflowed = mover_for(parties.front()).reduce(parties, plan);
+      const Posted& first = clique.members.front().collectives.front();
+      const PlannedCall& planned = clique.planner.plan_for(*first.call, first.group, clique.profile,
+                                                           clique.collectives_done);
+      tally_.add(clique.profile, *first.call, clique.size(), planned);
+      overflowed = mover_for(parties.front()).reduce(parties, planned.plan);
     } else {
       copy_collective(mover_for(parties.front()), parties);
     }
@@ -362,11 +377,14 @@ class Network final : public sim::Fabric {
       Clique child{.name = wish(ranks.front()).name, .profile = parent.profile};
       for (const int rank : ranks) {
         const Member& member = parent.members[rank];
-        places[rank] = sim::wire::encode(Place{child.size(), static_cast<int>(ranks.size())});
         child.members.push_back(
             {member.context, wish(rank).child, member.job_rank, member.node, member.device});
       }
-      found(engine, std::move(child));
+      Place place{.size = child.size()};
+      place.nodes = found(engine, std::move(child));
+      for (; place.rank < place.size; ++place.rank) {
+        places[ranks[place.rank]] = sim::wire::encode(place);
+      }
     }
     return places;
   }
@@ -416,6 +434,7 @@ class Network final : public sim::Fabric {
   Departures departures_;
   GlooMatcher gloo_;
   OpenWaits open_waits_;
+  OrderTally tally_;
   sim::ByContext<sim::LaneId, Endpoint> endpoints_;
   sim::PerContext<sim::RecyclingMap<sim::Ticket, Active>> active_;
   std::vector<Party> parties_;  // kept for its buffer

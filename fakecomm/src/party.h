@@ -11,7 +11,6 @@ namespace manyrank::fakecomm {
 struct Party {
   sim::AddressSpace* memory = nullptr;
   const Call* call = nullptr;
-  int node = 0;
 
   [[nodiscard]] std::span<std::byte> input(int block) const {
     return bytes(call->block(call->in, block));

@@ -30,6 +30,7 @@ struct Split {
 struct Place {
   int rank = 0;
   int size = 0;
+  int nodes = 0;
 };
 
 // Comes before calls that lack a connection; see Connector. If it holds the thread, it has a result
@@ -45,9 +46,11 @@ struct Connect {
 };
 
 struct Revoke {};
-struct Finalize {};
 
-// If it has a result, the member must go on with a Depart.
+// If one of these two has a result, the member must go on with a Depart.
+struct Finalize {
+  bool may_wait = false;
+};
 struct Close {
   bool may_wait = false;
 };

@@ -8,6 +8,7 @@
 #include <span>
 
 #include "manyrank/sim/settings.h"
+#include "orders/algorithms.h"
 
 namespace manyrank::fakecomm {
 namespace {
@@ -31,6 +32,10 @@ unsigned allowed(std::string_view list, Names names, std::string_view variable, 
       applies =
           static_cast<Op>(sim::index_among(entry.substr(0, colon), kFunctions, variable)) == op;
       entry.remove_prefix(colon + 1);
+    } else if (entry.data() != list.data()) {
+      throw std::invalid_argument(fmt::format(
+          "{}={}: NCCL refuses this, since only the first entry may lack a function's name",
+          variable, list));
     }
     const bool excludes = entry.starts_with('^');
     unsigned named = 0;
@@ -48,16 +53,39 @@ void read_number(const char* name, T& number) {
   number = sim::Variables().number<T>(name).value_or(number);
 }
 
+// Which of kAlgorithms the list allows, and NCCL has for the op.
+unsigned usable_algorithms(const std::string& list, Op op) {
+  constexpr std::array<unsigned, kFunctions.size()> kExisting{0b1111011, 0b1, 0b0101101, 0b1,
+                                                              0b0101101};
+  return allowed(list, kAlgorithms, "NCCL_ALGO", op) & kExisting.at(static_cast<std::size_t>(op));
+}
+
+// Each limit has several names. Without a maximum there is one channel, and a minimum wins.
+int read_channels() {
+  const auto read = [](const char* name) { return sim::Variables().number<int>(name); };
+  std::optional<int> most = read("NCCL_MAX_NCHANNELS");
+  if (!most) most = read("NCCL_MAX_NRINGS");
+  if (const auto ctas = read("NCCL_MAX_CTAS")) most = std::min(most.value_or(*ctas), *ctas);
+  const int fewest = read("NCCL_MIN_NCHANNELS").value_or(read("NCCL_MIN_NRINGS").value_or(1));
+  return std::clamp(std::max({most.value_or(1), fewest, read("NCCL_MIN_CTAS").value_or(1)}), 1,
+                    Profile::kMaxChannels);
+}
+
+// NCCL takes the most for a number that is no multiple of a warp.
+int read_threads(const char* name, int fewest, int most) {
+  const int threads = sim::Variables().number<int>(name).value_or(0);
+  return threads <= 0 || threads % 32 != 0 ? most : std::clamp(threads, fewest, most);
+}
+
 }  // namespace
 
 Profile Profile::from_environment() {
   Profile profile;
   profile.algorithms = sim::Variables().text("NCCL_ALGO").value_or("");
   profile.protocols = sim::Variables().text("NCCL_PROTO").value_or("");
-  int fewest = 1;
-  read_number("NCCL_MAX_NCHANNELS", profile.channels);
-  read_number("NCCL_MIN_NCHANNELS", fewest);
-  profile.channels = std::clamp(std::max(profile.channels, fewest), 1, kMaxChannels);
+  profile.channels = read_channels();
+  profile.threads[0] = profile.threads[1] = read_threads("NCCL_NTHREADS", 64, 512);
+  profile.threads[2] = read_threads("NCCL_LL128_NTHREADS", 160, 640);
   read_number("NCCL_BUFFSIZE", profile.buffer_bytes[0]);
   read_number("NCCL_LL_BUFFSIZE", profile.buffer_bytes[1]);
   read_number("NCCL_LL128_BUFFSIZE", profile.buffer_bytes[2]);
@@ -73,6 +101,7 @@ Profile Profile::from_environment() {
   profile.rings = std::move(own.rings);
   profile.version = own.nccl_version.value_or(profile.version);
   profile.architecture = own.architecture.value_or(profile.architecture);
+  profile.like = std::move(own.like);
   profile.check();
   return profile;
 }
@@ -87,8 +116,9 @@ void Profile::check() const {
           fmt::format("there are from 1 to {} channels, not {}", kMaxChannels, channels));
   require(std::ranges::min(buffer_bytes) >= 16384,
           "NCCL_BUFFSIZE, NCCL_LL_BUFFSIZE and NCCL_LL128_BUFFSIZE must be at least 16384 bytes");
-  require(version >= 22800 && version < 23100,
-          "the orders of NCCL 2.28 to 2.30 are known, and no others");
+  require(std::ranges::min(threads) > 0, "a channel needs at least one thread");
+  require(is_known_version(version),
+          fmt::format("the orders of NCCL {} are known, and no others", kKnownVersions));
   require(architecture == 80 || architecture == 90 || architecture == 100 || architecture == 120,
           fmt::format("the architectures 80, 90, 100 and 120 are known, not {}", architecture));
   for (std::vector<int> ring : rings) {
@@ -103,36 +133,50 @@ void Profile::check() const {
 
 void Profile::check(const Call& call) const {
   if (call.op > Op::all_gather) return;  // made of sends and receives
-  if (reduces(call.op) && call.type >= DataType::float8_e4m3 && architecture < 90) {
+  if (reduces(call.op) && is_float8(call.type) && architecture < 90) {
     throw std::invalid_argument("NCCL reduces float8 on sm_90 and later only");
   }
-  if (order != Order::nccl) return;
+  if (order != Order::nccl || !like.empty()) return;
   (void)algorithm_for(call.op);
-  const bool wide = call.type == DataType::float32 || call.type == DataType::float64;
-  if (protocol_for(call.op) == Protocol::ll128 && reduces(call.op) && wide &&
-      call.reduce_op >= ReduceOp::avg) {
+  if (fusion_of(call.type, protocol_for(call.op), architecture) == Fusion::unknown &&
+      is_scaled(call)) {
     throw UnsupportedOrder(fmt::format(
-        "manyrank cannot reproduce {} of {} under LL128, which fuses only some of its elements",
-        name_of(call.reduce_op), name_of(call.type)));
+        "manyrank cannot reproduce {} of {} under LL128 on sm_{}, where each release of NCCL fuses "
+        "other elements",
+        name_of(call.reduce_op), name_of(call.type), architecture));
   }
 }
 
 Algorithm Profile::algorithm_for(Op op) const {
-  // Which of kAlgorithms NCCL has for each of kFunctions.
-  constexpr std::array<unsigned, 5> kExisting{0b1111011, 0b1, 0b0101101, 0b1, 0b0101101};
-  const unsigned usable = allowed(algorithms, kAlgorithms, "NCCL_ALGO", op) &
-                          kExisting.at(static_cast<std::size_t>(op));
+  const unsigned usable = usable_algorithms(algorithms, op);
   if (usable == 0) {
     throw UnsupportedOrder(fmt::format(
         "NCCL_ALGO={} leaves {} no algorithm, so NCCL would fail too; for the tree, write "
         "'ring;allreduce:tree'",
         algorithms, name_of(op)));
   }
-  const auto first = static_cast<std::size_t>(std::countr_zero(usable));
-  if (first <= static_cast<std::size_t>(Algorithm::tree)) return static_cast<Algorithm>(first);
-  if (!reduces(op)) return Algorithm::ring;  // copying has no order
-  throw UnsupportedOrder(fmt::format("manyrank cannot reproduce the order of {} under NCCL_ALGO={}",
-                                     name_of(op), kAlgorithms.at(first)));
+  return static_cast<Algorithm>(std::countr_zero(usable));
+}
+
+Algorithm Profile::algorithm_for(const Call& call, int ranks, int nodes) const {
+  const Algorithm first = algorithm_for(call.op);
+  if (first <= Algorithm::tree) return first;
+  const auto fits = [&](Algorithm algorithm) {
+    if (reduces(call.op) && !can_reduce(algorithm, call.type, call.reduce_op)) return false;
+    if (algorithm == Algorithm::pat) return nodes == ranks;
+    return algorithm == Algorithm::nvls || nodes > 1;
+  };
+  unsigned usable = usable_algorithms(algorithms, call.op);
+  for (; usable != 0 && protocol_for(call.op) == Protocol::simple; usable &= usable - 1) {
+    const auto algorithm = static_cast<Algorithm>(std::countr_zero(usable));
+    if (fits(algorithm)) return algorithm;
+  }
+  throw UnsupportedOrder(fmt::format(
+      "NCCL_ALGO={} leaves this {} no algorithm: {} needs the Simple protocol, {}", algorithms,
+      name_of(call.op), kAlgorithms.at(static_cast<std::size_t>(first)),
+      first == Algorithm::pat    ? "one rank on each node, and no average"
+      : first == Algorithm::nvls ? "and an op and a type that the switch has"
+                                 : "several nodes, and an op and a type that the switch has"));
 }
 
 bool Profile::has_only_the_ring(Op op) const {

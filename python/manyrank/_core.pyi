@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from typing import Any
 
 MAX_DEVICES_PER_NODE: int
 KINDS: list[str]
@@ -67,6 +68,10 @@ def carry_out(
     buffer_bytes: int,
     /,
 ) -> list[bytes]: ...
+def plan_group(
+    calls: list[tuple[int, int, int, int, int]], nodes: list[int], job_ranks: list[int], /
+) -> list[dict[str, Any]]: ...
+def read_nccl_log(files: str, /) -> dict[str, Any]: ...
 
 class InternalError(RuntimeError): ...
 

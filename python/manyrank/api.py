@@ -6,7 +6,7 @@ import os
 import pickle
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, get_args
 
@@ -15,7 +15,7 @@ from manyrank.findings import MISFIT_NOTICE_START, FindingError, FindingWarning
 from manyrank.launch.forkserver import client
 from manyrank.launch.forkserver.messages import Answer, Output, Request
 from manyrank.launch.forkserver.packing import pack_function
-from manyrank.launch.options import OPTIONS, Backend, File, Names
+from manyrank.launch.options import OPTIONS, Backend, File, Names, variables_for_ranks
 from manyrank.launch.settings import Settings, UsageError, claim_outputs, make_settings
 
 T = TypeVar("T")
@@ -43,6 +43,7 @@ def run(
     preload: Names = (),
     backend: Backend = "virtual",
     on: Literal["cpu", "gpu"] | None = None,
+    like: File | Sequence[File] = (),
 ) -> list[T]:
     """Calls `function(rank)` on each rank, and returns what each call returns.
 
@@ -95,6 +96,9 @@ class Call:
         for notice in answer.report["notices"]:
             if notice.startswith(MISFIT_NOTICE_START):
                 warnings.warn(notice, RuntimeWarning, stacklevel=3)
+        for one in answer.report.get("like", {}).get("reasons", ()):
+            text = "{calls} reductions could not follow the log, such as {example}: {reason}"
+            warnings.warn(text.format(**one), RuntimeWarning, stacklevel=3)
         if has_error(answer) and (self.options.get("serial") or self.options.get("explore")):
             answer.report["notices"].append(f"To replay this order: {self.replay(answer.seed)}")
         return answer
@@ -121,7 +125,7 @@ class Call:
             backend,
             settings.controls.on_gpu,
             packed,
-            client.environment(),
+            client.environment() | variables_for_ranks(options),
             os.getcwd(),
             list(sys.path),
             {

@@ -11,6 +11,7 @@
 #include "manyrank/sim/os.h"
 #include "manyrank/sim/test_runner.h"
 #include "parity.h"
+#include "plans.h"
 #include "replay.h"
 #include "settings.h"
 
@@ -55,6 +56,7 @@ PYBIND11_MODULE(_core, module) {
                return std::pair(std::move(result.report), result.last_seed);
              });
   module.def("finish_hosting", &sim::finish_hosting);
+  manyrank::bind_plans(module);
   manyrank::bind_replay(module);
 
   // Text is bytes, because it quotes paths and errors that need not be UTF-8.

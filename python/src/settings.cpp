@@ -2,7 +2,7 @@
 
 #include <pybind11/stl.h>
 
-#include "manyrank/fakecomm/profile.h"
+#include "manyrank/fakecomm/nccl_log.h"
 #include "manyrank/sim/job_setup.h"
 
 namespace manyrank {
@@ -21,8 +21,9 @@ void translate_bad_value(std::exception_ptr thrown) {  // NOLINT(performance-*):
 }
 
 // Each rank reads the profile for itself. A mistake in it should stop the job before it starts.
-sim::Settings with_checked_profile(sim::Settings settings) {
+sim::Settings with_checked_profile(sim::Settings settings, const sim::Variables& variables = {}) {
   fakecomm::Profile::from_environment();
+  if (const auto like = variables.text(sim::variable::kLike)) fakecomm::read_nccl_log(*like);
   return settings;
 }
 
@@ -86,7 +87,8 @@ void bind_settings(py::module_& module) {
       .def_static("read",
                   [](Options options, const sim::Topology& cluster, int ranks) {
                     const sim::Variables variables(std::move(options));
-                    return with_checked_profile(sim::Settings::read(variables, cluster, ranks));
+                    return with_checked_profile(sim::Settings::read(variables, cluster, ranks),
+                                                variables);
                   })
       .def_static("for_own_job",
                   [](const std::vector<std::string>& command) {

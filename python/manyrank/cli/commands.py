@@ -112,7 +112,7 @@ def parity(
     recipe: Recipe | None = None
     if against == "nccl":
         refuse_options(
-            options, "algo proto channels", "--against nccl, which is pinned to one ring"
+            options, "like algo proto channels", "--against nccl, which is pinned to one ring"
         )
         if options["comm"] == "nccl" or options["on"] == "cpu":
             raise UsageError("--against nccl compares the fake with NCCL, both on the GPU")

@@ -83,7 +83,7 @@ def script_options(interface: Interface) -> Decorator:
 
 def refuse_options(options: dict[str, Any], names: str, why: str) -> None:
     for name in names.split():
-        if options[name] is not None:
+        if options[name] not in (None, ()):
             raise UsageError(f"{OPTIONS[name].flag} does not go with {why}")
 
 
@@ -96,7 +96,7 @@ def checked_settings(
     ranks: int, comm: str | None = None, recipe: Recipe | None = None, **options: Any
 ) -> Settings:
     if comm == "nccl":
-        pinned = "order algo proto channels ring nccl_version arch"
+        pinned = "like order algo proto channels ring nccl_version arch"
         refuse_options(options, pinned, "--comm nccl, which is pinned to one ring")
         recipe = recipe or "hosts"
     elif recipe:

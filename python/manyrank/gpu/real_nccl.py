@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Literal
 
-from manyrank.variable_names import ARCH_VARIABLE, ORDER_VARIABLE, RING_VARIABLE
+from manyrank.variable_names import ARCH_VARIABLE, LIKE_VARIABLE, ORDER_VARIABLE, RING_VARIABLE
 
 Recipe = Literal["hosts", "shared"]
 
@@ -32,7 +32,7 @@ _ON_ONE_MACHINE = {
     "NCCL_NVLS_ENABLE": "0",
     "NCCL_RAS_ENABLE": "0",  # it would listen on a fixed port
 }
-_FAKE_ONLY = (RING_VARIABLE, ARCH_VARIABLE, ORDER_VARIABLE)
+_FAKE_ONLY = (RING_VARIABLE, ARCH_VARIABLE, ORDER_VARIABLE, LIKE_VARIABLE)
 _RING_LINE = re.compile(r"NCCL INFO Channel 00/\d+ :((?: +\d+)+) *$", re.MULTILINE)
 
 

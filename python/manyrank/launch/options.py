@@ -32,7 +32,7 @@ class Kind(enum.Enum):
     TEXT = enum.auto()
     NUMBER = enum.auto()  # a whole one
     COUNT = enum.auto()  # a whole number from 1 on
-    LIST = enum.auto()  # may be repeated, and adds to its variable
+    LIST = enum.auto()  # may be repeated; all but --like add to their variable
     FLAG = enum.auto()  # can only be switched on
     TOGGLE = enum.auto()  # --NAME or --no-NAME
 
@@ -61,7 +61,8 @@ class Option:
         if value is None or (self.may_be_empty and value == ""):
             return None
         if self.kind is Kind.LIST:
-            return b",".join(map(os.fsencode, [value] if isinstance(value, str) else value)) or None
+            items = [value] if isinstance(value, str | os.PathLike) else value
+            return b",".join(map(os.fsencode, items)) or None
         if self.kind is Kind.FLAG:
             return b"1" if value else None
         if self.kind is Kind.TOGGLE:
@@ -216,6 +217,16 @@ _ALL = (
         needs_virtual_devices=True,
         spelling="fault",
     ),
+    Option(
+        "like",
+        _COMMANDS | Interface.KEYWORD,
+        "Reduce as the job that wrote this NCCL log did: a file, a folder or a quoted pattern.",
+        Kind.LIST,
+        "LOG",
+        variable=variable_names.LIKE_VARIABLE,
+        is_read_by_ranks=True,
+        needs_virtual_devices=True,
+    ),
     _reduction_option(
         "order", variable_names.ORDER_VARIABLE, "nccl|exact|shuffled", "How reductions are ordered."
     ),
@@ -259,8 +270,12 @@ def as_variables(given: Mapping[str, Any]) -> dict[str, bytes | None]:
     }
 
 
+def variables_for_ranks(given: Mapping[str, Any]) -> dict[str, str]:
+    """Those that the ranks read for themselves."""
+    read = {option.variable for option in _ALL if option.is_read_by_ranks}
+    texts = as_variables(given).items()
+    return {name: os.fsdecode(text) for name, text in texts if name in read and text is not None}
+
+
 def export_for_ranks(given: Mapping[str, Any]) -> None:
-    """Sets the variables that the ranks read for themselves, in this process's environment."""
-    for option in _ALL:
-        if option.variable and option.is_read_by_ranks and given.get(option.name) is not None:
-            os.environ[option.variable] = str(given[option.name])
+    os.environ.update(variables_for_ranks(given))

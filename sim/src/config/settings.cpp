@@ -133,7 +133,8 @@ ReductionSettings ReductionSettings::from_environment() {
   ReductionSettings settings{.seed = variables.number<std::uint64_t>(variable::kSeed).value_or(0),
                              .rings = read_rings(variables),
                              .nccl_version = read_nccl_version(variables),
-                             .architecture = variables.number<int>(variable::kArch)};
+                             .architecture = variables.number<int>(variable::kArch),
+                             .like = variables.text(variable::kLike).value_or("")};
   if (const std::optional<std::string> order = variables.text(variable::kOrder)) {
     settings.order = index_among(*order, kOrderNames, variable::kOrder);
   }

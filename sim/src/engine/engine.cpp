@@ -197,6 +197,7 @@ Report Engine::full_report() const {
   Report full = report();
   parts_->findings.add_to(full);
   parts_->checks.publish_to_all(event::Reporting{full});
+  fabric().add_to(full);
   return full;
 }
 

@@ -72,7 +72,8 @@ class Communicator {
   sim::Event run(sim::Stream stream, Call call) const;  // NOLINT(modernize-use-nodiscard)
   // Holds the thread until this rank's calls have finished.
   void drain(sim::SiteId site = {}) const;
-  // The same, after which no member that destroys the communicator waits for this one.
+  // The same, after which no member that destroys the communicator waits for this one. From
+  // NCCL 2.32 on, this and destroy() wait for the members of the same node.
   void finalize(sim::SiteId site = {}) const;
   // Drains, and leaves. If the members are on several nodes, it waits for those of its own node.
   void destroy(sim::SiteId site = {}) const;
@@ -107,6 +108,7 @@ class Communicator {
   int rank_ = 0;
   int size_ = 0;
   int device_ = 0;
+  int nodes_ = 0;
   std::shared_ptr<const Profile> profile_;
   std::shared_ptr<Connections> connections_;  // null until it has formed
 };

@@ -17,12 +17,22 @@ class UnsupportedOrder : public std::logic_error {
 };
 
 enum class Order : std::uint8_t {
-  nccl,      // as `algorithms` allows: the ring if it may, else the tree
+  nccl,      // as in the log `like`, or else the first algorithm that `algorithms` allows
   exact,     // the true result, rounded once
   shuffled,  // a ring in another order for each call, drawn from `seed`
 };
 
-enum class Algorithm : std::uint8_t { ring, tree };
+// From `nvls` on, NCCL's source does not settle the order, so the true result is rounded once.
+enum class Algorithm : std::uint8_t {
+  ring,
+  tree,
+  pat,
+  nvls,
+  nvls_tree,
+  collnet_direct,
+  collnet_chain,
+  symmetric,  // the kernels for symmetric windows, which only a log can name
+};
 enum class Protocol : std::uint8_t { simple, ll, ll128 };
 
 // Everything that decides the bits of a reduction (see docs/numerics.md), and where NCCL holds the
@@ -44,6 +54,11 @@ struct Profile {
   // NCCL_RUNTIME_CONNECT=0. Sends and receives always connect at their first use.
   bool connects_at_first_use = true;
   bool uses_pxn = true;  // false as with NCCL_PXN_DISABLE=1
+  // By Protocol. Fewer threads spread a call over more channels.
+  std::array<int, 3> threads{512, 512, 640};
+  // The log of a real job, as read_nccl_log() takes it. It replaces `algorithms`, `protocols`,
+  // `channels`, `rings` and `threads`; see docs/like.md.
+  std::string like;
 
   // Reads NCCL's variables and manyrank's. Throws std::invalid_argument, naming the variable.
   static Profile from_environment();
@@ -55,6 +70,8 @@ struct Profile {
 
   // These throw UnsupportedOrder too.
   [[nodiscard]] Algorithm algorithm_for(Op op) const;
+  // The same, without the algorithms that NCCL lacks for this call or for this many nodes.
+  [[nodiscard]] Algorithm algorithm_for(const Call& call, int ranks, int nodes) const;
   [[nodiscard]] Protocol protocol_for(Op op) const;
   [[nodiscard]] bool has_only_the_ring(Op op) const;
 
@@ -62,7 +79,7 @@ struct Profile {
   static auto fields(auto& self) {
     return std::tie(self.order, self.seed, self.algorithms, self.protocols, self.channels,
                     self.buffer_bytes, self.rings, self.version, self.architecture,
-                    self.connects_at_first_use, self.uses_pxn);
+                    self.connects_at_first_use, self.uses_pxn, self.threads, self.like);
   }
 };
 

@@ -51,6 +51,8 @@ class Fabric {
   // Asked when the job is stuck: a mistake among half-matched calls, which says more than
   // "deadlock" would.
   [[nodiscard]] virtual std::optional<Finding> diagnose(const Engine& engine) const = 0;
+  // Adds what it has to say of the whole job.
+  virtual void add_to(Report& /*report*/) const {}
 };
 
 }  // namespace manyrank::sim

@@ -48,6 +48,7 @@ struct ReductionSettings {
   std::vector<std::vector<int>> rings;  // MANYRANK_RING
   std::optional<int> nccl_version;      // MANYRANK_NCCL_VERSION, as NCCL_VERSION_CODE
   std::optional<int> architecture;      // MANYRANK_ARCH
+  std::string like;                     // MANYRANK_LIKE
 
   static ReductionSettings from_environment();
 };

@@ -61,6 +61,8 @@ inline constexpr const char* kRing = "MANYRANK_RING";
 inline constexpr const char* kNcclVersion = "MANYRANK_NCCL_VERSION";
 // A compute capability, as in sm_90.
 inline constexpr const char* kArch = "MANYRANK_ARCH";
+// The log of a real job: files, folders or patterns, with commas between them.
+inline constexpr const char* kLike = "MANYRANK_LIKE";
 
 // If this is "virtual", an emulated GPU takes the place of the real one.
 inline constexpr const char* kCard = "MANYRANK_CARD";
@@ -75,7 +77,7 @@ inline constexpr const char* kNode = "MANYRANK_NODE";
 inline constexpr std::array kAll{kDevices, kMemory, kPoison, kTimeout, kReport, kSilence,
                                  kWarn,    kFatal,  kFaults, kSerial,  kSeed,   kTrace,
                                  kHtml,    kOn,     kOrder,  kRing,    kArch,   kNcclVersion,
-                                 kCard,    kJob,    kNode};
+                                 kLike,    kCard,   kJob,    kNode};
 
 }  // namespace variable
 

@@ -1,0 +1,139 @@
+#include <algorithm>
+#include <numeric>
+
+#include "log/member_log.h"
+
+namespace manyrank::fakecomm {
+namespace {
+
+using MemberLogs = std::vector<const MemberLog*>;
+using Gpu = std::pair<std::size_t, int>;  // a process and one of its devices
+
+Gpu gpu_of(const MemberLog& member) { return {member.process, member.device}; }
+
+bool names_each_rank_once(std::vector<int> named, int ranks) {
+  std::ranges::sort(named);
+  return std::ssize(named) == ranks && named.front() == 0 && named.back() == ranks - 1 &&
+         std::ranges::adjacent_find(named) == named.end();
+}
+
+// Rank 0's line if that is whole, or else from each rank's neighbour.
+std::vector<int> join_ring(const MemberLogs& members, int ranks, int channel) {
+  std::map<int, int> next;
+  for (const MemberLog* member : members) {
+    if (member->rings.contains(channel)) {
+      std::vector<int> ring = member->rings.at(channel);
+      ring.resize(ranks, -1);
+      if (names_each_rank_once(ring, ranks)) return ring;
+    }
+    if (member->ring_predecessors.contains(channel)) {
+      next[member->ring_predecessors.at(channel)] = member->rank;
+    }
+  }
+  std::vector<int> ring{0};
+  while (std::ssize(ring) < ranks && next.contains(ring.back())) ring.push_back(next[ring.back()]);
+  return names_each_rank_once(ring, ranks) ? ring : std::vector<int>();
+}
+
+// A rank whose line is lost is known from its child's, unless it has several: their order matters.
+Tree join_tree(const MemberLogs& members, int ranks, int channel) {
+  std::map<int, const MemberLog::TreeNode*> lines;
+  for (const MemberLog* member : members) {
+    if (member->trees.contains(channel)) lines[member->rank] = &member->trees.at(channel);
+  }
+  const auto is_rank = [&](int rank) { return rank >= 0 && rank < ranks; };
+  Tree tree{.children = std::vector<std::vector<int>>(ranks)};
+  for (const auto& [rank, line] : lines) {
+    if (!std::ranges::all_of(line->children, is_rank)) return {};
+    tree.children[rank] = line->children;
+    if (!is_rank(line->parent) || lines.contains(line->parent)) continue;
+    if (!tree.children[line->parent].empty()) return {};
+    tree.children[line->parent] = {rank};
+  }
+
+  std::vector<int> parents(ranks);
+  for (const std::vector<int>& children : tree.children) {
+    for (const int child : children) ++parents[child];
+  }
+  if (std::ranges::count(parents, 0) != 1 || std::ranges::max(parents) > 1) return {};
+  tree.root = static_cast<int>(std::ranges::find(parents, 0) - parents.begin());
+  std::vector<int> reached{tree.root};
+  for (std::size_t i = 0; i < reached.size(); ++i) {
+    std::ranges::copy(tree.children[reached[i]], std::back_inserter(reached));
+  }
+  return std::ssize(reached) == ranks ? tree : Tree{};
+}
+
+LoggedCommunicator join(const MemberLogs& members, int ranks, const std::map<Gpu, int>& job_ranks) {
+  LoggedCommunicator whole{.ranks = ranks, .job_ranks = std::vector<int>(ranks, -1)};
+  int named_channels = 0;
+  for (const MemberLog* member : members) {
+    const LoggedCommunicator& known = member->known;
+    whole.nodes = std::max(whole.nodes, known.nodes);
+    whole.channels = std::max(whole.channels, known.channels);
+    whole.has_first_rank |= member->rank == 0;
+    whole.threads.insert(known.threads.begin(), known.threads.end());
+    whole.thread_thresholds.insert(known.thread_thresholds.begin(), known.thread_thresholds.end());
+    for (const auto& [size, choices] : known.choices) {
+      whole.choices[size].insert(choices.begin(), choices.end());
+    }
+    if (const auto found = job_ranks.find(gpu_of(*member)); found != job_ranks.end()) {
+      whole.job_ranks[member->rank] = found->second;
+    }
+    named_channels = std::max<int>({named_channels, static_cast<int>(member->rings.size()),
+                                    static_cast<int>(member->trees.size())});
+  }
+  for (int channel = 0; channel < std::max(whole.channels, named_channels); ++channel) {
+    whole.rings.push_back(join_ring(members, ranks, channel));
+    whole.trees.push_back(join_tree(members, ranks, channel));
+  }
+  return whole;
+}
+
+// An excerpt may lack the lines with the size. The rings and trees then name the highest rank.
+int highest_rank_in(const MemberLogs& members) {
+  int highest = 0;
+  for (const MemberLog* member : members) {
+    highest = std::max(highest, member->rank);
+    for (const auto& [channel, ring] : member->rings) {
+      highest = std::max(highest, std::ranges::max(ring));
+    }
+    for (const auto& [channel, node] : member->trees) {
+      for (const int child : node.children) highest = std::max(highest, child);
+    }
+  }
+  return highest;
+}
+
+}  // namespace
+
+std::vector<LoggedCommunicator> join_members(const MemberLogs& members) {
+  constexpr int kMostRanks = 1 << 20;
+  // Without an id, the n-th communicators of one size on all GPUs are taken for one.
+  std::map<std::tuple<int, std::string, int>, MemberLogs> by_identity;
+  std::map<std::pair<Gpu, int>, int> made;
+  for (const MemberLog* member : members) {
+    const int ranks = member->known.ranks;
+    if (member->rank < 0 || (ranks != 0 && member->rank >= ranks)) continue;
+    const int nth = member->id.empty() ? made[{gpu_of(*member), ranks}]++ : 0;
+    by_identity[{ranks, member->id, nth}].push_back(member);
+  }
+
+  std::multimap<int, MemberLogs, std::greater<>> by_size;
+  for (auto& [identity, found] : by_identity) {
+    const int size = std::get<0>(identity);
+    const int last = size != 0 ? size - 1 : highest_rank_in(found);
+    if (last > 0 && last < kMostRanks) by_size.emplace(last + 1, std::move(found));
+  }
+  std::map<Gpu, int> job_ranks;
+  std::vector<LoggedCommunicator> communicators;
+  for (const auto& [ranks, found] : by_size) {
+    if (ranks == by_size.begin()->first) {
+      for (const MemberLog* member : found) job_ranks.emplace(gpu_of(*member), member->rank);
+    }
+    communicators.push_back(join(found, ranks, job_ranks));
+  }
+  return communicators;
+}
+
+}  // namespace manyrank::fakecomm
