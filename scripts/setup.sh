@@ -67,6 +67,18 @@ install_frameworks() {
     --channel conda-forge 'horovod=0.28.1=*cpu*' 'pytorch=2.1.*=cpu*' 'numpy<2'
 }
 
+# install_real_nccl VERSION...: for tests/real_nccl. They stay apart from the one that torch may use.
+install_real_nccl() {
+  local version folder
+  for version in "$@"; do
+    folder=$environment/real-nccl/$version
+    [[ ! -d $folder ]] || continue
+    echo "dev: installing NCCL $version"
+    quietly python -m pip install --no-deps --upgrade --target "$folder.new" "nvidia-nccl-cu13==$version"
+    mv "$folder.new" "$folder"
+  done
+}
+
 conda_tool() { command -v micromamba || command -v mamba || command -v conda || echo micromamba; }
 
 make_environment() {

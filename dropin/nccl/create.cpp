@@ -21,6 +21,8 @@ struct Config {
   bool blocking = true;
   std::string name;
   bool shares_connections = false;
+  int fewest_channels = 1;
+  int most_channels = manyrank::fakecomm::Profile::kMaxChannels;
 };
 
 // Callers built against another release pass a shorter or a longer struct.
@@ -52,7 +54,9 @@ Config read_config(const ncclConfig_t* given, bool blocking_by_default) {
   }
   require(config.cgaClusterSize == INT_MIN || config.cgaClusterSize >= 0,
           "cgaClusterSize is negative");
-  require(config.minCTAs <= config.maxCTAs, "minCTAs needs a maxCTAs that is no smaller");
+  const bool may_lack_max = config.maxCTAs == INT_MIN && session().profile().version >= 23200;
+  require(may_lack_max || config.minCTAs <= config.maxCTAs,
+          "minCTAs needs a maxCTAs that is no smaller");
 
   Config result{config.blocking == INT_MIN ? blocking_by_default : config.blocking == 1};
   if (const char* const forced = std::getenv("NCCL_COMM_BLOCKING"))
@@ -61,6 +65,13 @@ Config read_config(const ncclConfig_t* given, bool blocking_by_default) {
   result.shares_connections = config.splitShare == 1 || config.shrinkShare == 1 ||
                               is_on("NCCL_COMM_SPLIT_SHARE_RESOURCES") ||
                               is_on("NCCL_COMM_SHRINK_SHARE_RESOURCES");
+  const auto holds = [](int count, const char* overriding) {
+    return count != INT_MIN && !manyrank::sim::Variables().text(overriding);
+  };
+  if (holds(config.minCTAs, "NCCL_MIN_CTAS")) {
+    result.fewest_channels = std::min(config.minCTAs, result.most_channels);
+  }
+  if (holds(config.maxCTAs, "NCCL_MAX_CTAS")) result.most_channels = config.maxCTAs;
   if (config.commName != nullptr) result.name = fmt::format("communicator '{}'", config.commName);
   return result;
 }
@@ -90,6 +101,8 @@ ncclResult_t open(ncclComm_t* handle, std::string id, int rank, int size, int de
   comm->invitation.job_rank = parent != nullptr ? Families::get().add_child(comm->invitation)
                                                 : Families::get().add_root(comm->invitation);
   comm->invitation.profile = session().profile();
+  int& channels = comm->invitation.profile.channels;
+  channels = std::max(std::min(channels, config.most_channels), config.fewest_channels);
   comm->blocking = config.blocking;
   comm->shares_connections =
       config.shares_connections || (parent != nullptr && parent->shares_connections);

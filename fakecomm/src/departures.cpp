@@ -1,21 +1,53 @@
 #include "departures.h"
 
+#include "link.h"
 #include "open_waits.h"
 
 namespace manyrank::fakecomm {
+namespace {
 
-std::vector<sim::Need> Departures::needs_of(const sim::Engine& engine, const Endpoint& endpoint) {
+// Which of the other members of its node a member waits for.
+enum class Awaited : std::uint8_t { none, any, all };
+
+bool has_connected_within_node(const Clique& clique, const Member& member) {
+  if (clique.in_ring_or_tree == clique.size()) return true;
+  for (int peer = 0; !member.links.empty() && peer < clique.size(); ++peer) {
+    for (const bool sends : {false, true}) {
+      if (clique.members[peer].node == member.node &&
+          member.links[Link{peer, sends}.index()] == LinkState::confirmed) {
+        return true;
+      }
+    }
+  }
+  return false;
+}
+
+Awaited awaited_by(const Endpoint& endpoint) {
   const Clique& clique = *endpoint.clique;
   const Member& member = endpoint.member();
-  const bool joins_proxy = member.has_left && clique.nodes > 1 && clique.profile.uses_pxn;
-  const bool has_barrier = clique.profile.version >= 23200;
-  if (!(joins_proxy || has_barrier) || clique.revoked || clique.has_failed_member) return {};
+  if (clique.revoked || clique.has_failed_member) return Awaited::none;
+  if (clique.profile.version >= 23200) return Awaited::all;
+  if (!member.has_left) return Awaited::none;
+  if (clique.nodes > 1 && clique.profile.uses_pxn) return Awaited::all;
+  return clique.profile.connects_at_first_use && has_connected_within_node(clique, member)
+             ? Awaited::any
+             : Awaited::none;
+}
+
+}  // namespace
+
+std::vector<sim::Need> Departures::needs_of(const sim::Engine& engine, const Endpoint& endpoint) {
+  const Awaited awaited = awaited_by(endpoint);
+  if (awaited == Awaited::none) return {};
+  const Member& member = endpoint.member();
   std::vector<sim::Need> needs;
-  for (const Member& other : clique.members) {
-    if (&other == &member || other.node != member.node || other.has_left) continue;
-    if (other.context == member.context) return {};
-    if (!other.is_finalized && !has_finished(engine, other.context)) {
+  for (const Member& other : endpoint.clique->members) {
+    if (&other == &member || other.node != member.node) continue;
+    if (other.context == member.context && !other.has_left) return {};
+    if (!other.has_left && !other.is_finalized && !has_finished(engine, other.context)) {
       needs.push_back({other.job_rank, other.context});
+    } else if (awaited == Awaited::any) {
+      return {};
     }
   }
   return needs;
@@ -52,6 +84,7 @@ std::optional<sim::StuckCall> Departures::explain(sim::TransferId transfer) cons
                         .site = site,
                         .needs = needs,
                         .rank = endpoint.member().job_rank,
+                        .needs_any = awaited_by(endpoint) == Awaited::any,
                         .may_raise = true};
 }
 

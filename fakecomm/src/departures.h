@@ -13,7 +13,9 @@ namespace manyrank::fakecomm {
 //
 // NCCL's destroy joins the member's proxy thread, which runs until all of its clients have hung up.
 // Between nodes, the other processes of a node are such clients, since they send through each
-// other's network cards (PXN). Of several members in one process, only the last to leave waits.
+// other's network cards (PXN). Within a node, so are the peers that have connected to the member,
+// since they got its buffers from there. Which those are depends on the machine, so any one will
+// do. Of several members in one process, only the last to leave waits.
 //
 // From 2.32 on, finalizing also ends in a barrier of the node's members, on any machine. A destroy
 // finalizes unless that has been done.

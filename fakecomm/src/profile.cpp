@@ -162,7 +162,8 @@ Algorithm Profile::algorithm_for(const Call& call, int ranks, int nodes) const {
   const Algorithm first = algorithm_for(call.op);
   if (first <= Algorithm::tree) return first;
   const auto fits = [&](Algorithm algorithm) {
-    if (reduces(call.op) && !can_reduce(algorithm, call.type, call.reduce_op)) return false;
+    if (reduces(call.op) && !can_reduce(algorithm, call.type, call.reduce_op, version))
+      return false;
     if (algorithm == Algorithm::pat) return nodes == ranks;
     return algorithm == Algorithm::nvls || nodes > 1;
   };
@@ -174,7 +175,7 @@ Algorithm Profile::algorithm_for(const Call& call, int ranks, int nodes) const {
   throw UnsupportedOrder(fmt::format(
       "NCCL_ALGO={} leaves this {} no algorithm: {} needs the Simple protocol, {}", algorithms,
       name_of(call.op), kAlgorithms.at(static_cast<std::size_t>(first)),
-      first == Algorithm::pat    ? "one rank on each node, and no average"
+      first == Algorithm::pat    ? "one rank on each node, and a newer NCCL for an average"
       : first == Algorithm::nvls ? "and an op and a type that the switch has"
                                  : "several nodes, and an op and a type that the switch has"));
 }

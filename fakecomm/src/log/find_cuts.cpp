@@ -16,14 +16,15 @@ CallSize size_of_call(const Call& call) { return {call.op, bytes_of(call)}; }
 
 // NCCL takes the fastest algorithm that can do a call. So a logged choice holds for another type or
 // op, if that can use it and has no algorithm more. Only float8 has costs of its own.
-bool holds_for(const LoggedChoice& choice, const Call& call) {
+bool holds_for(const LoggedChoice& choice, const Call& call, int version) {
   if (!reduces(call.op)) return true;
-  if (!can_reduce(choice.method.first, call.type, call.reduce_op)) return false;
+  if (!can_reduce(choice.method.first, call.type, call.reduce_op, version)) return false;
   if (!choice.arithmetic) return true;
   const DataType type = choice.arithmetic->first;
   const ReduceOp op = choice.arithmetic->second;
   const auto is_new = [&](Algorithm algorithm) {
-    return can_reduce(algorithm, call.type, call.reduce_op) && !can_reduce(algorithm, type, op);
+    return can_reduce(algorithm, call.type, call.reduce_op, version) &&
+           !can_reduce(algorithm, type, op, version);
   };
   return is_float8(type) == is_float8(call.type) && !is_new(Algorithm::nvls) &&
          !(call.op == Op::reduce_scatter && is_new(Algorithm::pat));
@@ -31,7 +32,7 @@ bool holds_for(const LoggedChoice& choice, const Call& call) {
 
 // For each call.
 std::vector<Choices> choices_for(const LoggedCommunicator& logged, std::span<const Call> calls,
-                                 std::span<const Run> runs) {
+                                 std::span<const Run> runs, int version) {
   std::uint64_t group = 0;
   for (const Run& run : runs) {
     for (const std::size_t index : run.calls) group += fingerprint(size_of_call(calls[index]));
@@ -41,7 +42,8 @@ std::vector<Choices> choices_for(const LoggedCommunicator& logged, std::span<con
     const auto found = logged.choices.find(size_of_call(calls[index]));
     if (found == logged.choices.end()) continue;
     for (const LoggedChoice& choice : found->second) {
-      if ((choice.group == 0 || choice.group == group) && holds_for(choice, calls[index])) {
+      if ((choice.group == 0 || choice.group == group) &&
+          holds_for(choice, calls[index], version)) {
         choices[index].push_back(&choice);
       }
     }
@@ -99,12 +101,13 @@ std::optional<FoundCuts> try_runs(std::span<const Call> calls, std::span<const R
 }  // namespace
 
 FoundCuts find_cuts(const LoggedCommunicator& logged, std::span<const Call> calls,
-                    const Tuning& tuning, bool has_tuner) {
+                    std::span<const Tuning> tunings, bool has_tuner) {
   using enum FoundCuts::Outcome;
+  const Tuning& tuning = tunings.front();
   std::vector<Run> runs = sort_into_runs(calls, tuning);
-  const std::vector<Choices> choices = choices_for(logged, calls, runs);
+  const std::vector<Choices> choices = choices_for(logged, calls, runs, tuning.version);
   std::vector<std::vector<Run>> variants;
-  std::size_t combinations = 1;
+  std::size_t combinations = tunings.size();
   for (const Run& run : runs) {
     variants.push_back(variants_of(run, choices));
     if (variants.back().empty()) return {no_choice};
@@ -119,7 +122,7 @@ FoundCuts find_cuts(const LoggedCommunicator& logged, std::span<const Call> call
     for (std::size_t i = 0; i < runs.size(); digits /= variants[i++].size()) {
       runs[i] = variants[i][digits % variants[i].size()];
     }
-    std::optional<FoundCuts> found = try_runs(calls, runs, choices, tuning);
+    std::optional<FoundCuts> found = try_runs(calls, runs, choices, tunings[digits]);
     if (!found) continue;
     if (result.outcome == one && found->cuts != result.cuts) return {several_fit};
     result = std::move(*found);

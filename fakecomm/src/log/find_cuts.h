@@ -17,7 +17,8 @@ struct FoundCuts {
   bool may_be_of_another = false;  // see LoggedChoice
 };
 
+// `tunings` has each that the communicator may have had. They differ only in their threads.
 FoundCuts find_cuts(const LoggedCommunicator& logged, std::span<const Call> calls,
-                    const Tuning& tuning, bool has_tuner);
+                    std::span<const Tuning> tunings, bool has_tuner);
 
 }  // namespace manyrank::fakecomm

@@ -16,8 +16,6 @@ using PlannedGroup = std::vector<PlannedCall>;
 constexpr const char* kAmbiguous =
     "the log has several orders for this size; COLL in NCCL_DEBUG_SUBSYS says which call took "
     "which";
-// The last release whose source for PAT has been read.
-constexpr int kAfterKnownPat = 23100;
 
 // Empty if there is none.
 std::string obstacle_in(const NcclLog& log) {
@@ -59,11 +57,11 @@ class Follower {
           !(is_beyond_log || std::ranges::equal(logged.job_ranks, job_ranks, is_same))) {
         continue;
       }
-      const Tuning tuning = tuning_of(logged);
-      const FoundCuts found = find_cuts(logged, calls_, tuning, log_.has_tuner);
+      const std::vector<Tuning> tunings = tunings_of(logged);
+      const FoundCuts found = find_cuts(logged, calls_, tunings, log_.has_tuner);
       if (found.outcome == FoundCuts::Outcome::several_fit) return all_with(kAmbiguous);
       if (found.outcome == FoundCuts::Outcome::one) {
-        merge(result, plan(logged, found, tuning));
+        merge(result, plan(logged, found, tunings.front()));
       } else {
         obstacle = why_not_found(found.outcome);
       }
@@ -88,7 +86,8 @@ class Follower {
                               : "the log has no such group of calls on this communicator";
   }
 
-  [[nodiscard]] Tuning tuning_of(const LoggedCommunicator& logged) const {
+  // NCCL 2.32 does not log its threads, and a ring over slow PCIe has half as many.
+  [[nodiscard]] std::vector<Tuning> tunings_of(const LoggedCommunicator& logged) const {
     Tuning tuning({.channels = logged.channels,
                    .buffer_bytes = profile_.buffer_bytes,
                    .version = log_.version != 0 ? log_.version : profile_.version,
@@ -102,7 +101,11 @@ class Follower {
     for (const auto& [method, bytes] : logged.thread_thresholds) {
       tuning.thread_thresholds[method] = bytes;
     }
-    return tuning;
+    std::vector<Tuning> tunings{tuning};
+    if (const Method ring{Algorithm::ring, Protocol::simple}; !logged.threads.contains(ring)) {
+      tunings.emplace_back(tuning).threads[ring] /= 2;
+    }
+    return tunings;
   }
 
   [[nodiscard]] PlannedGroup plan(const LoggedCommunicator& logged, const FoundCuts& found,
@@ -170,7 +173,7 @@ class Follower {
       assumed.insert(fmt::format("sm_{}, since a log does not name its GPU; --arch sets it",
                                  tuning.architecture));
     }
-    if (algorithm == Algorithm::pat && tuning.version >= kAfterKnownPat) {
+    if (algorithm == Algorithm::pat && tuning.version >= kNewPatVersion) {
       assumed.insert("that PAT adds as it does in the source of NCCL 2.30");
     }
     return assumed;

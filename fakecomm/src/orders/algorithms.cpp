@@ -8,8 +8,8 @@ std::string name_of_version(int version) {
   return fmt::format("{}.{}.{}", version / 10000, version / 100 % 100, version % 100);
 }
 
-bool can_reduce(Algorithm algorithm, DataType type, ReduceOp op) {
-  if (algorithm == Algorithm::pat) return op < ReduceOp::avg;
+bool can_reduce(Algorithm algorithm, DataType type, ReduceOp op, int version) {
+  if (algorithm == Algorithm::pat) return op < ReduceOp::avg || version >= kNewPatVersion;
   if (algorithm != Algorithm::nvls && algorithm != Algorithm::nvls_tree) return true;
   const bool compares = op == ReduceOp::min || op == ReduceOp::max;
   const bool is_wide_float = type == DataType::float32 || type == DataType::float64;

@@ -46,7 +46,7 @@ PlannedCall plan_for_cut(const Call& call, const Cut& cut, const Tuning& tuning)
   if (cut.counts.empty()) plan.segments = {{0, call.count}};
 
   const Fusion fusion = fusion_of(call.type, protocol, tuning.architecture);
-  plan.fused = fusion == Fusion::all;
+  plan.fused = fusion == Fusion::all && algorithm != Algorithm::pat;
   plan.is_partly_fused = fusion == Fusion::part && is_scaled(call);
   const uint64_t width = size_of(call.type);
   Segment part{.channel = cut.first_channel - 1};
