@@ -19,6 +19,9 @@ foreach(source examples/cpp/average.cpp examples/cpp/reduction_error.cpp
   target_link_libraries(manyrank_${name} PRIVATE manyrank::testing GTest::gtest_main)
 endforeach()
 
+add_library(manyrank_no_gpu OBJECT EXCLUDE_FROM_ALL ../real_nccl/no_gpu.cpp)
+target_include_directories(manyrank_no_gpu PRIVATE ${PROJECT_SOURCE_DIR}/dropin/headers)
+
 find_path(MANYRANK_CURAND_INCLUDE curand_kernel.h HINTS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES include)
 if(MANYRANK_CURAND_INCLUDE) # a target only for clang-tidy and editors: its test compiles it
   add_library(manyrank_curand_reference OBJECT EXCLUDE_FROM_ALL ../device/curand_reference.cpp)

@@ -78,8 +78,9 @@ class Library:
         known = ctypes.cast(self.nccl.ncclGetVersion, ctypes.c_void_p).value
         for name, target in targets.items():
             address = ctypes.c_void_p(known - functions["ncclGetVersion"] + functions[name])
-            if self._gpus.redirect(address, getattr(self._gpus, target, self._gpus.succeed)):
-                raise UnreadableLibrary(f"{name} in {path} cannot be overwritten")
+            self._redirect(address, getattr(self._gpus, target, self._gpus.succeed))
+        for name in ("recv", "accept"):
+            self._redirect(getattr(ctypes.CDLL(None), name), getattr(self._gpus, f"patient_{name}"))
 
         version = ctypes.c_int()
         self.nccl.ncclGetVersion(ctypes.byref(version))
@@ -87,6 +88,10 @@ class Library:
         if release not in LAYOUTS:
             raise UnreadableLibrary(f"{path} is NCCL {release}: add its structs to LAYOUTS")
         self._layout = LAYOUTS[release]
+
+    def _redirect(self, function, target):
+        if self._gpus.redirect(function, target) != 0:
+            raise UnreadableLibrary("this system does not let a process overwrite its own code")
 
     def launches(self, device):
         """The arguments of the device's kernels since the last call."""

@@ -6,7 +6,9 @@
 
 #include <cuda_runtime.h>
 #include <dlfcn.h>
+#include <poll.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <array>
@@ -112,6 +114,11 @@ std::pair<std::uintptr_t, Mapping> mapping_at(std::uintptr_t address) {
   return *std::prev(after);
 }
 
+void wait_briefly(int socket) {
+  pollfd waiting{.fd = socket, .events = POLLIN};
+  poll(&waiting, 1, 2);
+}
+
 }  // namespace
 
 extern "C" {
@@ -144,6 +151,18 @@ bool take_launch(int device, char* arguments) {
   launches.front().copy(arguments, 4096);
   launches.pop_front();
   return true;
+}
+
+// In place of the C library's. NCCL spins on these, and would starve the threads that it waits for.
+
+ssize_t patient_recv(int socket, void* data, std::size_t size, int flags) {
+  wait_briefly(socket);
+  return recvfrom(socket, data, size, flags, nullptr, nullptr);
+}
+
+int patient_accept(int socket, sockaddr* address, socklen_t* size) {
+  wait_briefly(socket);
+  return accept4(socket, address, size, 0);
 }
 
 // NCCL's socket transport, made to list network cards that reach the GPUs' memory.

@@ -153,19 +153,17 @@ def test_results_equal_the_steps_of_the_log(paths, tmp_path, machine, groups, va
 def test_what_cannot_follow_is_counted_with_its_reason(paths, tmp_path):
     by_switch, on_ring, unseen = (Call("AllReduce", count) for count in (1 << 20, 100, 101))
     logged = [Group([by_switch]), Group([on_ring])]
-    job = run_job(paths, tmp_path, Machine(1, 4, nvls=True), logged, NCCL_CUMEM_ENABLE="1")
+    job = run_job(paths, tmp_path, Machine(1, 8, nvls=True), logged, NCCL_CUMEM_ENABLE="1")
     groups = [*logged, Group([unseen]), Group([unseen._replace(type=INT32)])]
-    inputs, outputs, like, summary = reduce_here(tmp_path, job.logs, 4, groups)
+    inputs, outputs, like, summary = reduce_here(tmp_path, job.logs, 8, groups)
 
-    assert (like["followed"], like["not_followed"], like["same_in_any_order"]) == (4, 8, 4)
+    assert (like["followed"], like["not_followed"], like["same_in_any_order"]) == (8, 16, 8)
     switch, missing = like["reasons"]
-    assert (switch["calls"], switch["example"]) == (4, "all_reduce of 4194304 bytes on 4 ranks")
+    assert (switch["calls"], switch["example"]) == (8, "all_reduce of 4194304 bytes on 8 ranks")
     assert re.match("NVLS adds inside the switch, .* rounded once", switch["reason"])
-    assert (missing["calls"], missing["example"]) == (4, "all_reduce of 404 bytes on 4 ranks")
+    assert (missing["calls"], missing["example"]) == (8, "all_reduce of 404 bytes on 8 ranks")
     assert all(one["reason"] in summary for one in (switch, missing))
     is_exact = outputs[0][0][0] == to_bytes(inputs[0][0].sum(axis=0), FLOAT32)
     assert is_exact
     default_order = Kernel(unseen, "SIMPLE", inputs[2][0], 1 << 19)
-    assert outputs[2][0][0] == to_bytes(
-        default_order.ring_all_reduce([0, 1, 2, 3], 0, 101), FLOAT32
-    )
+    assert outputs[2][0][0] == to_bytes(default_order.ring_all_reduce([*range(8)], 0, 101), FLOAT32)

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <numeric>
 
 #include "log/member_log.h"
 
@@ -8,6 +7,8 @@ namespace {
 
 using MemberLogs = std::vector<const MemberLog*>;
 using Gpu = std::pair<std::size_t, int>;  // a process and one of its devices
+// By their size, their id and their place in the order of creation.
+using ByIdentity = std::map<std::tuple<int, std::string, int>, MemberLogs>;
 
 Gpu gpu_of(const MemberLog& member) { return {member.process, member.device}; }
 
@@ -105,12 +106,27 @@ int highest_rank_in(const MemberLogs& members) {
   return highest;
 }
 
+// An excerpt may also begin after some members have logged the size. If it has one communicator
+// besides, and that lacks just such ranks, they are its.
+void adopt_unsized(ByIdentity& groups) {
+  if (groups.size() != 2 || std::get<0>(groups.begin()->first) != 0) return;
+  const MemberLogs& unsized = groups.begin()->second;
+  const int ranks = std::get<0>(groups.rbegin()->first);
+  MemberLogs& sized = groups.rbegin()->second;
+  const auto is_lacking = [&](const MemberLog* member) {
+    return member->rank < ranks && std::ranges::count(sized, member->rank, &MemberLog::rank) == 0;
+  };
+  if (!std::ranges::all_of(unsized, is_lacking)) return;
+  sized.insert(sized.end(), unsized.begin(), unsized.end());
+  groups.erase(groups.begin());
+}
+
 }  // namespace
 
 std::vector<LoggedCommunicator> join_members(const MemberLogs& members) {
   constexpr int kMostRanks = 1 << 20;
   // Without an id, the n-th communicators of one size on all GPUs are taken for one.
-  std::map<std::tuple<int, std::string, int>, MemberLogs> by_identity;
+  ByIdentity by_identity;
   std::map<std::pair<Gpu, int>, int> made;
   for (const MemberLog* member : members) {
     const int ranks = member->known.ranks;
@@ -118,6 +134,8 @@ std::vector<LoggedCommunicator> join_members(const MemberLogs& members) {
     const int nth = member->id.empty() ? made[{gpu_of(*member), ranks}]++ : 0;
     by_identity[{ranks, member->id, nth}].push_back(member);
   }
+
+  adopt_unsized(by_identity);
 
   std::multimap<int, MemberLogs, std::greater<>> by_size;
   for (auto& [identity, found] : by_identity) {
