@@ -278,6 +278,27 @@ TEST_P(Connecting, BetweenNodesADestroyWaitsForTheRanksOfItsNode) {
                destroy_in_turn(ncclCommDestroy));
 }
 
+TEST_P(Connecting, WithinANodeADestroyWaitsForAConnectedPeer) {
+  const Body body = [](manyrank::Rank& rank) {
+    sum(rank, rank.comm());
+    destroy_in_turn(ncclCommDestroy)(rank);
+  };
+  expect_finding({.host = GetParam()}, body, FindingKind::deadlock, {0, 1}, "destroying the");
+  expect_clean({.ranks = 3, .host = GetParam()}, body);  // rank 0's neighbour may be rank 2 alone
+  expect_clean({.host = GetParam(), .profile = {.connects_at_first_use = false}}, body);
+}
+
+TEST_P(Connecting, FromNccl232FinalizingIsABarrierOfTheNode) {
+  const Options newer{.ranks = 3, .host = GetParam(), .profile = {.version = 23203}};
+  expect_finding(newer, destroy_in_turn(ncclCommFinalize), FindingKind::deadlock, {0, 1, 2},
+                 "finalizing the");
+  expect_clean({.ranks = 3, .host = GetParam()}, destroy_in_turn(ncclCommFinalize));
+  expect_clean(newer, [](manyrank::Rank& rank) {
+    if (rank.index() == 0) ncclCommFinalize(rank.comm());
+    ncclCommDestroy(rank.comm());
+  });
+}
+
 TEST_P(Connecting, ADestroyEndsWhenThePeerFinalizesAbortsOrExits) {
   const Options two_nodes{.ranks = 4, .nodes = 2, .host = GetParam()};
   for (const auto end : {ncclCommFinalize, ncclCommAbort}) {

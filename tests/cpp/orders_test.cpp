@@ -1,5 +1,9 @@
 // The orders of reduction, against examples worked out from NCCL's source.
 
+#include <filesystem>
+#include <fstream>
+
+#include "hosts.h"
 #include "manyrank/fakecomm/plan.h"
 #include "manyrank/gtest.h"
 #include "reference.h"
@@ -95,6 +99,30 @@ TEST(TreePlan, WorkedExamples) {
   EXPECT_EQ(tree(8, 2), "((x0+x1)+((x4+(x5+(x2+x3)))+(x6+x7)))");
 }
 
+TEST(TreePlan, TheFirstHalfOfTheChannelsTakesTheFirstTree) {
+  const Profile profile{.algorithms = "ring;allreduce:tree", .channels = 4};
+  std::vector<int> roots;
+  for (const Tree& tree : plan_for(profile, DataType::float32, 1, 4).trees) {
+    roots.push_back(tree.root);
+  }
+  EXPECT_EQ(roots, (std::vector{0, 0, 3, 3}));
+}
+
+// Here xd is the rank that lies d before the one that gets the result.
+TEST(PatPlan, WorkedExamples) {
+  const auto plan = [](int ranks, std::uint64_t count) {
+    std::vector<int> nodes(ranks);
+    std::iota(nodes.begin(), nodes.end(), 0);
+    return make_plan({.algorithms = "PAT"}, {.op = Op::reduce_scatter, .count = count}, nodes);
+  };
+  EXPECT_EQ(expression(plan(3, 64).trees[0], 0), "((x0+x2)+x1)");
+  EXPECT_EQ(expression(plan(5, 64).trees[0], 0), "(((x0+(x2+x3))+x4)+x1)");
+  EXPECT_EQ(expression(plan(8, 64).trees[0], 0), "(((x0+(x2+x3))+((x4+(x6+x7))+x5))+x1)");
+  // With large blocks, fewer subtrees fit the buffers at once.
+  EXPECT_EQ(plan(64, 64).trees[0].children[0], (std::vector{2, 4, 8, 16, 32, 1}));
+  EXPECT_EQ(plan(64, 1U << 20U).trees[0].children[0], (std::vector{4, 2, 8, 16, 32, 1}));
+}
+
 // What every rank gets from all-reducing `inputs`, one vector for each rank.
 template <typename T>
 std::vector<T> all_reduce(Options options, const std::vector<std::vector<T>>& inputs,
@@ -143,6 +171,58 @@ TEST(Orders, EachChannelHasItsOwnRing) {
     const std::size_t last = i < 10240 ? i / 3416 : std::array{0, 2, 1}.at((i - 10240) / 3256);
     ASSERT_EQ(sum[i], (x[(last + 1) % 3][i] + x[(last + 2) % 3][i]) + x[last][i]) << i;
   }
+}
+
+TEST(Orders, TheCardTakesEachChannelsTree) {
+  const auto x = random_floats(4, 40000);
+  Options options{.nodes = 4, .profile = {.algorithms = "ring;allreduce:tree", .channels = 4}};
+  options.on = test::emulated_gpu().on;
+  const std::vector<float> sum = all_reduce(options, x, ncclFloat);
+  for (std::size_t i = 0; i < sum.size(); ++i) {  // parts of 10240
+    ASSERT_EQ(sum[i], i < 20480 ? x[0][i] + ((x[2][i] + x[1][i]) + x[3][i])
+                                : x[3][i] + ((x[1][i] + x[2][i]) + x[0][i]))
+        << i;
+  }
+}
+
+TEST(Orders, Ll128FusesTheFirstDoubleOfAPackAndFourWholePacks) {
+  std::vector<std::vector<double>> x;
+  for (const auto& own : random_floats(3, 720)) x.emplace_back(own.begin(), own.end());
+  const auto mean = all_reduce({.profile = {.protocols = "LL128"}}, x, ncclDouble, ncclAvg);
+  for (std::size_t i = 0; i < mean.size(); ++i) {  // in chunks of 240
+    const bool is_fused = i % 2 == 0 || std::set<std::size_t>{15, 31, 47, 63}.contains(i % 120);
+    const auto add = [&](std::size_t step, double sum) {
+      const double own = x[(i / 240 + step) % 3][i];
+      return is_fused ? std::fma(own, 1.0 / 3, sum) : own * (1.0 / 3) + sum;
+    };
+    ASSERT_EQ(mean[i], add(3, add(2, add(1, 0)))) << i;
+  }
+}
+
+TEST(Orders, NvlsRoundsOnceAndSaysSo) {
+  const Report report = run({.ranks = 3, .profile = {.algorithms = "NVLS"}}, [](Rank& rank) {
+    float* const data = rank.upload<float>({rank.index() == 1 ? 1.0F : 0x1p-24F});
+    ncclAllReduce(data, data, 1, ncclFloat, ncclSum, rank.comm(), rank.stream());
+    EXPECT_EQ(rank.download(data, 1)[0], 1 + 0x1p-23F);  // a ring would give 1
+  });
+  EXPECT_NE(report.to_text().find("NVLS adds inside the switch"), std::string::npos);
+}
+
+TEST(Orders, TheProfileCanNameALog) {
+  const std::string log = testing::TempDir() + "manyrank-" + std::to_string(getpid()) + ".log";
+  std::ofstream(log) << "a:1:2 [0] NCCL INFO Channel 00/01 : 0 2 1\n"
+                        "a:1:1 [0] NCCL INFO AllReduce: 16 Bytes -> Algo RING proto LL "
+                        "channel{Lo..Hi}={0..0}\n";
+  const auto y = random_floats(3, 4);
+  const Options like{.profile = {.like = log}};
+  const std::vector<float> mean = all_reduce(like, y, ncclFloat, ncclAvg);
+  const float s = 1.0F / 3;
+  for (std::size_t i = 0; i < mean.size(); ++i) {
+    EXPECT_EQ(mean[i], std::fma(y[0][i], s, std::fma(y[1][i], s, y[2][i] * s)));
+  }
+  EXPECT_NE(mean, all_reduce({}, y, ncclFloat, ncclAvg));
+  std::filesystem::remove(log);
+  EXPECT_THROW(run(like, [](Rank&) {}), std::invalid_argument);
 }
 
 TEST(Orders, Sm80DoesNotFuseBfloat16) {
@@ -205,9 +285,9 @@ TEST(Orders, ShuffledDependsOnItsSeedAlone) {
 TEST(Orders, WhatCannotBeReproducedIsRefusedByName) {
   const std::vector<std::pair<Profile, std::string>> cases{
       {{.algorithms = "NVLS"}, "NCCL_ALGO=NVLS"},
-      {{.algorithms = "pat"}, "NCCL_ALGO=PAT"},
+      {{.algorithms = "pat"}, "PAT needs"},
       {{.algorithms = "Tree"}, "no algorithm"},
-      {{.protocols = "LL128"}, "under LL128"}};
+      {{.protocols = "LL128", .architecture = 100}, "under LL128"}};
   for (const auto& one : cases) {
     run_in_test({.ranks = 2, .profile = one.first}, [&](Rank& rank) {
       auto* const data = rank.upload<float>({1, 2, 3});
@@ -216,6 +296,30 @@ TEST(Orders, WhatCannotBeReproducedIsRefusedByName) {
       EXPECT_NE(std::string(ncclGetLastError(nullptr)).find(one.second), std::string::npos);
     });
   }
+  EXPECT_THROW(Profile{.algorithms = "allreduce:tree;ring"}.check(), std::invalid_argument);
+}
+
+TEST(Orders, TheConfigLimitsTheChannels) {
+  const auto x = random_floats(3, 20000);
+  const auto sum_with = [&](int channels, int fewest, int most) {
+    std::vector<float> sum;
+    ncclUniqueId id;
+    run({.ranks = 1}, [&](Rank&) { ncclGetUniqueId(&id); });
+    run({.ranks = 3, .profile = {.channels = channels}}, [&](Rank& rank) {
+      ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+      config.minCTAs = fewest;
+      config.maxCTAs = most;
+      ncclComm_t comm = nullptr;
+      ncclCommInitRankConfig(&comm, 3, id, rank.index(), &config);
+      float* const data = rank.upload(x[rank.index()]);
+      ncclAllReduce(data, data, x[0].size(), ncclFloat, ncclSum, comm, rank.stream());
+      if (rank.index() == 0) sum = rank.download(data, x[0].size());
+    });
+    return sum;
+  };
+  EXPECT_EQ(sum_with(4, 1, 1), all_reduce({}, x, ncclFloat));
+  EXPECT_EQ(sum_with(1, 4, 8), all_reduce({.profile = {.channels = 4}}, x, ncclFloat));
+  EXPECT_NE(sum_with(1, 4, 8), sum_with(1, 1, 8));
 }
 
 }  // namespace
