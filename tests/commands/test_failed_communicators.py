@@ -1,4 +1,4 @@
-"""What a process of a C program is told when a finding ends its communicator, and how it goes on."""
+"""What a C program is told when a finding ends its communicator, and how it goes on."""
 
 import sys
 

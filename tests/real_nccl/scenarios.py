@@ -319,4 +319,3 @@ if __name__ == "__main__":
     play(index, ends[index], sys.argv[1:])
     if index == 0:
         os.wait()
-    os._exit(0)  # the communicators are left open, since each would take half a second to end

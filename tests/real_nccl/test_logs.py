@@ -125,7 +125,7 @@ def test_the_form_of_a_log_changes_nothing(job, plans, form):
     assert plans(forms[form]) == plans(job.log_text())
 
 
-def test_a_torn_line_never_gives_another_order(job, plans):
+def test_a_torn_line_never_gives_another_order_in_silence(job, plans):
     clean, outcomes = plans(job.log_text()), []
     for seed in range(40):
         draws = random.Random(seed)
@@ -142,8 +142,9 @@ def test_a_torn_line_never_gives_another_order(job, plans):
             )
             lines[index] = lines[index][:at] + other + lines[index][at:]
         for plan, expected in zip(plans("".join(lines)), clean, strict=True):
-            assert plan["obstacle"] or order_of(plan) == order_of(expected), seed
-            outcomes.append(not plan["obstacle"])
+            is_doubted = plan["obstacle"] or plan["assumptions"]
+            assert is_doubted or order_of(plan) == order_of(expected), seed
+            outcomes.append(not is_doubted)
     assert 0.8 < sum(outcomes) / len(outcomes) < 1
 
 

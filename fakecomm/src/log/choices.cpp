@@ -59,6 +59,7 @@ void ChoiceReader::finish() { std::ranges::for_each(live_, &Live::end_group); }
 bool ChoiceReader::read_call(Scanner text) {
   const auto op = read_name<Op>(text, kOpWords);
   if (!op || !text.read(":", "opCount")) return false;
+  logs_calls_ = true;
   std::uint64_t count = 0;
   unsigned type = 0;
   unsigned reduce_op = 0;
@@ -103,15 +104,18 @@ bool ChoiceReader::read_choice(Scanner text, int device) {
 }
 
 void ChoiceReader::assign(CallSize size, LoggedChoice choice, int device) {
-  std::vector<Live*> on_device;
+  std::vector<Live*> owners;
   std::vector<Live*> awaiting;
   for (Live& live : live_) {
     if (live.member->device != device) continue;
-    on_device.push_back(&live);
+    owners.push_back(&live);
     const auto found = live.awaited.find(size);
     if (found != live.awaited.end() && found->second.choices > 0) awaiting.push_back(&live);
   }
-  if (!awaiting.empty()) {
+  if (awaiting.empty()) {
+    // If calls are logged, this one's line is torn. The true owner's choice might be so too.
+    if (logs_calls_ && owners.size() > 1) return;
+  } else {
     Awaited& awaited = awaiting.front()->awaited[size];
     --awaited.choices;
     if (awaiting.size() == 1 && !awaited.is_contested) {
@@ -119,10 +123,14 @@ void ChoiceReader::assign(CallSize size, LoggedChoice choice, int device) {
       awaiting.front()->chosen.emplace_back(size, choice);
       return;
     }
-    for (Live* live : awaiting) live->has_lost_choice = live->awaited[size].is_contested = true;
+    // A group has called several communicators, and NCCL launches them in an order of its own.
+    for (Live* live : awaiting) live->awaited[size].is_contested = live->has_lost_choice = true;
+    std::erase_if(owners, [&](const Live* live) {
+      return !live->awaited.contains(size) || !live->awaited.at(size).is_contested;
+    });
   }
-  choice.may_be_of_another = on_device.size() > 1;
-  for (Live* live : on_device) live->member->known.choices[size].insert(choice);
+  choice.may_be_of_another = owners.size() > 1;
+  for (Live* live : owners) live->member->known.choices[size].insert(choice);
 }
 
 }  // namespace manyrank::fakecomm

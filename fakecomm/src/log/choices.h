@@ -46,6 +46,7 @@ class ChoiceReader {
   void assign(CallSize size, LoggedChoice choice, int device);
 
   std::vector<Live> live_;
+  bool logs_calls_ = false;
 };
 
 }  // namespace manyrank::fakecomm

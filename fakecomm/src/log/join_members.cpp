@@ -22,11 +22,9 @@ bool names_each_rank_once(std::vector<int> named, int ranks) {
 std::vector<int> join_ring(const MemberLogs& members, int ranks, int channel) {
   std::map<int, int> next;
   for (const MemberLog* member : members) {
-    if (member->rings.contains(channel)) {
-      std::vector<int> ring = member->rings.at(channel);
-      ring.resize(ranks, -1);
-      if (names_each_rank_once(ring, ranks)) return ring;
-    }
+    const auto line = member->rings.find(channel);
+    if (line != member->rings.end() && names_each_rank_once(line->second, ranks))
+      return line->second;
     if (member->ring_predecessors.contains(channel)) {
       next[member->ring_predecessors.at(channel)] = member->rank;
     }
