@@ -58,8 +58,9 @@ class Machine:
         return self._pci(0x40 + gpu, 0x060400, inside)
 
     def _pci(self, bus, kind, inside):
-        """Without NVSwitch it is PCIe 3, on which NCCL gives a ring fewer threads."""
-        link = f'link_speed="{32 if self.nvswitch else 8}.0 GT/s PCIe" link_width="16"'
+        """Without NVSwitch it is slow PCIe, on which NCCL gives a ring fewer threads."""
+        speed, width = (32, 16) if self.nvswitch else (8, 8)
+        link = f'link_speed="{speed}.0 GT/s PCIe" link_width="{width}"'
         return f'<pci busid="0000:{bus:x}:00.0" class="{kind:#08x}" {link}>{inside}</pci>'
 
 
