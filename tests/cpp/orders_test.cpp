@@ -201,7 +201,7 @@ TEST(Orders, Ll128FusesTheFirstDoubleOfAPackAndFourWholePacks) {
 
 TEST(Orders, NvlsRoundsOnceAndSaysSo) {
   const Report report = run({.ranks = 3, .profile = {.algorithms = "NVLS"}}, [](Rank& rank) {
-    float* const data = rank.upload<float>({rank.index() == 1 ? 1.0F : 0x1p-24F});
+    auto* const data = rank.upload<float>({rank.index() == 1 ? 1.0F : 0x1p-24F});
     ncclAllReduce(data, data, 1, ncclFloat, ncclSum, rank.comm(), rank.stream());
     EXPECT_EQ(rank.download(data, 1)[0], 1 + 0x1p-23F);  // a ring would give 1
   });

@@ -26,7 +26,7 @@ uint64_t weight_of(Op op, int ranks) {
 // NCCL sorts by traffic only roughly: in KiB up to 1 GiB, by the three leading bits.
 uint64_t size_class_of(uint64_t traffic) {
   const uint64_t kibibytes = std::min<uint64_t>(traffic, 1U << 30U) >> 10U;
-  const int dropped = std::max(0, static_cast<int>(std::bit_width(kibibytes)) - 3);
+  const int dropped = std::max<int>(std::bit_width(kibibytes), 3) - 3;
   return kibibytes >> dropped << dropped;
 }
 
