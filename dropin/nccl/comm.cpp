@@ -25,13 +25,31 @@ const manyrank::fakecomm::Communicator& Comm::ready() const {
               "the communicator is not ready: end its group, or poll ncclCommGetAsyncError");
 }
 
+namespace {
+
+manyrank::fakecomm::Connecting connecting_of(const Comm& comm) {
+  using enum manyrank::fakecomm::Connecting;
+  if (comm.shares_connections) return never;
+  return comm.blocking ? holds_thread : in_background;
+}
+
+}  // namespace
+
 void Comm::finish_forming() {
   const auto pending = std::exchange(forming, std::nullopt);
   if (!pending) return;
   formed = pending->finish();
-  using enum manyrank::fakecomm::Connecting;
-  if (formed && !blocking) formed->set_connecting(in_background);
-  if (formed && shares_connections) formed->set_connecting(never);
+  if (formed) formed->set_connecting(connecting_of(*this));
+}
+
+void Comm::release_peers() const {
+  if (!formed) return;
+  formed->set_connecting(manyrank::fakecomm::Connecting::never);  // so that it awaits no peer
+  try {
+    formed->finalize(session().site());
+  } catch (const manyrank::sim::JobAborted&) {  // NOLINT(bugprone-empty-catch): its ending tells
+  }
+  formed->set_connecting(connecting_of(*this));
 }
 
 void Comm::leave_family() {
@@ -59,10 +77,7 @@ void leave(Comm& comm, bool abort) {
   comm.formed->destroy(session().site());
 }
 
-void end(ncclComm_t handle, bool abort) {
-  if (handle == nullptr) return;
-  const auto comm = Comm::of(handle);
-  session().parts.get<Comms>().take(handle);
+void end_now(const std::shared_ptr<Comm>& comm, bool abort) {
   try {
     leave(*comm, abort);
   } catch (const manyrank::sim::JobAborted&) {
@@ -73,6 +88,14 @@ void end(ncclComm_t handle, bool abort) {
     }
   }
   comm->leave_family();
+}
+
+void end(ncclComm_t handle, bool abort) {
+  if (handle == nullptr) return;
+  const auto comm = Comm::of(handle);
+  session().parts.get<Comms>().take(handle);
+  if (abort) return end_now(comm, abort);
+  OpenGroup::get().add_ending({comm, [comm] { end_now(comm, /*abort=*/false); }});
 }
 
 // Registration only makes real NCCL faster, so there is nothing to do but check it.
@@ -100,7 +123,8 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
     if (comm == nullptr) return;
     const auto self = Comm::of(comm);
     require(!self->finalized, "the communicator has been finalized already");
-    self->ready().finalize(session().site());
+    OpenGroup::get().add_ending(
+        {self, [formed = self->ready()] { formed.finalize(session().site()); }});
     warn_of_live_graphs(*self);
     self->finalized = true;
   });

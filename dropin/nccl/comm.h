@@ -39,6 +39,8 @@ struct Comm {
   [[nodiscard]] const fakecomm::Communicator& ready() const;
   // Holds the thread until it has formed.
   void finish_forming();
+  // Lets the members that end it go on, without waiting for them.
+  void release_peers() const;
   // Call once it has been destroyed, or has failed to form.
   void leave_family();
 };
@@ -55,6 +57,12 @@ class OpenGroup {
     std::function<void()> fail;    // called for all of a group's, if the group fails
   };
 
+  // A destroy or a finalize. NCCL runs those of a group side by side, at its end.
+  struct Ending {
+    std::shared_ptr<Comm> comm;
+    std::function<void()> finish;
+  };
+
   static OpenGroup& get() { return Caller::current().parts.get<OpenGroup>(); }
 
   void start();
@@ -63,6 +71,7 @@ class OpenGroup {
   void spoil(ncclResult_t error);
 
   ncclResult_t add(Creation creation);
+  void add_ending(Ending ending);
   // The call to fill in next. It has the buffers of an earlier one, so that it need not allocate.
   fakecomm::Call& blank_call();
   ncclResult_t add(const std::shared_ptr<Comm>& comm, sim::Stream stream,
@@ -72,6 +81,7 @@ class OpenGroup {
   ncclResult_t launch_if_alone();
   ncclResult_t launch();
   void fail_creations() const;
+  void run_endings();
   void launch_on_card(sim::CardShare& share);
 
   fakecomm::Call call_;
@@ -80,6 +90,7 @@ class OpenGroup {
   int depth_ = 0;
   ncclResult_t error_ = ncclSuccess;
   std::vector<Creation> creations_;
+  std::vector<Ending> endings_;
   std::map<int, fakecomm::Group> by_device_;
   // Sends to oneself, less receives from oneself.
   std::map<std::shared_ptr<Comm>, int> self_balance_;

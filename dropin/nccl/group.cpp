@@ -25,6 +25,25 @@ ncclResult_t OpenGroup::add(Creation creation) {
   return launch_if_alone();
 }
 
+void OpenGroup::add_ending(Ending ending) {
+  if (!is_open()) return ending.finish();
+  endings_.push_back(std::move(ending));
+}
+
+void OpenGroup::run_endings() {
+  const std::vector<Ending> endings = std::exchange(endings_, {});
+  for (const Ending& ending : endings) ending.comm->release_peers();
+  std::exception_ptr failure;
+  for (const Ending& ending : endings) {
+    try {
+      ending.finish();
+    } catch (...) {
+      if (!failure) failure = std::current_exception();
+    }
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
 fakecomm::Call& OpenGroup::blank_call() {
   static const auto* const blank = new fakecomm::Call();  // exit handlers make calls too
   return call_ = *blank;  // a copy keeps the buffers, where a move would not
@@ -52,9 +71,12 @@ ncclResult_t OpenGroup::launch_if_alone() {
   if (is_open()) return ncclSuccess;
   OpenGroup group = std::exchange(*this, {});
   try {
-    return group.launch();
+    const ncclResult_t result = group.launch();
+    group.run_endings();
+    return result;
   } catch (...) {
     group.fail_creations();
+    group.run_endings();
     throw;
   }
 }
