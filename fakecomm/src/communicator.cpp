@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "connections.h"
+#include "manyrank/sim/variables.h"
 #include "manyrank/sim/wire.h"
 #include "orders/algorithms.h"
 #include "payload.h"
@@ -61,6 +62,11 @@ void check_order(const Profile& profile, const Call& call, int ranks, int nodes,
         "on the GPU, manyrank has only the ring and the tree, and does not scale float32 or "
         "float64 under LL128");
   }
+}
+
+std::string channel_variables() {
+  const auto text = [](const char* name) { return sim::Variables().text(name).value_or(""); };
+  return text("NCCL_MIN_NCHANNELS") + " " + text("NCCL_MAX_NCHANNELS");
 }
 
 // NCCL drops these before any other rank hears of them.
@@ -148,7 +154,8 @@ Communicator::Forming Communicator::begin_open(sim::Context& context, const Invi
   forming.timeout_ = invitation.timeout;
   if (invitation.timeout > 0) future.set_timeout(invitation.timeout);
   const Open open{invitation, context.node(),
-                  invitation.shares_device ? -1 : context.physical(invitation.device)};
+                  invitation.shares_device ? -1 : context.physical(invitation.device),
+                  channel_variables()};
   forming.ticket_ = context.begin_exchange({future.lane_}, site, sim::wire::encode(Payload(open)));
   return forming;
 }

@@ -14,8 +14,11 @@ namespace manyrank::fakecomm {
 struct Open {
   Invitation invitation;
   int node = 0;
-  int device = -1;  // its number on the node, unless it is shared
-  static auto fields(auto& self) { return std::tie(self.invitation, self.node, self.device); }
+  int device = -1;                // its number on the node, unless it is shared
+  std::string channel_variables;  // the text of those that set its channels
+  static auto fields(auto& self) {
+    return std::tie(self.invitation, self.node, self.device, self.channel_variables);
+  }
 };
 
 // The parent is the transfer's lane. Answered with a Place.

@@ -5,6 +5,8 @@
 
 #include <algorithm>
 #include <bit>
+#include <climits>
+#include <cstdlib>
 #include <span>
 
 #include "manyrank/sim/settings.h"
@@ -47,10 +49,19 @@ unsigned allowed(std::string_view list, Names names, std::string_view variable, 
   return result;
 }
 
+// As NCCL reads a number: in C's notation, and 0 if there is none.
+int read_leniently(const char* name) {
+  const std::string text = sim::Variables().text(name).value_or("");
+  return static_cast<int>(
+      std::clamp<long long>(std::strtoll(text.c_str(), nullptr, 0), 0, INT_MAX));
+}
+
 // Leaves `number` as it is if the variable is not set.
 template <typename T>
 void read_number(const char* name, T& number) {
-  number = sim::Variables().number<T>(name).value_or(number);
+  const bool is_hexadecimal = sim::Variables().text(name).value_or("").starts_with("0x");
+  number = is_hexadecimal ? static_cast<T>(read_leniently(name))
+                          : sim::Variables().number<T>(name).value_or(number);
 }
 
 // Which of kAlgorithms the list allows, and NCCL has for the op.
@@ -60,20 +71,20 @@ unsigned usable_algorithms(const std::string& list, Op op) {
   return allowed(list, kAlgorithms, "NCCL_ALGO", op) & kExisting.at(static_cast<std::size_t>(op));
 }
 
-// Each limit has several names. Without a maximum there is one channel, and a minimum wins.
+// Without NCCL_MAX_NCHANNELS there is one channel. A minimum wins over a maximum.
 int read_channels() {
-  const auto read = [](const char* name) { return sim::Variables().number<int>(name); };
-  std::optional<int> most = read("NCCL_MAX_NCHANNELS");
-  if (!most) most = read("NCCL_MAX_NRINGS");
-  if (const auto ctas = read("NCCL_MAX_CTAS")) most = std::min(most.value_or(*ctas), *ctas);
-  const int fewest = read("NCCL_MIN_NCHANNELS").value_or(read("NCCL_MIN_NRINGS").value_or(1));
-  return std::clamp(std::max({most.value_or(1), fewest, read("NCCL_MIN_CTAS").value_or(1)}), 1,
+  int most = 1;
+  int fewest = 1;
+  read_number("NCCL_MAX_NCHANNELS", most);
+  read_number("NCCL_MIN_NCHANNELS", fewest);
+  if (const int ctas = read_leniently("NCCL_MAX_CTAS"); ctas > 0) most = std::min(most, ctas);
+  return std::clamp(std::max({most, fewest, read_leniently("NCCL_MIN_CTAS")}), 1,
                     Profile::kMaxChannels);
 }
 
 // NCCL takes the most for a number that is no multiple of a warp.
 int read_threads(const char* name, int fewest, int most) {
-  const int threads = sim::Variables().number<int>(name).value_or(0);
+  const int threads = read_leniently(name);
   return threads <= 0 || threads % 32 != 0 ? most : std::clamp(threads, fewest, most);
 }
 

@@ -7,8 +7,11 @@
 namespace manyrank::fakecomm {
 namespace {
 
-// Members may differ in how they connect.
-bool have_one_order(Profile one, const Profile& other) {
+// Members may differ in how they connect, and in their limits of CTAs, which NCCL does not compare.
+bool have_one_order(const Open& first, const Open& second) {
+  Profile one = first.invitation.profile;
+  const Profile& other = second.invitation.profile;
+  if (first.channel_variables == second.channel_variables) one.channels = other.channels;
   one.connects_at_first_use = other.connects_at_first_use;
   one.uses_pxn = other.uses_pxn;
   return one == other;
@@ -98,9 +101,7 @@ std::optional<sim::Finding> Rendezvous::check_claim(const sim::Engine& engine,
   const Arrival& other = (same_rank != present.end() ? same_rank : present.begin())->second;
   const bool places_agree =
       same_rank == present.end() && other.open.invitation.size == newcomer.open.invitation.size;
-  if (places_agree &&
-      have_one_order(other.open.invitation.profile, newcomer.open.invitation.profile))
-    return std::nullopt;
+  if (places_agree && have_one_order(other.open, newcomer.open)) return std::nullopt;
   sim::Explanation explanation;
   for (const Arrival* arrival : {&other, &newcomer}) {
     const Invitation& invitation = arrival->open.invitation;

@@ -287,6 +287,32 @@ def destroying_after_a_send_holds(rank):
     return rank.holds(lambda: rank.nccl.ncclCommDestroy(comm))
 
 
+@expect([[OK] * 3] * 3)
+def ending_two_in_a_group_in_opposite_orders(rank):
+    def end(name, comms):
+        call = getattr(rank.nccl, name)
+        return rank.in_group(*(lambda comm=comm: call(comm) for comm in comms))
+
+    first, second = ([rank.open(), rank.open()][:: 1 - 2 * rank.index] for _ in range(2))
+    return [
+        end("ncclCommDestroy", first),
+        end("ncclCommFinalize", second),
+        end("ncclCommDestroy", second),
+    ]
+
+
+@expect(True)
+def destroying_in_a_group_holds(rank):
+    comm = rank.open()
+    return rank.holds(lambda: max(rank.in_group(lambda: rank.nccl.ncclCommDestroy(comm))))
+
+
+@expect(OK)
+def limits_of_ctas_that_differ(rank):
+    comm = rank.open(config(min_ctas=1 + rank.index, max_ctas=4), connected=False)
+    return rank.nccl.ncclCommDestroy(comm)
+
+
 @expect(False)
 def aborting_holds(rank):
     comm = rank.open()
