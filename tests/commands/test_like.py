@@ -1,5 +1,6 @@
 """Each way to name a log. tests/real_nccl has the logs of a real NCCL, and their orders."""
 
+import gzip
 import sys
 import textwrap
 
@@ -95,15 +96,26 @@ def test_the_marker(shell, log):
         (["empty"], "'empty': the folder has no file"),
         (["nccl.log", "script.py"], "'script.py': it is no NCCL log"),
         ([sys.executable], "NCCL_DEBUG=INFO"),
+        (["old"], "zcat "),
         (["*.log"], "both NCCL 2.27.5 and NCCL 2.28.9"),
     ],
 )
 def test_a_bad_log_is_refused_before_the_job_starts(shell, log, names, cause):
     (shell.folder / "empty").mkdir()
+    (shell.folder / "old").mkdir()
+    (shell.folder / "old/0.log").write_text(LOG)
+    (shell.folder / "old/1.log.gz").write_bytes(gzip.compress(LOG.encode()))
     (shell.folder / "other.log").write_text(LOG.replace("2.27.5", "2.28.9"))
     outcome = shell.run(4, "print('started')", *(f"--like={name}" for name in names))
     assert (outcome.status, outcome.out) == (2, "")
     assert cause in outcome.err
+
+
+@pytest.mark.slow
+def test_a_log_may_come_through_a_pipe(shell, log):
+    shell.run(4, SCRIPT).clean()  # writes script.py
+    outcome = shell.call("bash", "-c", "manyrank run -n 4 --like <(cat nccl.log) script.py")
+    assert "4 reductions followed the log" in outcome.err, outcome.err
 
 
 def test_real_nccl_follows_no_log(shell, log):

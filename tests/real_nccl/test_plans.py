@@ -123,7 +123,7 @@ def test_random_calls_follow_their_log(unpinned, monkeypatch, name, algorithms):
     [
         (NVSWITCH, "Ring Simple 1", {}),
         (NVSWITCH, "Ring LL128 24", {"NCCL_LL128_BUFFSIZE": "307200"}),
-        (PCIE, "Ring Simple 4", {"NCCL_NTHREADS": "128", "NCCL_BUFFSIZE": "65536"}),
+        (PCIE, "Ring Simple 4", {"NCCL_NTHREADS": "0x80", "NCCL_BUFFSIZE": "65536"}),
         (PCIE, "Ring LL 8", {"NCCL_MAX_CTAS": "2", "NCCL_MIN_NCHANNELS": "1"}),
         (Machine(5, 1), "ring;allreduce:tree LL 4", {}),
         (Machine(2, 2), "ring;allreduce:tree Simple 1", {}),
@@ -141,6 +141,12 @@ def test_random_calls_follow_the_variables(
     comparison = Comparison(job)
     assert comparison.differences[:3] == []
     assert len(comparison.agreed) >= 100
+    if "tree" in algorithms:  # a planted change to the trees that we build: all on one node
+        plan_group = _core.plan_group
+        monkeypatch.setattr(
+            _core, "plan_group", lambda calls, _, ranks: plan_group(calls, [0] * len(ranks), ranks)
+        )
+        assert "trees" in Comparison(job).kinds
 
 
 def test_a_group_that_needs_several_kernels(paths, tmp_path, monkeypatch):
@@ -166,7 +172,7 @@ def test_a_planted_change_to_the_cut_is_noticed(unpinned, version, tmp_path, mon
     assert any(what == "cut" and call not in refused for what, call, *_ in differences)
 
 
-def test_a_planted_change_to_a_tree_is_noticed(unpinned, tmp_path, monkeypatch):
+def test_a_planted_change_to_a_logged_tree_is_noticed(unpinned, tmp_path, monkeypatch):
     job = unpinned("4x1")
     swapped, count = re.subn(r"(\[0\]) (\d+)/(\d+)/-1->", r"\1 \3/\2/-1->", job.log_text())
     assert count == 1

@@ -45,18 +45,13 @@ class Follower {
       : log_(log), profile_(profile), calls_(calls) {}
 
   [[nodiscard]] PlannedGroup follow(std::span<const int> job_ranks) const {
-    // A log whose largest communicator is smaller than this job cannot say who is who.
-    const bool is_beyond_log = std::ranges::max(job_ranks) >= log_.communicators.front().ranks;
-    const auto is_same = [](int logged, int own) { return logged == -1 || logged == own; };
     std::string obstacle =
         "the log has no communicator of these ranks; it needs the output of all ranks, with INIT "
         "in NCCL_DEBUG_SUBSYS";
     PlannedGroup result;
-    for (const LoggedCommunicator& logged : log_.communicators) {
-      if (logged.ranks != std::ssize(job_ranks) || !logged.has_first_rank || logged.channels == 0 ||
-          !(is_beyond_log || std::ranges::equal(logged.job_ranks, job_ranks, is_same))) {
-        continue;
-      }
+    const auto [candidates, assumption] = candidates_for(job_ranks);
+    for (const LoggedCommunicator* const candidate : candidates) {
+      const LoggedCommunicator& logged = *candidate;
       const std::vector<Tuning> tunings = tunings_of(logged);
       const FoundCuts found = find_cuts(logged, calls_, tunings, log_.has_tuner);
       if (found.outcome == FoundCuts::Outcome::several_fit) return all_with(kAmbiguous);
@@ -68,12 +63,37 @@ class Follower {
     }
     if (result.empty()) return all_with(obstacle);
     for (PlannedCall& planned : result) {
-      if (is_beyond_log) planned.assumptions.insert("that communicators of one size are alike");
+      if (assumption != nullptr) planned.assumptions.insert(assumption);
     }
     return result;
   }
 
  private:
+  // The logged communicators that may have these ranks, and what is assumed unless they surely do.
+  [[nodiscard]] std::pair<std::vector<const LoggedCommunicator*>, const char*> candidates_for(
+      std::span<const int> job_ranks) const {
+    const LoggedCommunicator& largest = log_.communicators.front();
+    const bool by_size =
+        std::ranges::max(job_ranks) >= largest.ranks || std::ranges::max(largest.job_ranks) == -1;
+    const auto may_be = [](int logged, int own) { return logged == -1 || logged == own; };
+    std::vector<const LoggedCommunicator*> exact;
+    std::vector<const LoggedCommunicator*> possible;
+    for (const LoggedCommunicator& logged : log_.communicators) {
+      if (logged.ranks != std::ssize(job_ranks) || !logged.has_first_rank || logged.channels == 0) {
+        continue;
+      }
+      if (std::ranges::equal(logged.job_ranks, job_ranks)) exact.push_back(&logged);
+      if (by_size || std::ranges::equal(logged.job_ranks, job_ranks, may_be)) {
+        possible.push_back(&logged);
+      }
+    }
+    if (!exact.empty()) return {exact, nullptr};
+    return {possible, by_size ? "that communicators of one size are alike, since the log has no "
+                                "communicator of all ranks to say who is who"
+                              : "that the logged communicator has these ranks; the output of all "
+                                "ranks tells"};
+  }
+
   [[nodiscard]] PlannedGroup all_with(const std::string& obstacle) const {
     return PlannedGroup(calls_.size(), {.obstacle = obstacle});
   }
@@ -88,13 +108,15 @@ class Follower {
 
   // NCCL 2.32 does not log its threads, and a ring over slow PCIe has half as many.
   [[nodiscard]] std::vector<Tuning> tunings_of(const LoggedCommunicator& logged) const {
-    Tuning tuning({.channels = logged.channels,
-                   .buffer_bytes = profile_.buffer_bytes,
-                   .version = log_.version != 0 ? log_.version : profile_.version,
-                   .architecture = profile_.architecture},
-                  logged.ranks);
+    const LoggedVariables& variables = logged.variables;
+    Tuning tuning(
+        {.channels = logged.channels,
+         .buffer_bytes = variables.are_shown ? Profile().buffer_bytes : profile_.buffer_bytes,
+         .version = log_.version != 0 ? log_.version : profile_.version,
+         .architecture = profile_.architecture},
+        logged.ranks);
     for (std::size_t protocol = 0; protocol < tuning.buffer_bytes.size(); ++protocol) {
-      const std::uint64_t bytes = log_.buffer_bytes.at(protocol);
+      const std::uint64_t bytes = variables.buffer_bytes.at(protocol);
       if (bytes != 0) tuning.buffer_bytes.at(protocol) = bytes;
     }
     for (const auto& [method, count] : logged.threads) tuning.threads[method] = count;
@@ -120,7 +142,7 @@ class Follower {
       PlannedCall& planned = group.emplace_back(plan_for_cut(call, cut, tuning));
       if (planned.algorithm == Algorithm::ring) planned.plan.rings = logged.rings;
       if (planned.algorithm == Algorithm::tree) planned.plan.trees = logged.trees;
-      planned.assumptions = assumptions_for(call, cut.method, tuning);
+      planned.assumptions = assumptions_for(call, cut.method, logged, tuning);
       if (found.may_be_of_another) {
         planned.assumptions.insert(
             "that the logged job made them on this communicator; COLL in NCCL_DEBUG_SUBSYS tells");
@@ -138,6 +160,12 @@ class Follower {
                "output of all ranks";
       }
       if (algorithm == Algorithm::tree && logged.trees[channel].children.empty()) {
+        if (channel >= logged.first_cut_tree) {
+          return fmt::format(
+              "NCCL has cut its line of trees at 1,023 bytes, which hold {0} channels; "
+              "NCCL_MAX_NCHANNELS={0} on the cluster avoids that",
+              logged.first_cut_tree);
+        }
         return "the log lacks a whole tree; INIT in NCCL_DEBUG_SUBSYS supplies them, in the output "
                "of all ranks, which NCCL_DEBUG_FILE keeps apart";
       }
@@ -155,6 +183,7 @@ class Follower {
   }
 
   [[nodiscard]] std::set<std::string> assumptions_for(const Call& call, Method method,
+                                                      const LoggedCommunicator& logged,
                                                       const Tuning& tuning) const {
     const auto [algorithm, protocol] = method;
     std::set<std::string> assumed;
@@ -163,7 +192,7 @@ class Follower {
                                  name_of_version(tuning.version)));
     }
     const bool has_loops = call.op == Op::all_reduce && algorithm == Algorithm::ring;
-    if (!log_.shows_variables && (has_loops || algorithm == Algorithm::pat)) {
+    if (!logged.variables.are_shown && (has_loops || algorithm == Algorithm::pat)) {
       assumed.insert(
           "this job's buffer sizes, since the log shows no variable; ENV in NCCL_DEBUG_SUBSYS "
           "supplies NCCL_BUFFSIZE if it is set");
@@ -184,6 +213,7 @@ class Follower {
     if (result.empty()) return result.swap(other);
     for (std::size_t index = 0; index < result.size(); ++index) {
       PlannedCall& planned = result[index];
+      planned.assumptions.merge(other[index].assumptions);
       if (planned.plan.segments.empty() || planned.plan == other[index].plan) continue;
       planned = other[index].plan.segments.empty()
                     ? std::move(other[index])

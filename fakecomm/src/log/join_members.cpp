@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <numeric>
 
 #include "log/member_log.h"
 
@@ -9,6 +10,7 @@ using MemberLogs = std::vector<const MemberLog*>;
 using Gpu = std::pair<std::size_t, int>;  // a process and one of its devices
 // By their size, their id and their place in the order of creation.
 using ByIdentity = std::map<std::tuple<int, std::string, int>, MemberLogs>;
+using BySize = std::multimap<int, MemberLogs, std::greater<>>;
 
 Gpu gpu_of(const MemberLog& member) { return {member.process, member.device}; }
 
@@ -70,6 +72,10 @@ LoggedCommunicator join(const MemberLogs& members, int ranks, const std::map<Gpu
     const LoggedCommunicator& known = member->known;
     whole.nodes = std::max(whole.nodes, known.nodes);
     whole.channels = std::max(whole.channels, known.channels);
+    whole.first_cut_tree = std::min(whole.first_cut_tree, known.first_cut_tree);
+    whole.variables.are_shown |= member->variables->are_shown;
+    std::ranges::transform(whole.variables.buffer_bytes, member->variables->buffer_bytes,
+                           whole.variables.buffer_bytes.begin(), std::ranges::max);
     whole.has_first_rank |= member->rank == 0;
     whole.threads.insert(known.threads.begin(), known.threads.end());
     whole.thread_thresholds.insert(known.thread_thresholds.begin(), known.thread_thresholds.end());
@@ -119,6 +125,52 @@ void adopt_unsized(ByIdentity& groups) {
   groups.erase(groups.begin());
 }
 
+bool is_child(const MemberLog* member) { return member->id.find('/') != std::string::npos; }
+
+// One torn line can make up a member, but not one with a size and channels too.
+bool is_certain(const MemberLog& member) {
+  return member.known.ranks != 0 && (member.known.channels != 0 || !member.trees.empty());
+}
+
+// A torn id splits a communicator, so the parts of one size may make up for each other.
+bool lacks_members(const BySize& by_size) {
+  std::map<int, std::set<int>> in_parts;  // by size
+  std::set<int> sizes;
+  for (const auto& [ranks, members] : by_size) {
+    std::set<int> found;
+    for (const MemberLog* member : members) found.insert(member->rank);
+    if (std::ssize(found) == ranks) continue;
+    in_parts[ranks].merge(found);
+    if (!members.front()->id.empty() && is_certain(*members.front())) sizes.insert(ranks);
+  }
+  return std::ranges::any_of(sizes, [&](int ranks) { return std::ssize(in_parts[ranks]) < ranks; });
+}
+
+// Whether the log shows that its largest communicators are not of all ranks of one job. A device
+// mesh may never make such a communicator.
+bool lacks_world(const BySize& by_size) {
+  const int most = by_size.begin()->first;
+  std::set<Gpu> gpus;
+  std::set<Gpu> in_largest;
+  std::set<std::pair<Gpu, int>> places;  // in the largest that have no parent
+  for (const auto& [ranks, members] : by_size) {
+    for (const MemberLog* member : members) {
+      if (!is_certain(*member)) continue;
+      gpus.insert(gpu_of(*member));
+      if (ranks != most || is_child(member)) continue;
+      in_largest.insert(gpu_of(*member));
+      places.emplace(gpu_of(*member), member->rank);
+    }
+  }
+  std::set<int> taken;
+  for (const auto& [gpu, rank] : places) taken.insert(rank);
+  if (std::ssize(gpus) > most || places.size() > std::min(in_largest.size(), taken.size())) {
+    return true;
+  }
+  // If the log has all of the largest, a member that it lacks is outside of that.
+  return std::ssize(gpus) == most && lacks_members(by_size);
+}
+
 }  // namespace
 
 std::vector<LoggedCommunicator> join_members(const MemberLogs& members) {
@@ -135,19 +187,23 @@ std::vector<LoggedCommunicator> join_members(const MemberLogs& members) {
 
   adopt_unsized(by_identity);
 
-  std::multimap<int, MemberLogs, std::greater<>> by_size;
+  BySize by_size;
   for (auto& [identity, found] : by_identity) {
     const int size = std::get<0>(identity);
     const int last = size != 0 ? size - 1 : highest_rank_in(found);
     if (last > 0 && last < kMostRanks) by_size.emplace(last + 1, std::move(found));
   }
+  const int world = by_size.empty() || lacks_world(by_size) ? 0 : by_size.begin()->first;
   std::map<Gpu, int> job_ranks;
   std::vector<LoggedCommunicator> communicators;
   for (const auto& [ranks, found] : by_size) {
-    if (ranks == by_size.begin()->first) {
+    if (ranks == world) {
       for (const MemberLog* member : found) job_ranks.emplace(gpu_of(*member), member->rank);
     }
-    communicators.push_back(join(found, ranks, job_ranks));
+    LoggedCommunicator& whole = communicators.emplace_back(join(found, ranks, job_ranks));
+    if (ranks == world && std::ranges::none_of(found, is_child)) {
+      std::iota(whole.job_ranks.begin(), whole.job_ranks.end(), 0);
+    }
   }
   return communicators;
 }

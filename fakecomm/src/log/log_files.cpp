@@ -78,11 +78,21 @@ std::vector<LogFile> list_files(const std::string& names) {
   return files;
 }
 
+void refuse_if_compressed(const fs::path& path) {
+  for (const auto& [extension, reader] :
+       {std::pair(".gz", "zcat"), {".bz2", "bzcat"}, {".xz", "xzcat"}, {".zst", "zstdcat"}}) {
+    if (path.extension() != extension) continue;
+    refuse_log(path.string(), fmt::format("it is compressed. Unpack it, or write --like <({} {}).",
+                                          reader, path.string()));
+  }
+}
+
 // A folder or a pattern may have other files too, but each name must have a log.
 NcclLog parse_files(const std::vector<LogFile>& files) {
   LogParser parser;
   std::map<std::string, bool> has_log;
   for (const LogFile& file : files) {
+    refuse_if_compressed(file.path);
     std::ifstream stream(file.path, std::ios::binary);
     if (!stream) refuse_log(file.path.string(), std::strerror(errno));
     try {

@@ -19,6 +19,14 @@ std::string_view value_after(Scanner text, std::string_view name) {
   return value;
 }
 
+// NCCL shows these few under other subsystems too. All numbers that end in a dot are ENV's alone.
+bool needs_env_subsystem(std::string_view name, Scanner value) {
+  constexpr std::array kEnds{"_LEVEL", "_DISABLE", "_PLUGIN", "_LIB"};
+  std::int64_t number = 0;
+  return value.read(number, ".") ||
+         std::ranges::none_of(kEnds, [&](const char* end) { return name.ends_with(end); });
+}
+
 }  // namespace
 
 bool LogParser::read(std::istream& file) {
@@ -41,30 +49,66 @@ NcclLog LogParser::finish() {
   return std::move(log_);
 }
 
-// Other output may be glued to the start of a host's name, so only its end is compared.
+int LogParser::pid_of(const LogMessage& message) const {
+  return message.host.empty() ? -files_ : message.pid;
+}
+
+std::size_t LogParser::add_process(const LogMessage& message) {
+  processes_.push_back({std::string(message.host), files_, &variables_.emplace_back()});
+  return by_pid_.emplace(pid_of(message), processes_.size() - 1)->second;
+}
+
+// Other output may be glued to the start of a host's name, so the longest common end decides.
 std::size_t LogParser::process_of(const LogMessage& message) {
-  const int pid = message.host.empty() ? -files_ : message.pid;
-  const auto [begin, end] = by_pid_.equal_range(pid);
+  std::optional<std::size_t> best;
+  std::tuple<std::size_t, bool, bool> best_fit;
+  const auto [begin, end] = by_pid_.equal_range(pid_of(message));
   for (auto entry = begin; entry != end; ++entry) {
-    std::string& host = processes_[entry->second].host;
-    if (host.size() > message.host.size() && host.ends_with(message.host)) host = message.host;
-    if (message.host.ends_with(host)) return entry->second;
+    const Process& process = processes_[entry->second];
+    const bool is_end = message.host.ends_with(process.host);
+    if (!is_end && !process.host.ends_with(message.host)) continue;
+    if (process.host == message.host && process.file == files_) return entry->second;
+    const std::tuple fit(std::min(process.host.size(), message.host.size()), is_end,
+                         process.file == files_);
+    if (best && fit <= best_fit) continue;
+    best = entry->second;
+    best_fit = fit;
   }
-  processes_.push_back({std::string(message.host)});
-  return by_pid_.emplace(pid, processes_.size() - 1)->second;
+  if (!best) return add_process(message);
+  if (std::string& host = processes_[*best].host; host.size() > message.host.size()) {
+    host = message.host;
+  }
+  return *best;
+}
+
+// One GPU of a process has one rank in a communicator.
+std::size_t LogParser::tell_apart(std::size_t taken, const LogMessage& message) {
+  Scanner text(message.text);
+  std::string_view address;
+  Claim claim{.host = std::string(message.host), .file = files_};
+  if (!text.find("comm ") || !text.read(address, "rank", claim.rank, "nranks")) return taken;
+  const std::pair key(std::string(value_after(text, " commId ")), message.device);
+  if (key.first.empty() || !text.find("- Init START")) return taken;
+  const Claim& first = processes_[taken].claims.try_emplace(key, claim).first->second;
+  if (first.rank == claim.rank || (first.host == claim.host && first.file == files_)) return taken;
+  processes_[taken].host = first.host;
+  const std::size_t added = add_process(message);
+  processes_[added].claims.emplace(key, claim);
+  return added;
 }
 
 void LogParser::read(const LogMessage& message) {
   const Scanner text(message.text);
-  const std::size_t process = process_of(message);
+  std::size_t process = process_of(message);
   ChoiceReader& choices = processes_[process].choices;
   if (choices.read_call(text)) return;
   if (choices.read_choice(text, message.device)) {
     log_.has_choices = true;
     return;
   }
+  process = tell_apart(process, message);
   const Thread thread{process, message.thread, message.device};
-  if (read_setting(text) || read_life_cycle(text, thread)) return;
+  if (read_setting(text, processes_[process]) || read_life_cycle(text, thread)) return;
   // Most messages are of no use, and come from threads that make no communicator.
   if (!making_.contains(thread) && !MemberLog().read(text)) return;
   MemberLog& member = member_of(thread);
@@ -86,7 +130,11 @@ void LogParser::read_version(Scanner text) {
   log_.version = version;
 }
 
-bool LogParser::read_setting(Scanner text) {
+bool LogParser::read_setting(Scanner text, Process& process) {
+  // A process says this once, so a second is of a later job with the same pid.
+  if (text.read("Bootstrap", ":", "Using") && std::exchange(process.has_started, true)) {
+    process.variables = &variables_.emplace_back();
+  }
   if (text.read("TUNER/Plugin: Using") && !text.read("internal")) log_.has_tuner = true;
   int number = 0;
   if (Scanner rest = text; rest.find("Bytes -> Algo") && rest.read(number, "proto")) {
@@ -94,15 +142,16 @@ bool LogParser::read_setting(Scanner text) {
   }
   std::string_view name;
   if (!text.read(name, "set by environment to")) return false;
-  log_.shows_variables = true;
+  process.variables->are_shown |= needs_env_subsystem(name, text);
   const auto* const variable = std::ranges::find(kBufferVariables, name);
   std::uint32_t bytes = 0;
   if (variable == kBufferVariables.end() || !text.read(bytes, ".")) return true;
-  std::uint64_t& known = log_.buffer_bytes.at(variable - kBufferVariables.begin());
+  const auto protocol = variable - kBufferVariables.begin();
+  std::uint64_t& known = buffer_bytes_.at(protocol);
   if (known != 0 && known != bytes) {
     throw std::invalid_argument(fmt::format("it sets {} to both {} and {}", name, known, bytes));
   }
-  known = bytes;
+  known = process.variables->buffer_bytes.at(protocol) = bytes;
   return true;
 }
 
@@ -151,6 +200,7 @@ MemberLog& LogParser::member_of(const Thread& thread) {
   if (member == nullptr) {
     member = &members_.emplace_back();
     member->process = std::get<0>(thread);
+    member->variables = processes_[member->process].variables;
     member->device = std::get<2>(thread);
   }
   return *member;

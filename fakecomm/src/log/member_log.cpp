@@ -44,6 +44,8 @@ bool MemberLog::read_ring(Scanner text) {
 // "Trees [0] CHILD/CHILD/CHILD->RANK->PARENT [1] ...". NCCL 2.4 began with the parent.
 bool MemberLog::read_trees(Scanner text) {
   if (!text.read("Trees")) return false;
+  // NCCL ends a line at 1,023 bytes, of which its time and its sender take some.
+  const bool may_be_cut = text.rest().size() > 850;
   while (text.find("[")) {
     int channel = 0;
     int own = 0;
@@ -59,6 +61,7 @@ bool MemberLog::read_trees(Scanner text) {
     rank = own;
     trees[channel] = std::move(node);
   }
+  if (may_be_cut) known.first_cut_tree = static_cast<int>(trees.size());
   return !trees.empty();
 }
 

@@ -26,7 +26,8 @@ struct MemberLog {
   std::string address;  // of its ncclComm
   std::string id;       // equal on all members, if the log has one
   int rank = -1;
-  LoggedCommunicator known;  // its counts, threads and choices
+  const LoggedVariables* variables = nullptr;  // of its process
+  LoggedCommunicator known;                    // its counts, threads and choices
 
   // By channel.
   std::map<int, std::vector<int>> rings;  // from rank 0, which cuts long ones short

@@ -78,6 +78,8 @@ void for_each_message(std::istream& file, const std::function<void(const LogMess
         in_colour_code = false;
       } else if (in_colour_code || c == '\x1b') {
         in_colour_code = std::isalpha(static_cast<unsigned char>(c)) == 0;
+      } else if (c == 'e' && line.ends_with("\\u003")) {  // as in Docker's JSON
+        line.replace(line.rfind('\\'), std::string::npos, ">");
       } else if (c >= ' ' && c <= '~') {
         line.push_back(c);
       } else if (c == '\t') {

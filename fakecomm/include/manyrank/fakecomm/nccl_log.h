@@ -34,16 +34,24 @@ struct LoggedChoice {
 
 std::uint64_t fingerprint(CallSize size);
 
+// What the ENV subsystem has shown of some processes.
+struct LoggedVariables {
+  bool are_shown = false;
+  std::array<std::uint64_t, 3> buffer_bytes{};  // by Protocol; 0 unless a variable has set it
+};
+
 // A count that the log lacks is 0.
 struct LoggedCommunicator {
   int ranks = 0;
   int nodes = 0;
   int channels = 0;
-  std::vector<int> job_ranks;  // each member's rank in the log's largest communicator, or -1
+  std::vector<int> job_ranks;  // each member's rank in the job, or -1 if the log does not settle it
   bool has_first_rank = false;
   // One for each channel. It is empty if the log lacks a part of it.
   std::vector<std::vector<int>> rings;
   std::vector<Tree> trees;
+  int first_cut_tree = Profile::kMaxChannels;  // the first channel that a line had no room for
+  LoggedVariables variables;
   // A channel is worth using for the product of these two, in bytes.
   std::map<Method, std::uint64_t> threads;
   std::map<Method, std::uint64_t> thread_thresholds;
@@ -51,9 +59,7 @@ struct LoggedCommunicator {
 };
 
 struct NcclLog {
-  int version = 0;                              // as NCCL_VERSION_CODE
-  std::array<std::uint64_t, 3> buffer_bytes{};  // by Protocol; 0 unless a variable has set it
-  bool shows_variables = false;
+  int version = 0;         // as NCCL_VERSION_CODE
   bool has_tuner = false;  // a plugin, which may overrule the number of channels
   bool has_choices = false;
   bool has_older_choices = false;                 // as before NCCL 2.24, without their channels
