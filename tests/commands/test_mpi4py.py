@@ -57,6 +57,12 @@ def test_separate_processes_on_simulated_nodes_get_it_without_importing_torch(sh
             [1],
             "2 x float64 arrives in a buffer of 1 x float64",
         ),
+        (
+            "world.irecv().wait() if rank else world.send(bytes(2**15), 1)",
+            "rank-failed",
+            [1],
+            "has room for 32768",
+        ),
         pytest.param(
             "world.recv(source=1 - rank, tag=4)",
             "deadlock",
@@ -71,6 +77,49 @@ def test_mistakes_are_named(shell, call, kind, ranks, words):
     finding = outcome.finding(kind, ranks, status=1 if kind == "rank-failed" else 3)
     assert words in finding["message"]
     assert shell.sites(finding) == [(rank, shell.line("call")) for rank in ranks]
+
+
+def test_a_write_to_a_buffer_that_is_being_sent(shell):
+    program = """
+data = np.zeros(2)
+if rank == 0:
+    request = world.Isend(data, 1)  # send
+    data += 1
+    request.Wait()  # wait
+"""
+    finding = shell.run(2, START + program, "--as", "mpirun").finding("stream-race", [0])
+    assert shell.sites(finding) == [(0, shell.line("send")), (0, shell.line("wait"))]
+
+
+@pytest.mark.slow
+def test_polling_for_a_message_that_never_comes_is_a_stall(shell):
+    program = "while rank == 0 and not world.iprobe():\n    pass\nworld.Barrier()"
+    outcome = shell.run(2, START + program, "--as", "mpirun", "--timeout", 1)
+    outcome.finding("stall", [0, 1])
+
+
+def test_what_it_lacks_fails_by_name(shell):
+    program = """
+import mpi4py, horovod.torch as hvd
+for statement in [
+    "MPI.Op.Create", "MPI.Comm.Get_parent", "MPI.Request.Testany", "mpi4py.get_config",
+    "import mpi4py.futures", "from mpi4py import util", "hvd.init(world.Split(0, -rank))",
+]:
+    try:
+        exec(statement)
+    except (NotImplementedError, ImportError) as error:
+        if rank == 0:
+            print(str(error).partition(" has no ")[2].partition(". ")[0])
+"""
+    assert shell.run(2, START + program, "--as", "mpirun").clean().out.splitlines() == [
+        *("Create", "Get_parent", "Testany", "mpi4py.get_config", "mpi4py.futures", "mpi4py.util"),
+        "hvd.init() with the ranks in another order than the launcher's",
+    ]
+
+
+def test_a_gather_that_open_mpi_would_scramble_fails(shell):
+    outcome = shell.run(4, f"{START}world.Gather(np.ones(1), np.zeros(8))", "--as", "mpirun")
+    assert "in a buffer of 2 x" in outcome.finding("rank-failed", [0], status=1)["message"]
 
 
 def test_abort_ends_the_job(shell):

@@ -1,6 +1,7 @@
 """The stand-in for Horovod. tests/commands compares it with the real one."""
 
 import importlib
+import threading
 
 import numpy as np
 import pytest
@@ -234,6 +235,7 @@ def test_what_it_lacks_fails_by_name(rank):
         "horovod.torch.elastic": lambda: hvd.elastic,
         "horovod.mxnet": lambda: importlib.import_module("horovod.mxnet"),
         "hvd.init.. on some of the ranks": lambda: hvd.init([0]),
+        "hvd.init.. with the ranks in another order": lambda: hvd.init([1, 0]),
         "horovod.run": lambda: importlib.import_module("horovod").run,
     }.items():
         with pytest.raises((NotImplementedError, ImportError), match=f"has no {name}"):
@@ -250,6 +252,12 @@ def never_waits_for_a_mismatch(hvd, rank):
     hvd.allreduce_async(torch.ones(rank + 1))
     hvd.barrier()
     hvd.shutdown()
+
+
+def loses_a_thread_to_a_mismatch(hvd, rank):
+    thread = threading.Thread(target=lambda: hvd.allreduce(torch.ones(rank + 1)))
+    thread.start()
+    thread.join()
 
 
 def starts_again(hvd, process_sets):
@@ -287,6 +295,7 @@ def starts_again(hvd, process_sets):
             "have joined",
         ),
         (never_waits_for_a_mismatch, "collective-mismatch", "shape [2]"),
+        (loses_a_thread_to_a_mismatch, "collective-mismatch", "shape [2]"),
         (
             lambda hvd, rank: starts_again(hvd, [hvd.ProcessSet([rank])]),
             "collective-mismatch",

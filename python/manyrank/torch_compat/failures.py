@@ -37,7 +37,7 @@ _claiming_process = 0
 # Whether device memory is host memory, which can be searched for poison.
 _looks_for_poison = False
 # Mistakes that a stand-in has raised as errors, which a program may catch. Each has a part of the
-# error's message, and the function that reports its finding if that error ends the rank.
+# error's message, and the function that reports its finding if that error ends a thread.
 findings_if_uncaught: dict[str, Callable[[], None]] = {}
 
 
@@ -80,6 +80,7 @@ def install(grade: Callable[[bytes], int], on_gpu: bool = False) -> None:
         sys.stdout.reconfigure(write_through=False, line_buffering=True)
     PATCHES.apply()
     _hook_exceptions()
+    _hook_thread_exceptions()
     _hook_orderly_exit()
     _hook_abrupt_exit()
 
@@ -224,6 +225,21 @@ def _hook_exceptions() -> None:
             report(error)
 
     sys.excepthook = excepthook
+
+
+def _hook_thread_exceptions() -> None:
+    """Wraps the caller of threading.excepthook, since a test runner replaces that hook itself."""
+    make_invoker = threading._make_invoke_excepthook  # type: ignore[attr-defined]
+
+    def invoke_and_flag(invoke: Callable[[Any], None], thread: threading.Thread) -> None:
+        error = sys.exc_info()[1]
+        invoke(thread)
+        if error is not None:
+            _flag_cause_of(error)
+
+    vars(threading)["_make_invoke_excepthook"] = lambda: functools.partial(
+        invoke_and_flag, make_invoker()
+    )
 
 
 @PATCHES.wrap("torch.multiprocessing.spawn._wrap")

@@ -226,7 +226,36 @@ model = hvd_keras.load_model(f"{rank}.keras")
 model.fit(inputs, 0 * inputs, verbose=0)
 check(model.get_weights(), 1 - 0.3 * 2 * (1 + 4 + 9) / 3)
 
+
+# All ranks skip the step in which one overflows. The next has half the scale, and one sum.
+def scale_the_loss(wrap):
+    inner = hvd_keras.DistributedOptimizer(tf.keras.optimizers.SGD(1.0), op=hvd.Sum)
+    assert inner.process_set is hvd.global_process_set
+    scaling, weight = tf.keras.optimizers.LossScaleOptimizer(inner, 4.0), tf.keras.Variable(0.0)
+    apply = wrap(lambda gradient: scaling.apply([gradient], [weight]))
+    for gradient in (np.inf if rank == 1 else 1.0, rank + 1.0):
+        apply(tf.constant(gradient))
+    check(weight, -6 / 2)
+
+
+scale_the_loss(lambda function: function)
+scale_the_loss(tf.function)
+
+
+def in_a_session(call):
+    with tf.Graph().as_default():
+        call()
+
+
 for call, error, words in [
+    *(
+        (lambda use=use: in_a_session(use), NotImplementedError, f"Keras {what} in a session")
+        for what, use in {
+            "optimizers": lambda: hvd_keras.DistributedOptimizer(optimizer),
+            "callbacks": lambda: callbacks[0].set_model(model),
+            "collectives": lambda: hvd_keras.allreduce(1.0),
+        }.items()
+    ),
     (lambda: hvd.allreduce(tf.ones(rank + 1)), tf.errors.FailedPreconditionError, "shape [3]"),
     (tf.function(lambda: hvd.broadcast(leaf, rank)), tf.errors.OpError, "from rank 2"),
     (lambda: hvd.allreduce([True]), tf.errors.InvalidArgumentError, "type bool"),

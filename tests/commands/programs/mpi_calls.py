@@ -52,6 +52,35 @@ assert out.tolist() == [4 - 2 * rank, 5 - 2 * rank]
 world.Alltoall(np.arange(3, dtype=np.int32) + 10 * rank, ragged[:3])
 assert ragged[:3].tolist() == [rank, rank + 10, rank + 20]
 
+roomy = np.zeros(6)
+world.Gather(own[1:], roomy)
+assert roomy.tolist() == ([10, 0, 9, 0, 8, 0] if rank == 0 else [0] * 6)
+world.Allgather(own[1:], roomy)
+assert roomy.tolist() == [10, 0, 9, 0, 8, 0]
+assert raises(MPI.Exception, lambda: world.Allreduce(out, out))
+assert raises(MPI.Exception, lambda: world.Reduce(out, out, root=rank))
+single = np.ones(1)
+world.Allreduce(single, single)
+assert single[0] == 3
+for misplaced in (
+    lambda: world.Reduce(MPI.IN_PLACE, out, root=right),
+    lambda: world.Gather(MPI.IN_PLACE, table, root=right),
+    lambda: world.Scatter(table, MPI.IN_PLACE, root=right),
+):
+    assert raises((MPI.Exception, TypeError), misplaced)
+
+assert MPI.Intracomm(world) == world and MPI.Intracomm(world).allreduce(1) == 3
+assert (MPI.Intracomm(), mpi4py.rc.initialize) == (MPI.COMM_NULL, True)
+sent = [world.isend(bytes(size), right) for size in (32_000, 40_000, 40_000)]
+received = world.irecv().wait(), world.irecv(41_000).wait(), world.recv()
+assert list(map(len, received)) == [32_000, 40_000, 40_000]
+MPI.Request.waitall(sent)
+request = world.Isend(own, right)
+world.Recv(out, left)
+request.Wait()
+own += 1
+request.Wait()
+
 twin = world.Dup()
 twin.send("on the twin", right, tag=1)
 for tag in (1, 2, 2):

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from manyrank.cluster.variables import Place
+from manyrank.cluster.variables import PLACES, Place
 from manyrank.stand_ins.horovod.errors import HorovodInternalError, Missing
 from manyrank.stand_ins.horovod.process_sets import (
     ProcessSet,
@@ -12,7 +12,7 @@ from manyrank.stand_ins.horovod.process_sets import (
     global_process_set,
     remove_process_set,
 )
-from manyrank.stand_ins.horovod.requests import Adasum, Average, Max, Min, Product, Sum
+from manyrank.stand_ins.horovod.reductions import Adasum, Average, Max, Min, Product, Sum
 from manyrank.stand_ins.horovod.session import DYNAMIC_VARIABLE, Session, current
 from manyrank.torch_compat.state import is_installed, native
 from manyrank.torch_compat.world import World
@@ -47,13 +47,16 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
 
 
 def _require_all_ranks(comm: Any) -> None:
-    ranks = (Place.from_launcher() or Place(0, 1, 0)).ranks
+    place = Place.from_launcher() or Place(0, 1, 0)
     if comm is None or isinstance(comm, Iterable):
-        is_all = list(comm or []) in ([], list(range(ranks)))
+        ranks = list(comm or range(place.ranks))
+        is_all, is_in_order = sorted(ranks) == list(range(place.ranks)), ranks == sorted(ranks)
     else:
-        is_all = comm.Get_size() == ranks
+        is_all, is_in_order = comm.Get_size() == place.ranks, comm.Get_rank() == place.rank
     if not is_all:
         raise Missing("hvd.init() on some of the ranks: use a process set")
+    if not is_in_order:
+        raise Missing("hvd.init() with the ranks in another order than the launcher's")
 
 
 def shutdown() -> None:
@@ -103,25 +106,6 @@ def is_homogeneous() -> bool:
     return len(set(map(current().nodes.count, current().nodes))) == 1
 
 
-def op_of(op: int | None, average: bool | None) -> int:
-    if op is not None and average is not None:
-        raise ValueError("The op parameter supersedes average. Please provide only one of them.")
-    return op if op is not None else Average if average is None or average else Sum
-
-
-def scales_of(op: int, gradient_predivide_factor: float) -> tuple[float, float]:
-    """The factors before and after the reduction of gradients."""
-    if gradient_predivide_factor != 1 and op != Average:
-        raise ValueError("gradient_predivide_factor goes only with op=Average")
-    return 1 / gradient_predivide_factor, gradient_predivide_factor
-
-
-def check_groups(groups: Any) -> None:
-    """Groups of gradients only say what to fuse, and the stand-in fuses nothing."""
-    if groups is not None and not isinstance(groups, list) and groups <= 0:
-        raise ValueError(f"groups must be a positive number or a list of lists, not {groups!r}")
-
-
 def start_timeline(file_path: str, mark_cycles: bool = False) -> None:
     current()
     native().notice("the stand-in for Horovod writes no timeline. Use --trace for manyrank's own.")
@@ -133,8 +117,8 @@ def stop_timeline() -> None:
 
 # It poses as a build with NCCL and Gloo, and under mpirun or srun as one with MPI too.
 def mpi_enabled() -> bool:
-    is_mpi = os.environ.keys() & {"OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"}
-    return bool(is_mpi) and "HOROVOD_RANK" not in os.environ
+    found = {variable for variable, _, _ in PLACES if variable in os.environ} - {"RANK"}
+    return bool(found) and "HOROVOD_RANK" not in found
 
 
 def mpi_threads_supported() -> bool:

@@ -11,7 +11,7 @@ from manyrank.stand_ins.horovod.basics import rank
 from manyrank.stand_ins.horovod.compression import Compression
 from manyrank.stand_ins.horovod.handles import Tensors, grouped
 from manyrank.stand_ins.horovod.process_sets import ProcessSet, global_process_set
-from manyrank.stand_ins.horovod.requests import Average, Sum
+from manyrank.stand_ins.horovod.reductions import Average, Sum
 
 
 class _Differentiable(torch.autograd.Function):  # type: ignore[misc]

@@ -1,18 +1,25 @@
 """Compression of PyTorch's tensors."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 
-class Compression:
-    class none:
-        @staticmethod
-        def compress(tensor: Tensor) -> tuple[Tensor, None]:
-            return tensor, None
+class NoneCompressor:
+    """For TensorFlow's tensors too."""
 
-        @staticmethod
-        def decompress(tensor: Tensor, ctx: None) -> Tensor:
-            return tensor
+    @staticmethod
+    def compress(tensor: Any) -> tuple[Any, None]:
+        return tensor, None
+
+    @staticmethod
+    def decompress(tensor: Any, ctx: None) -> Any:
+        return tensor
+
+
+class Compression:
+    none = NoneCompressor
 
     class fp16:
         @staticmethod

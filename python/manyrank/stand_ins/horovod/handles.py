@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from manyrank.stand_ins.horovod.basics import op_of
 from manyrank.stand_ins.horovod.coordinator import Call
 from manyrank.stand_ins.horovod.errors import HorovodInternalError
 from manyrank.stand_ins.horovod.process_sets import ProcessSet, global_process_set
-from manyrank.stand_ins.horovod.requests import Average, Kind
+from manyrank.stand_ins.horovod.reductions import Average, op_of
+from manyrank.stand_ins.horovod.requests import Kind
 from manyrank.stand_ins.horovod.session import current
 
 REDUCIBLE = (torch.int32, torch.int64, torch.float16, torch.float32, torch.float64)

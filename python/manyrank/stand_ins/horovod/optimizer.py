@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from manyrank.stand_ins.horovod import handles
-from manyrank.stand_ins.horovod.basics import check_groups, scales_of, size
+from manyrank.stand_ins.horovod.basics import size
 from manyrank.stand_ins.horovod.compression import Compression
 from manyrank.stand_ins.horovod.errors import Missing
 from manyrank.stand_ins.horovod.process_sets import ProcessSet, global_process_set
-from manyrank.stand_ins.horovod.requests import Adasum, Average
+from manyrank.stand_ins.horovod.reductions import Adasum, Average, check_groups, scales_of
 
 
 @dataclass

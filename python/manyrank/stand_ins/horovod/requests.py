@@ -4,9 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-# Horovod's numbers.
-Average, Sum, Adasum, Min, Max, Product = range(6)
-OP_NAMES = ("Average", "Sum", "Adasum", "Min", "Max", "Product")
+from manyrank.stand_ins.horovod.reductions import OP_NAMES, Sum
 
 Kind = Literal[
     "allreduce",

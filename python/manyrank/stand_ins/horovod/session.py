@@ -16,7 +16,8 @@ from manyrank.job_address import published_job
 from manyrank.stand_ins.horovod import errors
 from manyrank.stand_ins.horovod.coordinator import Call, Coordinator
 from manyrank.stand_ins.horovod.errors import HorovodInternalError, Missing
-from manyrank.stand_ins.horovod.requests import Adasum, Finding, Kind, Request, Sum
+from manyrank.stand_ins.horovod.reductions import Adasum, Sum
+from manyrank.stand_ins.horovod.requests import Finding, Kind, Request
 from manyrank.torch_compat import failures, state
 from manyrank.torch_compat.state import native
 from manyrank.torch_compat.world import World

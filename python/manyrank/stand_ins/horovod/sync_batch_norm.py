@@ -8,7 +8,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from manyrank.stand_ins.horovod import handles
 from manyrank.stand_ins.horovod.basics import size
-from manyrank.stand_ins.horovod.requests import Sum
+from manyrank.stand_ins.horovod.reductions import Sum
 
 
 class SyncBatchNorm(_BatchNorm):  # type: ignore[misc]

@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from manyrank.stand_ins.horovod.requests import Average, Max, Min, Product, Request
+from manyrank.stand_ins.horovod.reductions import Average, Max, Min, Product
+from manyrank.stand_ins.horovod.requests import Request
 
 c10d = torch._C._distributed_c10d
 

@@ -8,13 +8,11 @@ import contextlib
 import socket
 import sys
 import time
-from importlib.machinery import ModuleSpec
-from types import ModuleType
 from typing import Any
 
 import torch  # first, since that makes this process a part of its job
 
-from manyrank.stand_ins.mpi import constants, requests, world
+from manyrank.stand_ins.mpi import constants, errors, package, requests, world
 from manyrank.stand_ins.mpi.comm import COMM_NULL, COMM_SELF, COMM_WORLD, Comm, Group
 from manyrank.stand_ins.mpi.constants import (
     ANY_SOURCE,
@@ -28,18 +26,18 @@ from manyrank.stand_ins.mpi.constants import (
     THREAD_SINGLE,
     UNDEFINED,
     Datatype,
-    Missing,
     Op,
 )
+from manyrank.stand_ins.mpi.errors import Missing
 from manyrank.stand_ins.mpi.requests import Request, Status
 
 Intracomm, Wtime, INFO_NULL = Comm, time.perf_counter, None
-globals().update(constants.DATATYPES, Exception=constants.MpiError)
+globals().update(constants.DATATYPES, Exception=errors.MpiError)
 globals().update({op.name: op for op in constants.OPS})
 
 
 def __getattr__(name: str) -> Any:
-    constants.refuse(name)
+    errors.refuse(name)
 
 
 def Get_processor_name() -> str:
@@ -83,23 +81,8 @@ def Is_finalized() -> bool:
     return world.current().is_finalized
 
 
-class _Settings(ModuleType):
-    """`mpi4py.rc`, which is set by assignment or by a call. No setting matters here."""
-
-    def __call__(self, **settings: Any) -> None:
-        vars(self).update(settings)
-
-
 def install() -> None:
-    package, settings = ModuleType("mpi4py"), _Settings("mpi4py.rc")
-    vars(package).update(
-        MPI=sys.modules[__name__],
-        rc=settings,
-        __path__=[],
-        __spec__=ModuleSpec("mpi4py", None, is_package=True),
-        __version__="4.1.0",
-    )
-    sys.modules.update({"mpi4py": package, "mpi4py.MPI": package.MPI, "mpi4py.rc": settings})
+    package.install(sys.modules[__name__])
     # Messages may come from now on. A rank's child that imports mpi4py finds the address taken.
     with contextlib.suppress(OSError):
         requests.mailbox()

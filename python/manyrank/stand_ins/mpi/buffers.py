@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from manyrank.stand_ins.mpi.constants import Datatype, MpiError, Op, fold, name_of, refuse
+from manyrank.stand_ins.mpi.constants import Datatype, Op, fold, name_of
+from manyrank.stand_ins.mpi.errors import MpiError, refuse
 
 
 def elements(spec: Any) -> Any:
@@ -39,6 +40,10 @@ def blocks(spec: Any, ranks: int, may_differ: bool = False) -> list[Any]:
 
 def describe(array: Any) -> str:
     return f"{len(array)} x {array.dtype}"
+
+
+def is_same_memory(first: Any, second: Any) -> bool:
+    return bool(len(first) and first.ctypes.data == second.ctypes.data)
 
 
 def fill(target: Any, data: Any, may_be_shorter: bool = False) -> None:

@@ -1,19 +1,29 @@
 """What every communicator has: its members, and the exchange that its collectives are made of."""
 
 import pickle
-from typing import Any
+from typing import Any, TypeVar
 
 from manyrank.stand_ins.mpi import world
-from manyrank.stand_ins.mpi.constants import MpiError, Partial
+from manyrank.stand_ins.mpi.errors import MpiError, Partial
 from manyrank.torch_compat.state import native
 
 SELF = "/self"  # the path of COMM_SELF
 
+Kind = TypeVar("Kind", bound="Channel")
+
 
 class Channel(Partial):
-    def __init__(self, path: str = "", members: list[int] | None = None) -> None:
+    def __init__(self, comm: "Channel | None" = None) -> None:
+        """As in mpi4py, another handle of `comm`, or of COMM_NULL."""
+        self._path: str = "/null" if comm is None else comm._path
+        self._members: list[int] | None = [] if comm is None else comm._members
+
+    @classmethod
+    def _at(cls: type[Kind], path: str, members: list[int] | None = None) -> Kind:
         """`path` is unique in the job. Without `members`, it is COMM_WORLD or COMM_SELF."""
-        self._path, self._members = path, members
+        made = cls()
+        made._path, made._members = path, members
+        return made
 
     def Get_rank(self) -> int:
         return self._all().index(world.current().rank)

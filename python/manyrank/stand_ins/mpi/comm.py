@@ -9,7 +9,8 @@ from manyrank.job_address import published_job
 from manyrank.stand_ins.mpi import world
 from manyrank.stand_ins.mpi.buffer_collectives import BufferCollectives
 from manyrank.stand_ins.mpi.channel import SELF
-from manyrank.stand_ins.mpi.constants import UNDEFINED, Partial
+from manyrank.stand_ins.mpi.constants import UNDEFINED
+from manyrank.stand_ins.mpi.errors import Partial
 from manyrank.stand_ins.mpi.object_collectives import ObjectCollectives
 from manyrank.stand_ins.mpi.point_to_point import PointToPoint
 
@@ -42,9 +43,12 @@ class Comm(ObjectCollectives, BufferCollectives, PointToPoint):
         return self._members != []
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Comm) and not self and not other)
+        if not isinstance(other, Comm):
+            return False
+        return self._path == other._path if self and other else not self and not other
 
-    __hash__ = object.__hash__
+    def __hash__(self) -> int:
+        return hash(self._path)
 
     def Get_group(self) -> Group:
         return Group(self._all())
@@ -71,7 +75,7 @@ class Comm(ObjectCollectives, BufferCollectives, PointToPoint):
         """Only the group's members need call it."""
         if group.rank == UNDEFINED:
             return COMM_NULL
-        return Comm(_child_of(f"{self._path}/{group.members}"), list(group.members))
+        return Comm._at(_child_of(f"{self._path}/{group.members}"), list(group.members))
 
     def Free(self) -> None:
         self._members = []
@@ -91,7 +95,7 @@ class Comm(ObjectCollectives, BufferCollectives, PointToPoint):
         if color == UNDEFINED:
             return COMM_NULL
         order = sorted((key, index) for index, (other, key) in requests if other == color)
-        return Comm(f"{path}:{color}", [self._all()[index] for _, index in order])
+        return Comm._at(f"{path}:{color}", [self._all()[index] for _, index in order])
 
 
 def _child_of(path: str) -> str:
@@ -100,4 +104,4 @@ def _child_of(path: str) -> str:
     return f"{path}/{children[path]}"
 
 
-COMM_WORLD, COMM_SELF, COMM_NULL = Comm(), Comm(SELF), Comm("/null", [])
+COMM_WORLD, COMM_SELF, COMM_NULL = Comm._at(""), Comm._at(SELF), Comm()

@@ -1,10 +1,12 @@
-"""MPI's constants, operations and errors, as mpi4py has them."""
+"""MPI's constants, operations and datatypes, as mpi4py has them."""
 
 import functools
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
+
+from manyrank.stand_ins.mpi.errors import Partial
 
 # Open MPI's numbers.
 ANY_SOURCE, ANY_TAG, PROC_NULL, UNDEFINED = -1, -1, -2, -32766
@@ -13,30 +15,8 @@ THREAD_SINGLE, THREAD_FUNNELED, THREAD_SERIALIZED, THREAD_MULTIPLE = range(4)
 IN_PLACE = object()
 
 
-class Missing(NotImplementedError, AttributeError):
-    pass
-
-
-class MpiError(RuntimeError):
-    """`MPI.Exception`."""
-
-
-def refuse(name: str) -> NoReturn:
-    raise Missing(
-        f"there is no MPI on simulated nodes, and manyrank's stand-in for mpi4py has no {name}."
-        " For real MPI, use `manyrank exec --devices N -- mpirun ...`"
-    )
-
-
-class Partial:
-    """A class of mpi4py's, of which the stand-in has only a part."""
-
-    def __getattr__(self, name: str) -> NoReturn:
-        refuse(name)
-
-
 @dataclass(frozen=True)
-class Op:
+class Op(Partial):
     name: str
     on_objects: Callable[[Any, Any], Any]
     ufunc: str = ""  # NumPy's name for it

@@ -1,19 +1,14 @@
-"""Receives that are under way, and their matching with messages."""
+"""Sends and receives that are under way, and the matching of receives with messages."""
 
 import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from manyrank.stand_ins.mpi import buffers, world
-from manyrank.stand_ins.mpi.constants import (
-    ANY_SOURCE,
-    ANY_TAG,
-    UNDEFINED,
-    Datatype,
-    MpiError,
-    Partial,
-)
+from manyrank.stand_ins.mpi.constants import ANY_SOURCE, ANY_TAG, UNDEFINED, Datatype
+from manyrank.stand_ins.mpi.errors import MpiError, Partial
 from manyrank.stand_ins.mpi.mailbox import Mailbox, Message
+from manyrank.torch_compat.state import native
 
 
 def mailbox() -> Mailbox:
@@ -45,12 +40,19 @@ class Status(Partial):
 
 
 class Request(Partial):
-    """Without `accepts`, it has nothing to wait for, as after a send."""
+    """Without `accepts`, it has nothing to wait for, as after a send.
+
+    `room` is the most bytes that the pickle of an object may have.
+    """
 
     def __init__(
-        self, title: str = "", accepts: Callable[[Message], bool] | None = None, buffer: Any = None
+        self,
+        title: str = "",
+        accepts: Callable[[Message], bool] | None = None,
+        buffer: Any = None,
+        room: int | None = None,
     ) -> None:
-        self.title, self.accepts, self._buffer = title, accepts, buffer
+        self.title, self.accepts, self._buffer, self._room = title, accepts, buffer, room
         self.message: Message | None = None
         self._is_active = True
 
@@ -67,6 +69,11 @@ class Request(Partial):
         if message.is_buffer != (self._buffer is not None):
             sent = "a buffer, from Send()" if message.is_buffer else "an object, from send()"
             raise MpiError(f"{self.title} gets {sent}")
+        if self._room is not None and message.size > self._room:
+            raise MpiError(
+                f"{self.title} gets an object of {message.size} bytes, but has room for"
+                f" {self._room}. Pass a larger `buf`, or use recv() without one"
+            )
         value = pickle.loads(message.data)
         if self._buffer is None:
             return value
@@ -121,6 +128,27 @@ class Request(Partial):
 
     def _is_done(self) -> bool:
         return self.accepts is None or self.message is not None
+
+
+class BufferSend(Request):
+    """MPI may read the buffer until the program has seen the send finish."""
+
+    def __init__(self, title: str, array: Any) -> None:
+        super().__init__(title)
+        self._array, self._sent, self._site = array, array.tobytes(), native().caller_site()
+
+    def wait(self, status: Status | None = None) -> None:
+        is_written = bool(self) and self._array.tobytes() != self._sent
+        self._array = self._sent = None
+        super().wait(status)
+        if is_written:
+            rank = world.current().rank
+            rows = [
+                (rank, *self._site, f"starts {self.title}"),
+                (rank, *native().caller_site(), "waits for it, after a write to its buffer"),
+            ]
+            headline = "a buffer is written while MPI may be sending it"
+            native().flag("stream-race", headline, rows, "Wait before the write, or send a copy.")
 
 
 def match() -> None:

@@ -8,7 +8,8 @@ import tensorflow as tf
 
 from manyrank.stand_ins.horovod.basics import rank
 from manyrank.stand_ins.horovod.process_sets import ProcessSet
-from manyrank.stand_ins.horovod.requests import Average, Kind, Sum
+from manyrank.stand_ins.horovod.reductions import Average, Sum
+from manyrank.stand_ins.horovod.requests import Kind
 from manyrank.stand_ins.horovod.tf import calls
 from manyrank.stand_ins.horovod.tf.compression import Compression
 

@@ -7,11 +7,18 @@ import tensorflow as tf
 
 from manyrank.stand_ins.horovod.basics import rank, size
 from manyrank.stand_ins.horovod.tf.collectives import allreduce, broadcast_variables
+from manyrank.stand_ins.horovod.tf.sessions import refuse_keras
 
 Logs = dict[str, Any] | None
 
 
-class BroadcastGlobalVariablesCallback(tf.keras.callbacks.Callback):  # type: ignore[misc]
+class _Callback(tf.keras.callbacks.Callback):  # type: ignore[misc]
+    def set_model(self, model: Any) -> None:
+        refuse_keras("callbacks")
+        super().set_model(model)
+
+
+class BroadcastGlobalVariablesCallback(_Callback):
     """Broadcasts after the first batch, when the optimizer has made its variables."""
 
     def __init__(self, root_rank: int, device: str = "", local_variables: Any = None) -> None:
@@ -34,7 +41,7 @@ class BroadcastGlobalVariablesCallback(tf.keras.callbacks.Callback):  # type: ig
         self.broadcast_done = True
 
 
-class MetricAverageCallback(tf.keras.callbacks.Callback):  # type: ignore[misc]
+class MetricAverageCallback(_Callback):
     def __init__(self, device: str = "") -> None:
         super().__init__()
 
@@ -44,7 +51,7 @@ class MetricAverageCallback(tf.keras.callbacks.Callback):  # type: ignore[misc]
                 logs[metric] = allreduce(tf.cast(logs[metric], tf.float32)).numpy()
 
 
-class LearningRateScheduleCallback(tf.keras.callbacks.Callback):  # type: ignore[misc]
+class LearningRateScheduleCallback(_Callback):
     def __init__(
         self,
         initial_lr: float,

@@ -11,9 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from manyrank.stand_ins.horovod import objects
-from manyrank.stand_ins.horovod.basics import op_of
 from manyrank.stand_ins.horovod.process_sets import ProcessSet, global_process_set
-from manyrank.stand_ins.horovod.requests import Average, Sum
+from manyrank.stand_ins.horovod.reductions import Average, Sum, op_of
 from manyrank.stand_ins.horovod.session import current
 from manyrank.stand_ins.horovod.tf import calls
 from manyrank.stand_ins.horovod.tf.batches import Collectives

@@ -2,16 +2,11 @@
 
 import tensorflow as tf
 
+from manyrank.stand_ins.horovod.compression import NoneCompressor
+
 
 class Compression:
-    class none:
-        @staticmethod
-        def compress(tensor: tf.Tensor) -> tuple[tf.Tensor, None]:
-            return tensor, None
-
-        @staticmethod
-        def decompress(tensor: tf.Tensor, ctx: None) -> tf.Tensor:
-            return tensor
+    none = NoneCompressor
 
     class fp16:
         @staticmethod

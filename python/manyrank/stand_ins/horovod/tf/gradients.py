@@ -6,9 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from manyrank.stand_ins.horovod.basics import check_groups, scales_of
 from manyrank.stand_ins.horovod.process_sets import ProcessSet, global_process_set
-from manyrank.stand_ins.horovod.requests import Average
+from manyrank.stand_ins.horovod.reductions import Average, check_groups, scales_of
 from manyrank.stand_ins.horovod.tf.batches import Collectives
 from manyrank.stand_ins.horovod.tf.collectives import reduce_all
 from manyrank.stand_ins.horovod.tf.compression import Compression
@@ -25,12 +24,13 @@ class Reducer:
     scale_local_gradients: bool
     # The variables whose gradients stay on their rank, by id().
     local: dict[int, Any] = field(default_factory=dict)
+    is_paused: bool = False  # while it is given gradients that it has reduced already
 
     def reduce(
         self, gradients: Sequence[Any], sources: Sequence[Any], use_generic_names: bool = False
     ) -> list[Any]:
         size = len(self.process_set.ranks)
-        if size == 1 or not self.process_set.included():
+        if size == 1 or self.is_paused or not self.process_set.included():
             return list(gradients)
         is_local = [id(source) in self.local for source in sources]
         shared = [one for one, stays in zip(gradients, is_local, strict=True) if not stays]

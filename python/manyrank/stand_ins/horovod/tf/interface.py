@@ -7,7 +7,7 @@ import tensorflow as tf
 from tensorflow.python.autograph.core import config as autograph
 
 from manyrank.stand_ins.horovod.basics import *
-from manyrank.stand_ins.horovod.requests import Average
+from manyrank.stand_ins.horovod.reductions import Average
 from manyrank.stand_ins.horovod.tf import functions, optimizers, sessions
 from manyrank.stand_ins.horovod.tf.collectives import (
     allgather,
@@ -79,3 +79,6 @@ sessions.install()
 # Otherwise tf.function would rewrite the stand-in's code, as it does the program's.
 autograph.CONVERSION_RULES = (autograph.DoNotConvert("manyrank"), *autograph.CONVERSION_RULES)
 import_hook.after_import("keras.src.optimizers.base_optimizer", optimizers.allow_calling_variables)
+import_hook.after_import(
+    "keras.src.optimizers.loss_scale_optimizer", optimizers.reduce_before_loss_scaling
+)

@@ -8,11 +8,12 @@ import tensorflow as tf
 
 from manyrank.stand_ins.horovod.basics import *
 from manyrank.stand_ins.horovod.process_sets import global_process_set
-from manyrank.stand_ins.horovod.requests import Average
+from manyrank.stand_ins.horovod.reductions import Average
 from manyrank.stand_ins.horovod.tf import collectives
 from manyrank.stand_ins.horovod.tf.compression import Compression
 from manyrank.stand_ins.horovod.tf.gradients import Reducer
 from manyrank.stand_ins.horovod.tf.optimizers import DistributedOptimizer, distributed_class
+from manyrank.stand_ins.horovod.tf.sessions import refuse_keras
 
 
 def allreduce(
@@ -24,20 +25,24 @@ def allreduce(
     op: int | None = None,
     compression: Any = Compression.none,
 ) -> tf.Tensor:
+    refuse_keras("collectives")
     return collectives.allreduce(
         value, average, "", "", compression, op, prescale_factor, postscale_factor, name
     )
 
 
 def allgather(value: Any, name: str | None = None) -> tf.Tensor:
+    refuse_keras("collectives")
     return collectives.allgather(value, name)
 
 
 def broadcast(value: Any, root_rank: int, name: str | None = None) -> tf.Tensor:
+    refuse_keras("collectives")
     return collectives.broadcast(value, root_rank, name)
 
 
 def reducescatter(value: Any, name: str | None = None, op: int = Average) -> tf.Tensor:
+    refuse_keras("collectives")
     return collectives.reducescatter(value, op=op, name=name)
 
 

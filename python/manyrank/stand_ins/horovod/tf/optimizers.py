@@ -5,14 +5,17 @@ from typing import Any
 
 import tensorflow as tf
 
-from manyrank.stand_ins.horovod.basics import check_groups, scales_of
 from manyrank.stand_ins.horovod.errors import Missing
 from manyrank.stand_ins.horovod.process_sets import ProcessSet, global_process_set
-from manyrank.stand_ins.horovod.requests import Average, Sum
+from manyrank.stand_ins.horovod.reductions import Average, Sum, check_groups, scales_of
 from manyrank.stand_ins.horovod.tf.compression import Compression
 from manyrank.stand_ins.horovod.tf.gradients import Reducer
 from manyrank.stand_ins.horovod.tf.legacy import LegacyOptimizer
+from manyrank.stand_ins.horovod.tf.sessions import refuse_keras
 from manyrank.torch_compat.state import native
+
+# An attribute of a distributed Keras optimizer.
+REDUCER = "_manyrank_horovod_reducer"
 
 
 def DistributedOptimizer(
@@ -50,10 +53,18 @@ def DistributedOptimizer(
 
 def distributed_class(base: Any, reducer: Reducer) -> Any:
     """It has its base's name and module, so that a saved model loads without Horovod."""
+    refuse_keras("optimizers")
 
     def apply(self: Any, grads: Any, trainable_variables: Any = None) -> Any:
-        sources = self._trainable_variables if trainable_variables is None else trainable_variables
-        return base.apply(self, reducer.reduce(list(grads), list(sources)), trainable_variables)
+        reduced = _reduce_for(self, reducer, grads, trainable_variables)
+        return base.apply(self, reduced, trainable_variables)
+
+    def get_gradients(self: Any, loss: Any, params: Any) -> list[Any]:
+        refuse_keras("optimizers")
+        return reducer.reduce(base.get_gradients(self, loss, params), tf.nest.flatten(params))
+
+    def compute_gradients(self: Any, loss: Any, var_list: Any, tape: Any = None) -> Any:
+        return self._compute_gradients(loss, var_list, tape=tape)
 
     def reducing(compute: Callable[..., Any]) -> Callable[..., Any]:
         def compute_and_reduce(*args: Any, **options: Any) -> list[Any]:
@@ -66,15 +77,44 @@ def distributed_class(base: Any, reducer: Reducer) -> Any:
 
     members: dict[str, Any] = {
         "register_local_var": register_local_var,
+        "process_set": reducer.process_set,
+        "scale_local_gradients": reducer.scale_local_gradients,
         "_HAS_AGGREGATE_GRAD": True,
+        REDUCER: reducer,
     }
     # Horovod reduces where Keras 2 computes the gradients. A Keras 3 optimizer only applies them.
     computes = [name for name in ("_compute_gradients", "compute_gradients") if hasattr(base, name)]
     if computes:
+        members["compute_gradients"] = compute_gradients
         members[computes[0]] = reducing(getattr(base, computes[0]))
     else:
         members["apply"] = apply
+    if hasattr(base, "get_gradients"):
+        members["get_gradients"] = get_gradients
     return type(base.__name__, (base,), members | {"__module__": base.__module__})
+
+
+def _reduce_for(optimizer: Any, reducer: Reducer, grads: Any, variables: Any) -> list[Any]:
+    sources = optimizer._trainable_variables if variables is None else variables
+    return reducer.reduce(list(grads), list(sources))
+
+
+def reduce_before_loss_scaling(module: Any) -> None:
+    """Keras 3 skips the inner optimizer if a gradient is not finite. All ranks must do so alike."""
+    apply = module.LossScaleOptimizer.apply
+
+    def reduce_and_apply(self: Any, grads: Any, trainable_variables: Any = None) -> Any:
+        reducer = getattr(self.inner_optimizer, REDUCER, None)
+        if reducer is None:
+            return apply(self, grads, trainable_variables)
+        reduced = _reduce_for(self, reducer, grads, trainable_variables)
+        reducer.is_paused = True
+        try:
+            return apply(self, reduced, trainable_variables)
+        finally:
+            reducer.is_paused = False
+
+    module.LossScaleOptimizer.apply = reduce_and_apply
 
 
 class _Variables(list[Any]):

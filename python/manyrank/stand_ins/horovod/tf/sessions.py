@@ -8,7 +8,7 @@ import tensorflow as tf
 from tensorflow.python.client.session import BaseSession
 from tensorflow.python.framework.c_api_util import tf_buffer
 
-from manyrank.stand_ins.horovod.errors import HorovodInternalError
+from manyrank.stand_ins.horovod.errors import HorovodInternalError, Missing
 from manyrank.stand_ins.horovod.tf.stages import Dependencies, Stage, Step
 
 # An attribute of a graph: for each step, the ops of its gate by the method that has made them.
@@ -27,6 +27,11 @@ def add(step: Step, inputs: Sequence[tf.Tensor], types: Sequence[tf.DType]) -> l
         ops = {make: make() for make in (gate.open, gate.is_open, gate.go_through)}
     setattr(submitted.graph, STEPS, getattr(submitted.graph, STEPS, {}) | {step: ops})
     return list(results)
+
+
+def refuse_keras(what: str) -> None:
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        raise Missing(f"Keras {what} in a session's graph: leave eager execution on")
 
 
 def install() -> None:
