@@ -171,10 +171,9 @@ Algorithm Profile::algorithm_for(Op op) const {
 
 Algorithm Profile::algorithm_for(const Call& call, int ranks, int nodes) const {
   const Algorithm first = algorithm_for(call.op);
-  if (first <= Algorithm::tree) return first;
+  if (first <= Algorithm::tree || !reduces(call.op)) return first;  // copying has no order
   const auto fits = [&](Algorithm algorithm) {
-    if (reduces(call.op) && !can_reduce(algorithm, call.type, call.reduce_op, version))
-      return false;
+    if (!can_reduce(algorithm, call.type, call.reduce_op, version)) return false;
     if (algorithm == Algorithm::pat) return nodes == ranks;
     return algorithm == Algorithm::nvls || nodes > 1;
   };

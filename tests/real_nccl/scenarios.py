@@ -218,8 +218,7 @@ def revoking(rank):
 def non_blocking(rank):
     comm = rank.open(config(blocking=0), connected=False)
     results = [rank.in_group(lambda: rank.all_reduce(comm)), rank.settle(comm)]
-    results += [rank.all_reduce(comm), rank.settle(comm)]
-    return results
+    return [*results, rank.all_reduce(comm), rank.settle(comm)]
 
 
 def holds_on_new_communicator(rank, call, connected=True):

@@ -75,7 +75,7 @@ class Communicator {
   // The same, after which no member that destroys the communicator waits for this one. From
   // NCCL 2.32 on, this and destroy() wait for the members of the same node.
   void finalize(sim::SiteId site = {}) const;
-  // Drains, and leaves. If the members are on several nodes, it waits for those of its own node.
+  // Drains, and leaves. It may wait for members of its own node; see docs/cpp.md.
   void destroy(sim::SiteId site = {}) const;
   // Leaves at once. Unfinished calls end without moving data.
   void abort() const;
