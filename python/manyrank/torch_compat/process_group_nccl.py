@@ -14,7 +14,7 @@ from manyrank.torch_compat.registry import RELEASE
 from manyrank.torch_compat.state import native
 from manyrank.torch_compat.world import World
 
-NCCL_VERSION = (2, 27, 5)
+NCCL_VERSION = (2, 28, 9)  # the one that the fake follows by default
 # The first release in which "nccl" means nccl2, and nccl2 takes a device when it is created.
 NCCL2_RELEASE = (2, 16)
 # Each of PyTorch's backends, as a member of NcclKind.
