@@ -81,7 +81,9 @@ def _stuck(folder: JobFolder) -> tuple[Arrival, int, set[psutil.Process]] | None
     present = [arrivals[process.pid] for process in sorted(arrived, key=lambda one: one.pid)]
     for arrival in present:
         count = sum(other.meeting == arrival.meeting for other in present)
-        if arrival.is_waiting and count < arrival.needed:
+        # Once another launch has ended, the script may start the missing peer.
+        is_alone = all(other.is_waiting or other.meeting == arrival.meeting for other in present)
+        if arrival.is_waiting and is_alone and count < arrival.needed:
             return arrival, count, processes
     return None
 
