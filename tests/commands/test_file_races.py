@@ -63,9 +63,11 @@ def test_a_rank_that_polls_for_a_file_still_stalls(shell):
 
 
 @pytest.mark.slow
-def test_exec_sees_what_ranks_do_before_they_use_a_device(shell):
+@pytest.mark.parametrize("start", ["exec --devices 2 --", "submit --devices 2 job"])
+def test_exec_sees_what_ranks_do_before_they_use_a_device(shell, start):
     (shell.folder / "vocabulary").touch()
-    command = "manyrank exec --devices 2 --".split()
+    (shell.folder / "job").write_text('srun "$@"')
+    command = ["manyrank", *start.split()]
     finding = race_of(shell.call(*command, *TORCHRUN, shell.write(EARLY_WRITE)), [0, 1])
     assert shell.sites(finding) == [(0, shell.line("write")), (1, shell.line("read"))]
 

@@ -174,7 +174,7 @@ def test_the_variables_are_the_real_launchers(shell, request, launcher, rank, fa
     else:
         real = TORCHRUN.split()
     theirs = variables_under(*real, **extra)
-    ours = variables_under("manyrank", "run", "-H", f"{name}:2", "--as", launcher)
+    ours = variables_under("manyrank", "run", "-H", f"{name}:2", "-n", 2, "--as", launcher)
     assert len(theirs) == len(ours) == 2
     for played, expected in zip(ours, theirs, strict=True):
         names = {key for key in played if key.startswith(tuple(families.split()))} - ON_REQUEST

@@ -85,6 +85,6 @@ def resolve(options: dict[str, Any]) -> None:
         frozenset(map(int, re.findall(r"\d+", shown))),
         options.pop("log_line_prefix_template") or LogOptions.prefix,
     )
-    options["launch"] = LaunchOptions(
-        options.pop("role"), options.pop("rdzv_id"), bool(options["nproc_per_node"])
-    )
+    # Without -n, the hosts' slots say how many ranks a node has.
+    is_per_node = bool(options["nproc_per_node"]) or options["ranks"] is None
+    options["launch"] = LaunchOptions(options.pop("role"), options.pop("rdzv_id"), is_per_node)

@@ -138,7 +138,7 @@ class Launch:
             **slurm_variables.of_task(hosts, nodes, rank, 0, range(host.devices)),
             "PATH": os.pathsep.join([str(Path(__file__).with_name("bin")), *os.get_exec_path()]),
         }
-        if self._options.has_asked_per_node:
+        if self._options.has_asked_per_node and len({one.ranks for one in hosts}) == 1:
             values["SLURM_NTASKS_PER_NODE"] = hosts[0].ranks
         return values
 

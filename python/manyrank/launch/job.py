@@ -105,6 +105,10 @@ class Job(ABC):
     def _let_processes_end(self) -> list[str]:
         """Returns a notice for each that will have to be killed against its program's wish."""
         if not self.server.has_verdict():
+            # Lightning's first rank ends without waiting for the others, which may be slower.
+            deadline = time.monotonic() + EXIT_SECONDS
+            while self.server.has_exiting_ranks() and time.monotonic() < deadline:
+                time.sleep(0.02)
             return [f"still running at the end, and killed: {one}" for one in still_running()]
         if not self.children:
             return []

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from manyrank.cluster.job_folder import JobFolder
 from manyrank.torch_compat import failures
 from manyrank.torch_compat.state import native
 
@@ -81,6 +82,8 @@ def _is_rank() -> bool:
 def _unwatched_folders() -> tuple[str, ...]:
     installed = map(sysconfig.get_path, ("stdlib", "scripts"))
     libraries = [*site.getsitepackages(), *installed, Path(__file__).parents[1]]
+    if job := JobFolder.of_this_job():  # its locks are manyrank's, and order nothing of the program
+        libraries += [job.path, job.path.resolve()]
     return (*_SYSTEM_FOLDERS, *(f"{folder}/" for folder in libraries))
 
 
