@@ -114,10 +114,15 @@ def test_the_order_of_reduction_can_be_chosen(shell, options, total):
     assert shell.run(4, body, *options).clean().out == f"{total}\n" * 4
 
 
-def test_an_order_that_cannot_be_reproduced_is_refused_by_name(shell):
-    outcome = shell.run(2, "join()\ndist.all_reduce(ones(1))", "--algo", "nvls")
-    assert outcome.status == 1
-    assert "cannot reproduce the order of all_reduce under NCCL_ALGO=NVLS" in outcome.err
+def test_an_order_that_cannot_be_reproduced_is_rounded_once_and_named(shell):
+    body = """
+        x = ones(1, dtype=torch.bfloat16) * (256 if join() == 1 else 1)
+        dist.all_reduce(x)
+        print(x.item())
+        """
+    outcome = shell.run(3, body, "--algo", "nvls").clean()
+    assert outcome.out == "258.0\n" * 3  # 256 + 1 alone rounds back to 256
+    assert "NVLS adds inside the switch" in outcome.err
 
 
 def test_poison_can_be_switched_off(shell):
