@@ -116,7 +116,7 @@ def test_the_order_of_reduction_can_be_chosen(shell, options, total):
 
 def test_an_order_that_cannot_be_reproduced_is_rounded_once_and_named(shell):
     body = """
-        x = ones(1, dtype=torch.bfloat16) * (256 if join() == 1 else 1)
+        x = (256 if join() == 1 else 1) * ones(1, dtype=torch.bfloat16)
         dist.all_reduce(x)
         print(x.item())
         """
