@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import fcntl
+import functools
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -42,8 +43,7 @@ class JobFolder:
         os.environ[FOLDER_VARIABLE] = str(self.path)
 
     def allocation(self) -> Allocation:
-        fields = self.notes("allocation")[0]
-        return Allocation(**fields | {"hosts": [Host(**host) for host in fields["hosts"]]})
+        return _allocation_in(self.path)
 
     def notice(self, text: str) -> None:
         """For the job's summary."""
@@ -67,6 +67,13 @@ class JobFolder:
         with open(self.path / f"{name}.lock", "w") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             yield
+
+
+@functools.cache
+def _allocation_in(path: Path) -> Allocation:
+    """It is written once, before any of the job's processes starts."""
+    fields = JobFolder(path).notes("allocation")[0]
+    return Allocation(**fields | {"hosts": [Host(**host) for host in fields["hosts"]]})
 
 
 def submitted_job() -> JobFolder | None:

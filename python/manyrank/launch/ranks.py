@@ -178,10 +178,12 @@ class RanksJob(Job):
         hosts = _hosts_of(settings)
         launch = Launch("torchrun", hosts, 0, settings.launch)
         for setup in setups:
-            variables, host = launch.variables(setup.rank), hosts[setup.address.node].name
+            host = hosts[setup.address.node].name
             if settings.launcher == "torchrun":
                 variables = setup.variables
                 variables["TORCHELASTIC_ERROR_FILE"] = self._logs.error_file(variables)
+            else:
+                variables = launch.variables(setup.rank)
             for fd in (1, 2):
                 terminal = self.writer_for(setup.rank, fd)
                 self._writers[setup.rank, fd] = self._logs.writer(variables, host, fd, terminal)
