@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <memory>
 #include <string>
@@ -44,6 +45,13 @@ struct Member {
   bool is_in_ring_or_tree = false;
   sim::LaneId connecting_lane{};
 
+  // See absent_ranks.h. Such a member has no context, and posts nothing.
+  bool is_absent = false;
+  int model = 0;  // its own rank, unless it is absent
+  static Member absent(int job_rank) {
+    return {.job_rank = job_rank, .device = -1, .is_absent = true};
+  }
+
   // Null if it has posted none.
   [[nodiscard]] const Call* oldest_collective() const {
     return collectives.empty() ? nullptr : collectives.front().call;
@@ -65,8 +73,15 @@ struct Clique {
   int nodes = 0;
   int in_ring_or_tree = 0;  // members
   Planner planner;
+  int absent = 0;          // members
+  std::vector<int> group;  // see Invitation; the members themselves, if that has none
 
   [[nodiscard]] int size() const { return static_cast<int>(members.size()); }
+  [[nodiscard]] int present() const { return size() - absent; }
+  [[nodiscard]] int first_present() const {
+    return static_cast<int>(std::ranges::find(members, false, &Member::is_absent) -
+                            members.begin());
+  }
   // " in group 'tp'", or nothing for the job's main communicator.
   [[nodiscard]] std::string where() const { return name.empty() ? "" : " in " + name; }
 };

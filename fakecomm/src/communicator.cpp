@@ -128,8 +128,8 @@ Communicator::Communicator(sim::Context& context, const Invitation& invitation, 
     : Communicator(begin_open(context, invitation, site).finish().value()) {}
 
 std::optional<Communicator> Communicator::split(int color, int key, std::string name,
-                                                sim::SiteId site) const {
-  return begin_split(color, key, std::move(name), site).finish();
+                                                sim::SiteId site, std::vector<int> members) const {
+  return begin_split(color, key, std::move(name), site, std::move(members)).finish();
 }
 
 Communicator::Forming Communicator::begin_open(sim::Context& context, const Invitation& invitation,
@@ -161,7 +161,8 @@ Communicator::Forming Communicator::begin_open(sim::Context& context, const Invi
 }
 
 Communicator::Forming Communicator::begin_split(int color, int key, std::string name,
-                                                sim::SiteId site) const {
+                                                sim::SiteId site, std::vector<int> members) const {
+  if (context_->controls().running_ranks.empty()) members.clear();
   connections_->count_collective();
   Forming forming;
   forming.future_ = *this;
@@ -169,7 +170,8 @@ Communicator::Forming Communicator::begin_split(int color, int key, std::string 
   const sim::LaneId child = forming.future_.lane_ = context_->new_lane();
   forming.site_ = site;
   forming.ticket_ = context_->begin_exchange(
-      {lane_}, site, sim::wire::encode(Payload(Split{color, key, child, std::move(name)})));
+      {lane_}, site,
+      sim::wire::encode(Payload(Split{color, key, child, std::move(name), std::move(members)})));
   return forming;
 }
 

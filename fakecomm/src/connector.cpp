@@ -33,7 +33,7 @@ bool is_gone(const Member& member) { return member.failed || member.has_left; }
 
 LinkState Connector::Attempt::state_at_peer(Link link) const {
   const Member& peer = endpoint.clique->members[link.peer];
-  if (is_gone(peer) || endpoint.member().failed) return LinkState::confirmed;
+  if (peer.is_absent || is_gone(peer) || endpoint.member().failed) return LinkState::confirmed;
   return peer.links.empty() ? LinkState::unused
                             : peer.links[Link{endpoint.rank, !link.sends}.index()];
 }
@@ -41,7 +41,8 @@ LinkState Connector::Attempt::state_at_peer(Link link) const {
 bool Connector::Attempt::has_partners() const {
   const Clique& clique = *endpoint.clique;
   if (partners == Partners::none || clique.has_failed_member || clique.has_lost_member) return true;
-  return clique.in_ring_or_tree >= (partners == Partners::all ? clique.size() : 2);
+  if (partners == Partners::all) return clique.in_ring_or_tree >= clique.present();
+  return clique.in_ring_or_tree + clique.absent >= 2;
 }
 
 // Only an all-reduce has a tree. Within one node NCCL's tuning prefers the ring, or NVLS, whose
@@ -92,7 +93,7 @@ void Connector::order_cpus(sim::Engine& engine, sim::TransferId transfer,
     by_rank[its.endpoint.rank] = other;
     if (its.partners == Partners::all) ring.push_back(other);
   }
-  if (std::ssize(ring) == clique.size()) engine.met(ring);
+  if (std::ssize(ring) == clique.present()) engine.met(ring);
   for (const Link link : attempt.links) {
     if (attempt.state_at_peer(link) == LinkState::offered && by_rank.contains(link.peer)) {
       engine.met(std::array{transfer, by_rank.at(link.peer)});
@@ -135,7 +136,8 @@ std::vector<sim::Need> Connector::Attempt::needs_of(const Call& call) const {
   std::vector<sim::Need> needs;
   if (uses_ring_or_tree(call.op) && !has_partners()) {
     for (const Member& other : clique.members) {
-      if (!other.is_in_ring_or_tree) needs.push_back({other.job_rank, other.context});
+      if (!other.is_in_ring_or_tree && !other.is_absent)
+        needs.push_back({other.job_rank, other.context});
     }
   }
   for_each_link(call, endpoint.rank, clique.size(), [&](Link link) {

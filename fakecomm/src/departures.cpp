@@ -10,7 +10,7 @@ namespace {
 enum class Awaited : std::uint8_t { none, any, all };
 
 bool has_connected_within_node(const Clique& clique, const Member& member) {
-  if (clique.in_ring_or_tree == clique.size()) return true;
+  if (clique.in_ring_or_tree == clique.present()) return true;
   for (int peer = 0; !member.links.empty() && peer < clique.size(); ++peer) {
     for (const bool sends : {false, true}) {
       if (clique.members[peer].node == member.node &&
@@ -43,8 +43,9 @@ std::vector<sim::Need> Departures::needs_of(const sim::Engine& engine, const End
   std::vector<sim::Need> needs;
   for (const Member& other : endpoint.clique->members) {
     if (&other == &member || other.node != member.node) continue;
-    if (other.context == member.context && !other.has_left) return {};
-    if (!other.has_left && !other.is_finalized && !has_finished(engine, other.context)) {
+    if (!other.is_absent && other.context == member.context && !other.has_left) return {};
+    if (!other.is_absent && !other.has_left && !other.is_finalized &&
+        !has_finished(engine, other.context)) {
       needs.push_back({other.job_rank, other.context});
     } else if (awaited == Awaited::any) {
       return {};

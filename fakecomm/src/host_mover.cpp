@@ -26,8 +26,10 @@ class HostReduction {
     std::vector<std::byte*> outputs;
     outputs.reserve(to ? 1 : parties_.size());
     const int first = to.value_or(0);
-    for (const Party& party : to ? parties_.subspan(first, 1) : parties_)
-      outputs.push_back(party.output(0).data());
+    for (const Party& party : to ? parties_.subspan(first, 1) : parties_) {
+      if (!party.is_absent) outputs.push_back(party.output(0).data());
+    }
+    if (outputs.empty()) return false;
     const std::vector<Segment> pieces = pieces_for(to);
     const std::size_t bytes = call_.count * width_;
     const bool is_large = bytes * outputs.size() > kCacheBytes;

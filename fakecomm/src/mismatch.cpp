@@ -66,12 +66,12 @@ std::optional<sim::Finding> check_splits(const sim::Engine& engine, const Clique
   sim::Explanation explanation;
   bool agree = true;
   for (int from = 0; from < clique.size(); ++from) {
-    for (int to = 0; to < clique.size(); ++to) {
-      const Member& sender = clique.members[from];
+    const Member& sender = clique.members[from];
+    const Call* const send = sender.oldest_collective();
+    for (int to = 0; send != nullptr && to < clique.size(); ++to) {
       const Member& receiver = clique.members[to];
-      const Call* const send = sender.oldest_collective();
       const Call* const receive = receiver.oldest_collective();
-      if (send == nullptr || receive == nullptr) continue;
+      if (receive == nullptr) continue;
       const std::uint64_t sent = send->block(send->in, to).count;
       const std::uint64_t expected = receive->block(receive->out, from).count;
       if (sent == expected) continue;

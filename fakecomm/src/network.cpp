@@ -5,6 +5,8 @@
 
 #include <algorithm>
 
+#include "absent_ranks.h"
+#include "children.h"
 #include "clique.h"
 #include "common/per_context.h"
 #include "connector.h"
@@ -83,7 +85,8 @@ class Network final : public sim::Fabric {
   [[nodiscard]] std::optional<sim::Finding> diagnose(const Engine& engine) const override {
     for (const auto& own : endpoints_.maps()) {
       for (const auto& [lane, endpoint] : *own) {
-        if (endpoint.rank != 0 || endpoint.clique->revoked || endpoint.clique->has_failed_member)
+        if (endpoint.rank != endpoint.clique->first_present() || endpoint.clique->revoked ||
+            endpoint.clique->has_failed_member)
           continue;
         if (!engine.is_in_current_world(endpoint.member().context)) continue;
         if (auto finding = diagnose(engine, *endpoint.clique)) return finding;
@@ -92,7 +95,10 @@ class Network final : public sim::Fabric {
     return gloo_.diagnose(engine);
   }
 
-  void add_to(sim::Report& report) const override { tally_.add_to(report); }
+  void add_to(sim::Report& report) const override {
+    tally_.add_to(report);
+    missed_.add_to(report);
+  }
 
  private:
   // A started transfer of calls.
@@ -124,11 +130,10 @@ class Network final : public sim::Fabric {
   void start(Engine& engine, TransferId transfer, const sim::Submit& request, Open open) {
     auto formed = rendezvous_.arrive(engine, transfer, request, std::move(open));
     if (!formed) return;
-    const int nodes = found(engine, std::move(formed->clique));
+    const std::vector<Place> places = found(engine, std::move(formed->clique));
     engine.met(formed->transfers);
-    const auto size = static_cast<int>(formed->transfers.size());
-    for (int rank = 0; rank < size; ++rank) {
-      engine.finish(formed->transfers[rank], sim::wire::encode(Place{rank, size, nodes}));
+    for (std::size_t index = 0; index < places.size(); ++index) {
+      engine.finish(formed->transfers[index], sim::wire::encode(places[index]));
     }
   }
 
@@ -238,17 +243,20 @@ class Network final : public sim::Fabric {
       if (auto finding = check_buffers(engine, *endpoint.clique, endpoint.rank, call)) {
         return engine.report(*finding);
       }
-      if (engine.aborted()) return;
+      if (engine.aborted() || missed_.stops_at(engine, endpoint, call)) return;
       post(engine, endpoint, {.transfer = transfer, .call = &call, .group = calls});
     }
   }
 
-  // Returns the number of its nodes.
-  int found(Engine& engine, Clique clique) {
+  // Returns the places of the members that are present.
+  std::vector<Place> found(Engine& engine, Clique clique) {
+    choose_models(clique);
+    const bool lists_group = clique.absent != 0 && clique.group.empty();
     clique.id = ++cliques_;
     tally_.add_communicator(clique.profile);
     std::set<int> nodes;
     for (const Member& member : clique.members) {
+      if (lists_group) clique.group.push_back(member.job_rank);
       nodes.insert(member.node);
       clique.planner.add_member(member.node, member.job_rank);
       if (member.device >= 0)
@@ -256,16 +264,24 @@ class Network final : public sim::Fabric {
     }
     clique.nodes = static_cast<int>(nodes.size());
     const auto shared = std::make_shared<Clique>(std::move(clique));
+    std::vector<Place> places;
     for (int rank = 0; rank < shared->size(); ++rank) {
-      endpoints_[shared->members[rank].context][shared->members[rank].lane] = {shared, rank};
+      const Member& member = shared->members[rank];
+      if (member.is_absent) continue;
+      endpoints_[member.context][member.lane] = {shared, rank};
+      places.push_back({rank, shared->size(), shared->nodes});
     }
-    return shared->nodes;
+    return places;
   }
 
   void post(Engine& engine, const Endpoint& endpoint, Posted posted) {
     Member& member = endpoint.member();
     const int peer = posted.call->peer;
-    if (posted.call->op == Op::send) {
+    if (is_p2p(posted.call->op) && endpoint.clique->members[peer].is_absent) {
+      give_stand_ins(party_of(engine, member, posted));
+      announce_answer(engine, endpoint, posted);
+      complete(engine, posted.transfer);
+    } else if (posted.call->op == Op::send) {
       queue_for(member.sends, peer).push(posted);
       match_pair(engine, *endpoint.clique, endpoint.rank, peer);
     } else if (posted.call->op == Op::recv) {
@@ -274,7 +290,7 @@ class Network final : public sim::Fabric {
     } else {
       if (member.collectives.empty()) ++endpoint.clique->arrived;
       member.collectives.push(posted);
-      if (endpoint.clique->arrived == endpoint.clique->size())
+      if (endpoint.clique->arrived == endpoint.clique->present())
         match_collective(engine, *endpoint.clique);
     }
     if (endpoint.clique->has_failed_member) mark_broken(engine, *endpoint.clique, member);
@@ -328,7 +344,9 @@ class Network final : public sim::Fabric {
   }
 
   void match_collective(Engine& engine, Clique& clique) {
-    const auto splits = [](const Member& m) { return m.collectives.front().call->op == Op::split; };
+    const auto splits = [](const Member& m) {
+      return m.is_absent || m.collectives.front().call->op == Op::split;
+    };
     if ((clique.revoked || clique.has_failed_member) &&
         !std::ranges::all_of(clique.members, splits))
       return;
@@ -336,14 +354,19 @@ class Network final : public sim::Fabric {
     std::vector<Party>& parties = parties_;
     parties.clear();
     for (const Member& member : clique.members) {
-      parties.push_back(party_of(engine, member, member.collectives.front()));
+      const Member& model = clique.members[member.model];
+      parties.push_back(party_of(engine, model, model.collectives.front()));
+      parties.back().is_absent = member.is_absent;
     }
     std::vector<sim::Bytes> results;
     std::vector<int> overflowed;
     if (parties.front().call->op == Op::split) {
       results = split(engine, clique);
+    } else if (!std::ranges::all_of(parties,
+                                    [](const Party& one) { return one.call->has_values; })) {
+      std::ranges::for_each(parties, &give_stand_ins);
     } else if (reduces(parties.front().call->op)) {
-      const Posted& first = clique.members.front().collectives.front();
+      const Posted& first = clique.members[clique.first_present()].collectives.front();
       const PlannedCall& planned = clique.planner.plan_for(*first.call, first.group, clique.profile,
                                                            clique.collectives_done);
       tally_.add(clique.profile, *first.call, clique.size(), planned);
@@ -351,10 +374,12 @@ class Network final : public sim::Fabric {
     } else {
       copy_collective(mover_for(parties.front()), parties);
     }
+    if (engine.controls().dry_run) overflowed.clear();  // it may come from stand-ins
     announce_collective(engine, clique, overflowed);
     ++clique.collectives_done;
     for (int rank = 0; rank < clique.size(); ++rank) {
       sim::Fifo<Posted>& queue = clique.members[rank].collectives;
+      if (queue.empty()) continue;
       complete(engine, queue.front().transfer,
                results.empty() ? sim::Bytes() : std::move(results[rank]));
       queue.pop();
@@ -364,26 +389,10 @@ class Network final : public sim::Fabric {
 
   // Founds the children, and returns each member's Place.
   std::vector<sim::Bytes> split(Engine& engine, const Clique& parent) {
-    const auto wish = [&](int rank) -> const Split& {
-      return *parent.members[rank].collectives.front().split;
-    };
-    std::map<int, std::vector<int>> by_color;
-    for (int rank = 0; rank < parent.size(); ++rank) by_color[wish(rank).color].push_back(rank);
-    by_color.erase(Communicator::kNoColor);
-
     std::vector<sim::Bytes> places(parent.size());
-    for (auto& [color, ranks] : by_color) {
-      std::ranges::stable_sort(ranks, {}, [&](int rank) { return wish(rank).key; });
-      Clique child{.name = wish(ranks.front()).name, .profile = parent.profile};
-      for (const int rank : ranks) {
-        const Member& member = parent.members[rank];
-        child.members.push_back(
-            {member.context, wish(rank).child, member.job_rank, member.node, member.device});
-      }
-      Place place{.size = child.size()};
-      place.nodes = found(engine, std::move(child));
-      for (; place.rank < place.size; ++place.rank) {
-        places[ranks[place.rank]] = sim::wire::encode(place);
+    for (Child& child : children_of(parent)) {
+      for (const Place& place : found(engine, std::move(child.clique))) {
+        places[child.parent_ranks[place.rank]] = sim::wire::encode(place);
       }
     }
     return places;
@@ -412,6 +421,7 @@ class Network final : public sim::Fabric {
     if (!member.collectives.empty()) {
       std::vector<sim::Need>& needs = add(member.collectives.front());
       for (const Member& other : clique.members) {
+        if (other.is_absent) continue;
         if (other.collectives.empty()) {
           needs.push_back(need(other));
         } else if ((clique.revoked || other.failed) &&
@@ -435,6 +445,7 @@ class Network final : public sim::Fabric {
   GlooMatcher gloo_;
   OpenWaits open_waits_;
   OrderTally tally_;
+  MissedRanks missed_;
   sim::ByContext<sim::LaneId, Endpoint> endpoints_;
   sim::PerContext<sim::RecyclingMap<sim::Ticket, Active>> active_;
   std::vector<Party> parties_;  // kept for its buffer

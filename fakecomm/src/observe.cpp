@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <ranges>
 
 #include "mismatch.h"
 #include "traffic.h"
@@ -13,16 +14,16 @@ void announce_collective(sim::Engine& engine, const Clique& clique,
                          std::span<const int> overflowed) {
   sim::Match match{
       .communicator = clique.id, .number = clique.collectives_done + 1, .where = clique.where()};
-  match.parties.reserve(clique.members.size());
-  for (const Member& member : clique.members) {
+  auto present = clique.members | std::views::filter(&Member::oldest_collective);
+  match.parties.reserve(clique.present());
+  for (const Member& member : present) {
     const Posted& posted = member.collectives.front();
     match.parties.push_back({posted.transfer, member.job_rank, posted.call->site});
   }
-  const std::string& owner = clique.members.front().oldest_collective()->owner;
-  const bool has_one_owner = std::ranges::all_of(clique.members, [&](const Member& member) {
-    return member.oldest_collective()->owner == owner;
-  });
-  for (const Member& member : clique.members) {
+  const std::string& owner = present.front().oldest_collective()->owner;
+  const bool has_one_owner = std::ranges::all_of(
+      present, [&](const Member& member) { return member.oldest_collective()->owner == owner; });
+  for (const Member& member : present) {
     match.calls.push_back(describe(clique, *member.oldest_collective()));
     if (has_one_owner) break;
   }
@@ -43,6 +44,14 @@ void announce_collective(sim::Engine& engine, const Clique& clique,
     add_collective_traffic(clique, calls, match);
   }
   engine.matched(std::move(match));
+}
+
+void announce_answer(sim::Engine& engine, const Endpoint& endpoint, const Posted& posted) {
+  const Clique& clique = *endpoint.clique;
+  engine.matched({.parties = {{posted.transfer, endpoint.member().job_rank, posted.call->site}},
+                  .calls = {describe(clique, *posted.call)},
+                  .communicator = clique.id,
+                  .where = clique.where()});
 }
 
 void announce_pair(sim::Engine& engine, const Clique& clique, int from, const Posted& send, int to,

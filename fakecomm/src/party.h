@@ -11,6 +11,7 @@ namespace manyrank::fakecomm {
 struct Party {
   sim::AddressSpace* memory = nullptr;
   const Call* call = nullptr;
+  bool is_absent = false;  // the call is then its model's, and it gets no output
 
   [[nodiscard]] std::span<std::byte> input(int block) const {
     return bytes(call->block(call->in, block));
@@ -23,8 +24,6 @@ struct Party {
     if (call->scale_at == sim::Address{}) return nullptr;
     return memory->resolve(call->scale_at, size_of(call->type));
   }
-
- private:
   [[nodiscard]] std::span<std::byte> bytes(const Buffer& buffer) const {
     if (buffer.count == 0) return {};
     const std::size_t size = buffer.count * size_of(call->type);

@@ -27,7 +27,10 @@ struct Split {
   int key = 0;
   sim::LaneId child{};
   std::string name;
-  static auto fields(auto& self) { return std::tie(self.color, self.key, self.child, self.name); }
+  std::vector<int> members;  // see Communicator::split
+  static auto fields(auto& self) {
+    return std::tie(self.color, self.key, self.child, self.name, self.members);
+  }
 };
 
 struct Place {

@@ -17,6 +17,19 @@ bool have_one_order(const Open& first, const Open& second) {
   return one == other;
 }
 
+bool is_absent(const sim::Engine& engine, const Invitation& invitation, int rank) {
+  return rank != invitation.rank && !invitation.members.empty() &&
+         !engine.controls().runs(invitation.members[rank]);
+}
+
+int count_present(const sim::Engine& engine, const Invitation& invitation) {
+  if (engine.controls().running_ranks.empty()) return invitation.size;
+  int count = 0;
+  for (int rank = 0; rank < invitation.size; ++rank)
+    count += is_absent(engine, invitation, rank) ? 0 : 1;
+  return count;
+}
+
 }  // namespace
 
 std::optional<Rendezvous::Formed> Rendezvous::arrive(sim::Engine& engine, sim::TransferId transfer,
@@ -31,7 +44,7 @@ std::optional<Rendezvous::Formed> Rendezvous::arrive(sim::Engine& engine, sim::T
   if (!finding) {
     arrivals.emplace(invitation.rank, std::move(arrival));
     claims_[transfer] = {invitation.id, invitation.rank};
-    if (std::ssize(arrivals) < invitation.size) return std::nullopt;
+    if (std::ssize(arrivals) < count_present(engine, invitation)) return std::nullopt;
     finding = check_devices(engine, arrivals);
   }
   if (finding) {
@@ -46,8 +59,13 @@ std::optional<Rendezvous::Formed> Rendezvous::arrive(sim::Engine& engine, sim::T
   if (!shared_keys_.admit(engine, invitation.id, std::move(readers))) return std::nullopt;
 
   const Invitation& first = arrivals.begin()->second.open.invitation;
-  Formed formed{.clique = {.name = first.name, .profile = first.profile}};
-  for (const auto& [rank, member] : arrivals) {
+  Formed formed{.clique = {.name = first.name, .profile = first.profile, .group = first.group}};
+  for (int rank = 0; rank < invitation.size; ++rank) {
+    if (!arrivals.contains(rank)) {
+      formed.clique.members.push_back(Member::absent(invitation.members.at(rank)));
+      continue;
+    }
+    const Arrival& member = arrivals.at(rank);
     formed.clique.members.push_back({member.transfer.context, member.lane, member.job_rank,
                                      member.open.node, member.open.device});
     formed.clique.profile.connects_at_first_use &=
@@ -82,7 +100,7 @@ std::optional<sim::StuckCall> Rendezvous::explain(const sim::Engine& engine,
                       own.job_rank};
   if (!invitation.name.empty()) call.what += " in " + invitation.name;
   for (int rank = 0; rank < invitation.size; ++rank) {
-    if (arrivals.contains(rank)) continue;
+    if (arrivals.contains(rank) || is_absent(engine, invitation, rank)) continue;
     if (invitation.members.empty()) {
       call.needs.push_back({rank});
     } else {

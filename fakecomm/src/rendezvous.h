@@ -16,7 +16,7 @@ class Rendezvous {
  public:
   struct Formed {
     Clique clique;
-    std::vector<sim::TransferId> transfers;
+    std::vector<sim::TransferId> transfers;  // of the members that are present
   };
 
   // Returns the communicator if this was its last member. Reports members that disagree.

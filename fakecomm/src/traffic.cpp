@@ -39,10 +39,11 @@ std::uint64_t ring_elements(const Call& call, int from, int size) {
 
 void add_collective_traffic(const Clique& clique, std::span<const Call* const> calls,
                             sim::Match& match) {
-  const Op op = calls.front()->op;
+  const Op op = calls[clique.first_present()]->op;
   const int size = clique.size();
   const bool is_direct = op == Op::all_to_all || op == Op::gather || op == Op::scatter;
   for (int from = 0; from < size; ++from) {
+    if (calls[from] == nullptr) continue;
     const Call& call = *calls[from];
     const auto send = [&](int to, std::uint64_t elements) {
       return add_flow(clique.members[from], clique.members[to], elements * size_of(call.type),

@@ -44,6 +44,8 @@ def run(
     backend: Backend = "virtual",
     on: Literal["cpu", "gpu"] | None = None,
     like: File | Sequence[File] = (),
+    dry_run: bool = False,
+    memory_margin: str | int | None = None,
 ) -> list[T]:
     """Calls `function(rank)` on each rank, and returns what each call returns.
 

@@ -71,6 +71,14 @@ PYBIND11_MODULE(_core, module) {
       .def_readwrite("interrupted", &sim::Report::interrupted)
       .def_readwrite("lost_output", &sim::Report::lost_output)
       .def_readwrite("over_real_nccl", &sim::Report::over_real_nccl)
+      .def_property_readonly("missed_ranks",
+                             [](const sim::Report& report) {
+                               py::list all;
+                               for (const auto& [rank, peer, group] : report.missed_ranks) {
+                                 all.append(py::make_tuple(rank, peer, group));
+                               }
+                               return all;
+                             })
       .def("check_coverage", &sim::check_coverage)
       .def_property_readonly(
           "first_finding",
@@ -135,6 +143,7 @@ PYBIND11_MODULE(_core, module) {
             server.rank_exited(rank, {sim::Exit::Cause::vanished});
           },
           WithoutGil())
+      .def("progress", &sim::JobServer::progress, WithoutGil())
       .def("start", &sim::JobServer::start)
       .def("stop", &sim::JobServer::stop, WithoutGil())
       .def("report", &sim::JobServer::report, WithoutGil())

@@ -40,6 +40,9 @@ void bind_parts_of_settings(py::module_& module) {
       .def_readwrite("serial", &sim::Controls::serial)
       .def_readwrite("seed", &sim::Controls::seed)
       .def_readwrite("on_gpu", &sim::Controls::on_gpu)
+      .def_readonly("dry_run", &sim::Controls::dry_run)
+      .def_readwrite("running_ranks", &sim::Controls::running_ranks)
+      .def_readwrite("may_add_ranks", &sim::Controls::may_add_ranks)
       .def_property_readonly("html", [](const sim::Controls& self) { return py::bytes(self.html); })
       .def_property_readonly("has_faults",
                              [](const sim::Controls& self) { return !self.fault_list().empty(); })
@@ -75,6 +78,7 @@ void bind_settings(py::module_& module) {
   module.attr("MAX_DEVICES_PER_NODE") = sim::kMaxDevicesPerNode;
   module.attr("VARIABLES") = sim::variable::kAll;
   module.def("parse_size", &sim::parse_size);
+  module.def("format_size", &sim::format_size);
   module.def("claim_outputs", [](Options options, const std::vector<std::string>& command) {
     sim::claim_outputs(sim::Variables(std::move(options)), command);
   });

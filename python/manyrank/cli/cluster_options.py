@@ -11,7 +11,10 @@ from manyrank import _core
 from manyrank.cli.torchrun_options import Command, spellings
 from manyrank.cluster import hosts
 from manyrank.cluster.variables import Launcher
-from manyrank.launch.settings import MAX_RANKS
+from manyrank.launch.settings import MAX_RANKS, is_dry_run
+
+# The GPUs of a node, in a dry run that is too large for one and does not say.
+USUAL_NODE = 8
 
 
 def _node_count(text: str) -> int:
@@ -84,6 +87,8 @@ def resolve(options: dict[str, Any]) -> None:
         raise ValueError("Missing option: say how many ranks, with -n, -H or --nproc-per-node")
     if nodes is None:
         nodes = max(ranks // per_node, 1) if ranks and per_node else 1
+        if not per_node and ranks > _core.MAX_DEVICES_PER_NODE and is_dry_run(options):
+            nodes = ranks // max(size for size in range(1, USUAL_NODE + 1) if ranks % size == 0)
     if per_node and ranks not in (None, nodes * per_node):
         raise ValueError(f"{nodes} node(s) of {per_node} ranks do not make {ranks}")
     options.update(ranks=nodes * per_node if per_node else ranks, nodes=nodes)

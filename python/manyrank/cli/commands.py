@@ -28,9 +28,9 @@ from manyrank.cli.submit import submit
 from manyrank.cluster import commands
 from manyrank.cluster.variables import Launcher
 from manyrank.gpu.real_nccl import Recipe
-from manyrank.launch import explore, native_programs, script, supervisor
+from manyrank.launch import dry_run, explore, native_programs, script, supervisor
 from manyrank.launch.options import Interface
-from manyrank.launch.settings import UsageError, refuse_serial, usage_errors
+from manyrank.launch.settings import UsageError, is_dry_run, refuse_serial, usage_errors
 from manyrank.parity import against_nccl
 from manyrank.parity import job as parity_job
 from manyrank.submit import programs
@@ -53,6 +53,7 @@ def run(
 ) -> None:
     """Run a Python script on N ranks, in place of torchrun."""
     check_outputs(options, [target, *arguments, options["hostfile"]])
+    run_ranks = options.pop("run_ranks")
     settings = script_settings(options)
     program = checked_program(target, module, arguments, no_python)
     if no_python:
@@ -62,9 +63,12 @@ def run(
             native_programs.variables_for([target, *arguments], settings.controls.on_gpu)
         )
 
-    def run_once() -> _core.Report:
-        return script.ScriptJob(settings, program).run()
-
+    run_once = dry_run.with_chosen_ranks(
+        lambda: script.ScriptJob(settings, program).run(),
+        settings,
+        run_ranks,
+        dry_run.MOST_FORKED_RANKS,
+    )
     if not settings.explore:
         supervisor.supervise(run_once, settings)
     own_words, words = sys.argv[2 : -1 - len(arguments)], [target, *arguments]
@@ -109,6 +113,10 @@ def parity(
     check_outputs(options, [target, *arguments, options["hostfile"], reference])
     if options.pop("no_python"):
         raise UsageError("parity runs a Python script: leave out --no-python")
+    if is_dry_run(options):
+        raise UsageError(
+            "parity compares numbers, and a dry run computes none: leave out --dry-run"
+        )
     recipe: Recipe | None = None
     if against == "nccl":
         refuse_options(

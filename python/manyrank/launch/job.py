@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from manyrank import _core
 from manyrank.launch.cleanup import clear_up, still_running
+from manyrank.launch.progress import Progress
 from manyrank.launch.settings import Settings, publish_job
 from manyrank.launch.signals import Stopped
 
@@ -95,6 +96,10 @@ class Job(ABC):
 
     def _wait_for_verdict(self) -> bool:
         """True if the time is up. Real NCCL's calls are not seen, so the timeout limits its run."""
+        if self.settings.controls.dry_run:
+            progress = Progress(self.server)
+            self._wait(until=lambda: progress.show_if_due() or self.server.has_verdict(), tick=1)
+            return False
         if not (self.settings.recipe and self.settings.timeout):
             self._wait(until=self.server.has_verdict)
             return False

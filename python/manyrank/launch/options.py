@@ -23,7 +23,8 @@ class Interface(enum.Flag):
 
     RUN = enum.auto()  # manyrank run --NAME
     PARITY = enum.auto()  # manyrank parity --NAME
-    EXEC = enum.auto()  # manyrank exec --NAME
+    EXEC = enum.auto()  # manyrank exec --NAME, and submit
+    SUBMIT = enum.auto()  # manyrank submit --NAME, and not exec
     KEYWORD = enum.auto()  # manyrank.run(NAME=...) and pytest.mark.manyrank(NAME=...)
     PYTEST = enum.auto()  # pytest --manyrank-NAME, or manyrank_NAME in its configuration for a list
 
@@ -161,6 +162,27 @@ _ALL = (
         needs_virtual_devices=True,
     ),
     Option(
+        "dry_run",
+        _COMMANDS | Interface.KEYWORD,
+        "Plan large tensors without computing them, and show each rank's peak memory.",
+        Kind.FLAG,
+        variable=variable_names.DRY_RUN_VARIABLE,
+        needs_virtual_devices=True,
+    ),
+    Option(
+        "memory_margin",
+        Interface.RUN | Interface.EXEC | Interface.KEYWORD,
+        "A dry run warns if a GPU has less than this to spare.  [default: 3GiB]",
+        metavar="SIZE",
+        variable="MANYRANK_MEMORY_MARGIN",
+    ),
+    Option(
+        "run_ranks",
+        Interface.RUN | Interface.SUBMIT,
+        "The ranks that a dry run starts: 'all', or a list like 0,1,64-71.",
+        metavar="LIST",
+    ),
+    Option(
         "report",
         _COMMANDS | Interface.KEYWORD,
         "Write the findings there, as JSON.",
@@ -258,7 +280,7 @@ OPTIONS = {option.name: option for option in _ALL}
 
 
 def options_of(interface: Interface) -> list[Option]:
-    return [option for option in _ALL if interface in option.interfaces]
+    return [option for option in _ALL if interface & option.interfaces]
 
 
 def as_variables(given: Mapping[str, Any]) -> dict[str, bytes | None]:

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 
 from manyrank import _core, torch_compat
 from manyrank.build import extension
+from manyrank.cluster import running_ranks
 from manyrank.cluster.hosts import Host
 from manyrank.cluster.labels import HOST_VARIABLE, HOSTS_VARIABLE, address_of
 from manyrank.cluster.variables import Launch, forget_launchers
@@ -81,7 +82,9 @@ class RanksJob(Job):
             name: getattr(settings, name)
             for name in "ranks threads recipe launcher preload".split()
         }
-        order = SimpleNamespace(on_gpu=controls.on_gpu, serial=controls.serial, seed=controls.seed)
+        order = SimpleNamespace(
+            **{name: getattr(controls, name) for name in "on_gpu serial seed dry_run".split()}
+        )
         return {"settings": SimpleNamespace(controls=order, **plain)}
 
     def uses_virtual_devices(self) -> bool:
@@ -123,14 +126,16 @@ class RanksJob(Job):
         address = address_of(0, self.settings.topology.nodes)
         listener = socket.create_server((address, 0), backlog=socket.SOMAXCONN)
         port = listener.getsockname()[1]
+        hosts = _hosts_of(self.settings)
         everyone = _rank_setups(self.settings, self.server.address, port)
         try:
             self._route_output(everyone)
         except OSError as error:
             raise UsageError(f"cannot write logs to {self._logs.root}: {error.strerror}") from None
         for setups in [everyone] if self.settings.threads else [[setup] for setup in everyone]:
-            on_node = sum(other.address.node == setups[0].address.node for other in everyone)
-            self._fork(setups, on_node, listener)
+            self._fork(setups, hosts[setups[0].address.node].ranks, listener)
+        for rank in set(range(self.forked_ranks)) - {setup.rank for setup in everyone}:
+            self.server.rank_exited(rank, 0)
         gc.enable()
         self.server.start()
         # As under torchrun, the launcher holds the store.
@@ -259,7 +264,9 @@ def _hosts_of(settings: Settings) -> Sequence[Host]:
 def _rank_setups(settings: Settings, server: str, port: int) -> list[RankSetup]:
     hosts = _hosts_of(settings)
     launch, every = Launch(settings.launcher, hosts, port, settings.launch), []
-    for rank, (node, _) in enumerate(launch.placements):
+    placements = launch.placements
+    for rank in running_ranks.among(range(len(placements))):
+        node, _ = placements[rank]
         address = JobAddress(server, hosts[node].devices, node, settings.controls.on_gpu)
         own = launch.variables(rank) | address.variables()
         if settings.hosts or settings.launcher != "torchrun":

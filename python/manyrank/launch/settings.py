@@ -12,6 +12,7 @@ from typing import Any
 
 from manyrank import _core
 from manyrank.build import torch_paths
+from manyrank.cluster import running_ranks
 from manyrank.cluster.hosts import Host
 from manyrank.cluster.job_folder import FOLDER_VARIABLE
 from manyrank.cluster.labels import HOST_VARIABLE, HOSTS_VARIABLE
@@ -24,12 +25,14 @@ from manyrank.launch.options import OPTIONS, File, as_variables
 from manyrank.launch.rank_logs import LogOptions
 from manyrank.variable_names import (
     DEVICES_VARIABLE,
+    DRY_RUN_VARIABLE,
     FORKED_RANK_VARIABLE,
     SEED_VARIABLE,
     WORLD_MEMBER_VARIABLE,
 )
 
 MAX_RANKS = 512
+MAX_DRY_RANKS = 16384
 MAX_THREAD_RANKS = 64
 HASH_SEED_VARIABLE = "PYTHONHASHSEED"
 # A job that is started inside another must not inherit these.
@@ -111,7 +114,7 @@ def make_settings(
     """
     if unknown := options.keys() - {name for name, one in OPTIONS.items() if one.variable}:
         raise TypeError(f"a job has no option {min(unknown)!r}")
-    _check_counts(ranks, nodes, threads, explore or 0)
+    _check_counts(ranks, nodes, threads, explore or 0, most_ranks(options))
     if explore:
         options["serial"] = True
     with usage_errors():
@@ -133,9 +136,20 @@ def make_settings(
     if recipe:
         if options.get("on") == "cpu" or settings.controls.serial or settings.controls.has_faults:
             raise UsageError("real NCCL runs on the GPU, with no --serial and no --fault")
+        if settings.controls.dry_run:
+            raise UsageError("a dry run uses no GPU: leave out --comm nccl")
         settings.controls.on_gpu = True
     _check_machine(settings, uses_torch)
     return settings
+
+
+def is_dry_run(options: Mapping[str, Any]) -> bool:
+    """For what must be known before the options are checked."""
+    return bool(options.get("dry_run")) or os.environ.get(DRY_RUN_VARIABLE, "") not in ("", "0")
+
+
+def most_ranks(options: Mapping[str, Any]) -> int:
+    return MAX_DRY_RANKS if is_dry_run(options) else MAX_RANKS
 
 
 def from_environment(command: Sequence[str] = ()) -> Settings:
@@ -173,6 +187,9 @@ def publish_job(server: str, settings: Settings) -> None:
     """Makes this process and its descendants part of the job, once they import torch."""
     os.environ.update(settings.core.address_at(server).variables())
     os.environ["MANYRANK_PYTHON"] = sys.executable
+    if settings.controls.dry_run:
+        os.environ[DRY_RUN_VARIABLE] = "1"
+    running_ranks.publish(settings.controls.running_ranks)
     if settings.controls.on_gpu:
         card.hide_others()
     else:
@@ -206,10 +223,10 @@ def _seeds_hashes(explore: int | None, options: Mapping[str, Any]) -> bool:
     return (bool(explore) or has_seed) and not is_fixed
 
 
-def _check_counts(ranks: int, nodes: int, threads: bool, explore: int) -> None:
+def _check_counts(ranks: int, nodes: int, threads: bool, explore: int, most: int) -> None:
     """Python ranks have tighter limits than C++ ranks, which can be thousands of fibers."""
-    if not isinstance(ranks, int) or not 1 <= ranks <= MAX_RANKS:
-        raise UsageError(f"a job has from 1 to {MAX_RANKS} ranks or devices, not {ranks!r}")
+    if not isinstance(ranks, int) or not 1 <= ranks <= most:
+        raise UsageError(f"a job has from 1 to {most} ranks or devices, not {ranks!r}")
     if threads and ranks > MAX_THREAD_RANKS:
         raise UsageError(f"at most {MAX_THREAD_RANKS} ranks can be threads, not {ranks}")
     if not isinstance(nodes, int) or not 1 <= nodes <= ranks:
@@ -221,7 +238,8 @@ def _check_counts(ranks: int, nodes: int, threads: bool, explore: int) -> None:
 def _check_machine(settings: Settings, uses_torch: bool) -> None:
     # The host process holds each rank's socket and memory. For a rank that uses torch, it may also
     # hold two outputs, a result and a connection to the store.
-    needed = settings.ranks * (6 if uses_torch else 2) + 32
+    # A dry run starts few of the ranks above the limit, unless it is told to.
+    needed = min(settings.ranks, MAX_RANKS) * (6 if uses_torch else 2) + 32
     if 0 <= (limit := resource.getrlimit(resource.RLIMIT_NOFILE)[1]) < needed:
         raise UsageError(
             f"{settings.ranks} ranks need {needed} open files, but the hard limit is {limit}. Raise"

@@ -2,17 +2,18 @@
 
 from manyrank import _core
 from manyrank.cluster.wording import counted
-from manyrank.launch.settings import MAX_RANKS
+from manyrank.launch.settings import most_ranks
 from manyrank.submit.grammar import OptionError
 
 MOST_TASKS = 1024
 
 
 def check_size(nodes: int, devices: int) -> None:
-    if nodes * devices > MAX_RANKS or devices > _core.MAX_DEVICES_PER_NODE:
+    most = most_ranks({})
+    if nodes * devices > most or devices > _core.MAX_DEVICES_PER_NODE:
         raise OptionError(
             f"the job has {counted(nodes, 'node')} of {counted(devices, 'GPU')}, but manyrank runs"
-            f" at most {MAX_RANKS} GPUs, and {_core.MAX_DEVICES_PER_NODE} on a node: give --nodes"
+            f" at most {most} GPUs, and {_core.MAX_DEVICES_PER_NODE} on a node: give --nodes"
             " and --devices"
         )
 

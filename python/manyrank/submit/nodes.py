@@ -8,9 +8,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from manyrank.build.extension import NATIVE
+from manyrank.cluster import running_ranks
 from manyrank.cluster.job_folder import Allocation, JobFolder
 from manyrank.cluster.labels import HOST_VARIABLE, HOSTS_VARIABLE
 from manyrank.cluster.mistakes import CALLER_VARIABLE
+from manyrank.cluster.variables import PLACES
 from manyrank.job_address import (
     NODE_STAND_INS,
     STAND_IN_PROGRAMS,
@@ -82,6 +84,8 @@ def environment_on(
     paths = [str(folder.path / "bin"), *[STAND_IN_PROGRAMS] * (not job.on_gpu)]
     preloads = own.get("LD_PRELOAD", "").replace(" ", ":").split(":")
     preloads.append(str(folder.path / LIBRARY.name))
+    if _is_absent(node, variables, allocation):
+        own["PYTHONPATH"] = running_ranks.path_of_absent(own.get("PYTHONPATH"))
     return own | {
         **JobAddress(job.server, host.devices, node, job.on_gpu).variables(),
         HOST_VARIABLE: host.name,
@@ -91,6 +95,17 @@ def environment_on(
         "BASH_ENV": str(folder.path / "functions.sh"),
         "SLURM_CONF": os.devnull,  # a real Slurm command then finds no cluster, and seeks none
     }
+
+
+def _is_absent(node: int, variables: Mapping[str, str | None], allocation: Allocation) -> bool:
+    """Whether a dry run leaves out the task's rank, or all of its node if it is no rank itself."""
+    if running_ranks.are_all_running():
+        return False
+    sizes = [host.devices for host in allocation.hosts]
+    for rank, size, _ in PLACES:
+        if variables.get(size) == str(sum(sizes)) and (own := variables.get(rank)):
+            return not running_ranks.among([int(own)])
+    return not running_ranks.among(range(sum(sizes[:node]), sum(sizes[: node + 1])))
 
 
 def _with_first(folders: list[str], name: str, variables: Mapping[str, str]) -> str:

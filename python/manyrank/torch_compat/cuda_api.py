@@ -15,6 +15,7 @@ from manyrank.torch_compat import (
     graphs,
     memory_history,
     memory_pools,
+    memory_roles,
     memory_watch,
     sensors,
     staging,
@@ -69,7 +70,15 @@ class DeviceProperties:
 def install() -> None:
     for patches in (DEVICES, MEMORY, LIBRARIES, TENSOR_TYPES):
         patches.apply()
-    for module in (graphs, memory_history, memory_pools, sensors, staging, symmetric_memory):
+    for module in (
+        graphs,
+        memory_history,
+        memory_pools,
+        memory_roles,
+        sensors,
+        staging,
+        symmetric_memory,
+    ):
         module.PATCHES.apply()
     cuda_build.install()
 
@@ -159,7 +168,7 @@ def _route_new_ops(load: Callable[..., None], /, self: Any, path: str) -> None:
 
 
 _memory_fractions: dict[int, float] = {}
-# Nothing is cached either way, so this is only what the program has asked for.
+# The model of the cache is always on, so this is only what the program has asked for.
 _allocator = SimpleNamespace(is_caching=True)
 
 
@@ -221,7 +230,14 @@ def _resize_storage(resize: Callable[..., Any], /, self: Any, size: int) -> Any:
         return resize(self, size)
     with memory_watch.resizing(self):
         native().resize_storage(self, size)
+    memory_roles.note_resized(self)
     return self
+
+
+@MEMORY.wrap("torch._C._accelerator_setAllocatorSettings")
+def _change_allocator_settings(change: Callable[[str], None], /, text: str) -> None:
+    change(text)
+    native().change_allocator_settings(text)
 
 
 _NVTX_FUNCTIONS = "rangePushA rangePop rangeStartA rangeEnd markA deviceRangeStart deviceRangeEnd"

@@ -20,7 +20,7 @@ import torch
 from manyrank import _core, internal_error
 from manyrank.cluster import commands, mistakes
 from manyrank.cluster.variables import own_rank
-from manyrank.torch_compat import poison, registry, state
+from manyrank.torch_compat import memory_roles, poison, registry, state
 from manyrank.torch_compat.state import native
 
 # Holds the launcher's rank once a process has taken it as its own; its children inherit both.
@@ -150,6 +150,8 @@ def report(error: BaseException, with_traceback: bool = False) -> None:
                 return
             native().identify("", int(own_rank() or ""), 0)
         registry.post_notices()
+        if isinstance(error, torch.OutOfMemoryError):
+            memory_roles.note_end(is_out_of_memory=True)
         begin_exit()
         native().report_failure(
             "out-of-memory" if isinstance(error, torch.OutOfMemoryError) else "rank-failed",
@@ -171,6 +173,7 @@ def _flag_cause_of(error: BaseException) -> None:
 def begin_exit() -> None:
     """The rank's program is over. A finding no longer ends the rank before its exit handlers."""
     _quiet_findings_at_exit()
+    memory_roles.note_end()
     native().begin_exit()
 
 

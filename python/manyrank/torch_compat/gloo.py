@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from manyrank.cluster import running_ranks
 from manyrank.torch_compat import open_waits, rank_children
 from manyrank.torch_compat.registry import Patches
 from manyrank.torch_compat.state import native
@@ -81,6 +82,10 @@ def _create_backend(
     # A checkpoint writer has a Gloo world of its own, and is killed when it is done.
     if rank_children.serves_a_rank() or World.on_gloo:
         construct()
+    elif len(running := running_ranks.among(new.members or range(size))) < size:
+        create(backend, dist.HashStore(), 0, 1, *args, **options)
+        group, _ = _agree_on_group(new, store, rank, size, len(running))
+        new.checked = native().dry.partial_gloo(backend, group)
     elif group := _construct_among_ranks(construct, new, store, rank, size):
         is_plain = not options.get("enable_reconfigure")
         # With DETAIL, torch hides the backend in a wrapper.
@@ -90,30 +95,38 @@ def _create_backend(
         _note_unchecked(new.members, size)
 
 
-def _construct_among_ranks(
-    construct: Callable[[], None], new: NewGroup, store: Any, rank: int, size: int
-) -> Any:
-    """Returns the GlooGroup, unless one of its members is no rank of this job."""
+def _agree_on_group(
+    new: NewGroup, store: Any, rank: int, size: int, running: int
+) -> tuple[Any, Callable[[], bool]]:
+    """Returns the GlooGroup, and what tells whether its `running` members have all come here."""
     # torchrun's store outlives a restart, and any store may serve the same members again.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
     key = f"manyrank/gloo/{World.server}/{attempt}/{new.members}"
     # The base class's methods are not watched, so these uses give the ranks no order.
     count_in = functools.partial(dist.Store.add, store, key)
-    generation = (count_in(1) - 1) // size
+    generation = (count_in(1) - 1) // running
     name = dist.Store.compare_set(store, f"{key}/{generation}", "", uuid.uuid4().hex).decode()
     if not new.members:
         World.join(name, rank, size)
     group = native().GlooGroup(name, World.name, new.members or range(size), rank)
+    return group, lambda: count_in(0) >= (generation + 1) * running
+
+
+def _construct_among_ranks(
+    construct: Callable[[], None], new: NewGroup, store: Any, rank: int, size: int
+) -> Any:
+    """Returns the GlooGroup, unless one of its members is no rank of this job."""
+    group, have_all_come = _agree_on_group(new, store, rank, size, size)
     if "TORCH_GLOO_LAZY_INIT" in os.environ:  # then the members do not meet here
         return construct()
 
-    native().use_store(name, True)
+    native().use_store(group.id, True)
     if size > 1 and open_waits.can_be_a_hang(new.timeout):
         open_waits.run(construct, f"creating {group.title}", group)
     else:
         construct()
-    native().use_store(name, False)
-    return group if count_in(0) >= (generation + 1) * size else None
+    native().use_store(group.id, False)
+    return group if have_all_come() else None
 
 
 def _note_unchecked(members: list[int], size: int) -> None:

@@ -5,12 +5,12 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from manyrank.cluster import arrivals, labels, mistakes
+from manyrank.cluster import arrivals, labels, mistakes, running_ranks
 from manyrank.cluster.job_folder import JobFolder
 from manyrank.cluster.mistakes import OwnTask
 from manyrank.cluster.wording import counted
 from manyrank.job_address import published_job
-from manyrank.torch_compat import meetings
+from manyrank.torch_compat import absent_ranks, meetings
 from manyrank.torch_compat.registry import Patches
 
 REASON = "a launcher's mistake would be a hang on a cluster"
@@ -26,6 +26,8 @@ _end_waits: list[Callable[[], object]] = []
 def install(folder: JobFolder) -> None:
     for patches in (TORCHRUN, DEEPSPEED, SPAWN):
         patches.apply(folder)
+    if not running_ranks.are_all_running():
+        absent_ranks.TORCHRUN.apply()
     for name in INTERFACE_VARIABLES:
         if os.environ.get(name, "lo") != "lo":
             folder.notice(f"{name}={os.environ[name]} was ignored: the nodes use the loopback")
@@ -49,6 +51,7 @@ def _launch_agent(
         {published_job().node: config.nproc_per_node},
         own_world=repr(args[:2]) if config.max_nodes == 1 else "",
     )
+    absent_ranks.leave_out_nodes(config, nodes)
     meeting = f"{config.rdzv_endpoint.rpartition(':')[2]} {config.run_id}"
     _end_waits.append(
         arrivals.arrive(arrivals.Arrival(meeting, config.min_nodes, "torchrun", "node"))

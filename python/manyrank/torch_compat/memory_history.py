@@ -23,7 +23,7 @@ UNSEEN_FRAME = {"filename": "<manyrank>", "line": 0, "name": "held by C++ code o
 UNSEEN_ADDRESS = 1 << 48
 LARGEST_DEVICE = 1 << 40
 
-PATCHES = Patches("the virtual devices' allocator keeps only statistics")
+PATCHES = Patches("the virtual devices' allocator keeps no history")
 
 
 def _record(

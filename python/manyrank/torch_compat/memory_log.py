@@ -1,6 +1,6 @@
 """One rank's blocks of device memory and their history, in the format of PyTorch's snapshots.
 
-The allocator keeps no cache, so each block is a segment of its own.
+Each block is shown as a segment of its own, so the cache does not appear.
 """
 
 import sys
@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from manyrank.torch_compat.state import native
 from manyrank.torch_compat.world import World
 
 PoolId = tuple[int, int]
@@ -41,10 +42,11 @@ class Block:
     stream: int = 0
     pool: PoolId = NO_POOL
     frames: Frames = field(default_factory=list)
+    size: int = field(init=False)
 
-    @property
-    def size(self) -> int:
-        return -(-self.requested // BLOCK_ROUNDING) * BLOCK_ROUNDING
+    def __post_init__(self) -> None:
+        rounded = -(-self.requested // BLOCK_ROUNDING) * BLOCK_ROUNDING
+        self.size = native().allocated_size(self.address) or rounded
 
     def as_segment(self) -> Entry:
         common = {"address": self.address, "requested_size": self.requested}

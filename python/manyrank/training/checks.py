@@ -3,8 +3,9 @@
 A rank sends digests to the engine, which compares the ranks. It makes no collective for that.
 """
 
+from manyrank.torch_compat import memory_roles
 from manyrank.torch_compat.state import native
-from manyrank.training import augmentation, ddp, hooks, loaders, scalers, seeds, steps
+from manyrank.training import augmentation, ddp, hooks, loaders, optimizers, scalers, seeds, steps
 
 
 def install() -> None:
@@ -13,6 +14,12 @@ def install() -> None:
     hooks.switch(on=True)
     for observer in (steps, ddp, scalers, loaders, augmentation, seeds):
         observer.install()
+    optimizers.watch_updates(_note_roles, _note_roles)
+
+
+@hooks.never_compiled
+def _note_roles(optimizer: object, tensors: object) -> None:
+    memory_roles.note_step(optimizers.alive)
 
 
 def switch_off() -> None:

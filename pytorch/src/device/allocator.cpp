@@ -8,7 +8,9 @@
 #include <map>
 #include <mutex>
 
+#include "device/allocation.h"
 #include "device/cuda_graph.h"
+#include "device/dry/contents.h"
 #include "device/install.h"
 #include "device/runtime.h"
 
@@ -20,6 +22,7 @@ constexpr std::uint8_t kTopPriority = 255;
 constexpr std::size_t kLargestFreeTemporary = std::size_t{1} << 30U;
 
 thread_local c10::DeviceIndex diverted_to = -1;
+thread_local LimitCpuAllocations* diverted_limit = nullptr;
 // Known apart from the context, because a forked child must still recognise its parent's memory.
 std::atomic<const sim::Heap*> diverted_heap = nullptr;
 
@@ -33,6 +36,7 @@ auto or_out_of_memory(Allocate&& allocate) {
 }
 
 void free_block(void* block) {
+  dry::Block::forget(block);
   if (GraphPool::take_back(block) || ThreadRank::free(block)) return;
   if (sim::Context* const context = device_owner_if_any()) {
     context->free(static_cast<std::byte*>(block));
@@ -42,20 +46,26 @@ void free_block(void* block) {
 c10::DataPtr allocate_on(c10::DeviceIndex device, std::size_t size) {
   void* const block = or_out_of_memory([&]() -> void* {
     sim::Context& context = device_context();
-    const sim::Stream stream = current_stream(device);
-    CudaGraph* const graph = CudaGraph::capturing(stream);
-    return graph != nullptr ? graph->pool().allocate(stream, size) : context.allocate(stream, size);
+    if (size == 0) return nullptr;
+    const sim::Allocation allocation = allocation_on(device, size);
+    CudaGraph* const graph = CudaGraph::capturing(allocation.stream);
+    return graph != nullptr ? graph->pool().allocate(allocation) : context.allocate(allocation);
   });
   return {block, block, &free_block, c10::Device(c10::kCUDA, device)};
 }
 
-void copy_bytes(c10::DeviceIndex device, const char* what, void* to, const void* from,
-                std::size_t size) {
+// From one block's first bytes to another's.
+void copy_bytes(c10::DeviceIndex device, const char* what, std::span<std::byte> to_block,
+                std::span<const std::byte> from_block) {
+  const std::size_t size = std::min(to_block.size(), from_block.size());
+  void* const to = to_block.data();
+  const void* const from = from_block.data();
+  if (size == 0) return;
   const std::vector<sim::Access> accesses{{sim::address_of(from), size, false},
                                           {sim::address_of(to), size, true}};
   const auto copy = [=] {
     device_context().access(current_stream(device), what, accesses);
-    std::memcpy(to, from, size);
+    if (dry::Block::pass_on(from_block, to_block)) std::memcpy(to, from, size);
   };
   const sim::Stream stream = current_stream(device);
   CudaGraph::capturing(stream) != nullptr ? capture_work(stream, what, accesses, copy) : copy();
@@ -66,12 +76,16 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   c10::DataPtr allocate(std::size_t size) override { return allocate_on(resolve_device(-1), size); }
   c10::DeleterFnPtr raw_deleter() const override { return &free_block; }
   void copy_data(void* to, const void* from, std::size_t size) const override {
-    copy_bytes(resolve_device(-1), "copy", to, from, size);
+    copy_bytes(resolve_device(-1), "copy", {static_cast<std::byte*>(to), size},
+               {static_cast<const std::byte*>(from), size});
   }
 
   bool initialized() override { return true; }
   void emptyCache(c10::MempoolId_t /*pool*/) override {
-    device_owner().with_memory([](sim::DeviceMemory& memory) { memory.heap().trim(); });
+    device_owner().with_memory([](sim::DeviceMemory& memory) {
+      memory.empty_cache();
+      memory.heap().trim();
+    });
   }
   void recordStream(const c10::DataPtr& block, c10::Stream stream) override {
     record_stream(block.get(), to_sim(stream));
@@ -87,13 +101,14 @@ class DeviceAllocator final : public c10::DeviceAllocator {
       to[0].freed = from.removed;
     };
     c10::CachingDeviceAllocator::DeviceStats stats;
-    for (auto* stat : {&stats.allocation, &stats.segment, &stats.active}) copy(*stat, ours.blocks);
-    for (auto* stat : {&stats.allocated_bytes, &stats.reserved_bytes, &stats.active_bytes}) {
-      copy(*stat, ours.bytes);
-    }
+    copy(stats.allocation, ours.blocks);
+    copy(stats.active, ours.blocks);
+    copy(stats.segment, ours.segments);
+    copy(stats.allocated_bytes, ours.bytes);
+    copy(stats.active_bytes, ours.active_bytes);
+    copy(stats.reserved_bytes, ours.reserved_bytes);
     copy(stats.requested_bytes, ours.requested_bytes);
-    const auto idle = static_cast<std::int64_t>(GraphPool::idle_bytes(resolve_device(device)));
-    for (auto* stat : {&stats.allocated_bytes, &stats.active_bytes}) (*stat)[0].current -= idle;
+    stats.num_alloc_retries = ours.retries;
     stats.num_ooms = ours.failures;
     return stats;
   }
@@ -117,6 +132,7 @@ class DivertingAllocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(std::size_t size) override {
     if (diverted_to < 0 || size == 0) return ordinary()->allocate(size);
+    if (diverted_limit != nullptr) diverted_limit->check(size);
     sim::Context& context = device_owner();
     if (size > context.topology().device_memory && size <= kLargestFreeTemporary) {
       return ordinary()->allocate(size);
@@ -220,10 +236,21 @@ DivertCpuAllocations::DivertCpuAllocations(c10::DeviceIndex device)
 
 DivertCpuAllocations::~DivertCpuAllocations() { diverted_to = previous_; }
 
-c10::DataPtr adopt(const c10::Storage& host, c10::DeviceIndex device) {
+LimitCpuAllocations::LimitCpuAllocations(std::size_t bytes)
+    : bytes_(bytes), outer_(std::exchange(diverted_limit, this)) {}
+
+LimitCpuAllocations::~LimitCpuAllocations() { diverted_limit = outer_; }
+
+void LimitCpuAllocations::check(std::size_t size) {
+  if (size <= bytes_) return;
+  was_exceeded_ = true;
+  throw std::bad_alloc();
+}
+
+c10::DataPtr adopt(const c10::Storage& host, c10::DeviceIndex device, sim::SiteId site) {
   auto* const bytes = static_cast<std::byte*>(host.mutable_data());
   const bool in_place = or_out_of_memory(
-      [&] { return device_owner().adopt(current_stream(device), bytes, host.nbytes()); });
+      [&] { return device_owner().adopt(allocation_on(device, host.nbytes(), site), bytes); });
   if (in_place) {
     return {bytes, new c10::Storage(host),
             [](void* owner) { delete static_cast<c10::Storage*>(owner); },
@@ -238,9 +265,8 @@ void resize_storage(const c10::Storage& storage, std::size_t size) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
   const c10::DeviceIndex device = storage.device().index();
   c10::DataPtr fresh = allocate_on(device, size);
-  if (const std::size_t kept = std::min(size, storage.nbytes()); kept != 0) {
-    copy_bytes(device, "resize_", fresh.get(), storage.data(), kept);
-  }
+  copy_bytes(device, "resize_", {static_cast<std::byte*>(fresh.get()), size},
+             {static_cast<const std::byte*>(storage.data()), storage.nbytes()});
   storage.set_data_ptr_noswap(std::move(fresh));
   storage.set_nbytes(size);
 }

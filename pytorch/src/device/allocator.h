@@ -4,6 +4,8 @@
 
 #include <memory>
 
+#include "manyrank/sim/ids.h"
+
 namespace manyrank::pytorch {
 
 c10::Allocator* device_allocator();
@@ -25,10 +27,27 @@ class DivertCpuAllocations {
   c10::DeviceIndex previous_;
 };
 
+// While one of these lives too, an allocation of more than so many bytes throws.
+class LimitCpuAllocations {
+ public:
+  explicit LimitCpuAllocations(std::size_t bytes);
+  LimitCpuAllocations(const LimitCpuAllocations&) = delete;
+  LimitCpuAllocations& operator=(const LimitCpuAllocations&) = delete;
+  ~LimitCpuAllocations();
+
+  [[nodiscard]] bool was_exceeded() const { return was_exceeded_; }
+  void check(std::size_t size);
+
+ private:
+  std::size_t bytes_;
+  bool was_exceeded_ = false;
+  LimitCpuAllocations* outer_;
+};
+
 bool is_in_device_kernel();
 
 // The bytes of a CPU storage, as memory of the device.
-c10::DataPtr adopt(const c10::Storage& host, c10::DeviceIndex device);
+c10::DataPtr adopt(const c10::Storage& host, c10::DeviceIndex device, sim::SiteId site);
 
 // Holds the thread only if bytes that it must keep belong to an unfinished transfer.
 void resize_storage(const c10::Storage& storage, std::size_t size);

@@ -13,6 +13,7 @@ struct GraphPool::AllBlocks {
   std::mutex mutex;
   std::unordered_map<const void*, Block> blocks;
   std::atomic<bool> has_any = false;
+  std::atomic<std::uint64_t> pools = 0;
 
   // In a forked child, the lock may belong to a thread that was left behind.
   [[nodiscard]] bool is_worth_asking() const { return has_any && !is_in_bad_fork(); }
@@ -23,8 +24,13 @@ GraphPool::AllBlocks& GraphPool::all() {
   return *instance;
 }
 
+GraphPool::GraphPool() : id_(++all().pools) {}
+
 GraphPool::~GraphPool() {
   if (!all().is_worth_asking()) return;
+  if (sim::Context* const context = device_owner_if_any()) {
+    context->with_memory([&](sim::DeviceMemory& memory) { memory.end_graph_pool(id_); });
+  }
   {
     const std::lock_guard lock(all().mutex);
     std::erase_if(all().blocks, [&](const auto& entry) { return entry.second.pool == this; });
@@ -42,22 +48,24 @@ void GraphPool::begin_capture() {
   }
 }
 
-// Blocks are not split, so one that is more than twice as large is left for a larger request.
-void* GraphPool::allocate(sim::Stream stream, std::size_t size) {
-  if (size == 0) return nullptr;
-  size = sim::Heap::rounded(size);
+// These bytes are never split, so a block of more than twice the size is left for a larger request.
+// The room that the pool takes of the device is a matter for the model of the cache.
+void* GraphPool::allocate(sim::Allocation allocation) {
+  const sim::Stream stream = allocation.stream;
+  const std::size_t size = allocation.size = sim::Heap::rounded(allocation.size);
+  allocation.graph_pool = id_;
+  sim::Context& context = device_context();
   {
     const std::lock_guard lock(all().mutex);
     const auto best = reusable_.lower_bound({stream, size});
     if (best != reusable_.end() && best->first.first == stream && best->first.second <= 2 * size) {
+      context.reuse(allocation, static_cast<std::byte*>(best->second));
       void* const block = reusable_.extract(best).mapped();
-      Block& entry = all().blocks.at(block);
-      entry.is_idle = entry.is_protected = false;
+      all().blocks.at(block).is_protected = false;
       return block;
     }
   }
-  sim::Context& context = device_context();
-  void* const block = context.allocate(stream.device, size);
+  void* const block = context.allocate(allocation);
   const std::lock_guard lock(all().mutex);
   all().blocks[block] = {this, &context, stream, size};
   all().has_any = true;
@@ -69,8 +77,8 @@ bool GraphPool::take_back(void* block) {
   const std::lock_guard lock(all().mutex);
   const auto found = all().blocks.find(block);
   if (found == all().blocks.end()) return false;
-  Block& entry = found->second;
-  entry.is_idle = true;
+  const Block& entry = found->second;
+  entry.owner->set_aside(static_cast<std::byte*>(block));
   if (entry.is_protected) {
     entry.pool->protected_.push_back(block);
   } else {
@@ -84,17 +92,6 @@ void GraphPool::protect(const void* block, sim::Stream stream) {
   const std::lock_guard lock(all().mutex);
   const auto found = all().blocks.find(block);
   if (found != all().blocks.end()) found->second.is_protected |= stream != found->second.home;
-}
-
-std::size_t GraphPool::idle_bytes(int device) {
-  if (!all().is_worth_asking()) return 0;
-  const sim::Context* const owner = device_owner_if_any();
-  const std::lock_guard lock(all().mutex);
-  std::size_t bytes = 0;
-  for (const auto& [address, block] : all().blocks) {
-    if (block.is_idle && block.owner == owner && block.home.device == device) bytes += block.size;
-  }
-  return bytes;
 }
 
 }  // namespace manyrank::pytorch

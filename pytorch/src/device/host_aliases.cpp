@@ -34,7 +34,7 @@ at::Tensor HostAliases::add_argument(const at::Tensor& tensor, bool is_mutable, 
 void HostAliases::write_back(c10::DeviceIndex device, Accesses& written) {
   for (const StoragePair& pair : storages_) {
     if (pair.host.data() == pair.device.data()) continue;
-    pair.device.set_data_ptr_noswap(adopt(pair.host, pair.device.device().index()));
+    pair.device.set_data_ptr_noswap(adopt(pair.host, pair.device.device().index(), site_));
     pair.device.set_nbytes(pair.host.nbytes());
   }
   for (const Argument& argument : arguments_) {
@@ -75,7 +75,7 @@ c10::Storage HostAliases::device_storage(const c10::Storage& host, c10::DeviceIn
   if (const auto known = positions_.find(host.unsafeGetStorageImpl())) {
     return storages_[*known].device;
   }
-  c10::Storage storage(c10::Storage::use_byte_size_t(), host.nbytes(), adopt(host, device),
+  c10::Storage storage(c10::Storage::use_byte_size_t(), host.nbytes(), adopt(host, device, site_),
                        device_allocator(), /*resizable=*/true);
   add_storages(storage, host);
   written.push_back({sim::address_of(storage.data()), storage.nbytes(), true});

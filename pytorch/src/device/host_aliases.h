@@ -27,6 +27,15 @@ void map_tensors(c10::IValue& value, const Convert& convert) {
   }
 }
 
+// Calls `use` with each defined tensor in such a value.
+void for_each_tensor(const c10::IValue& value, const auto& use) {
+  if (value.isTensor() && value.toTensor().defined()) use(value.toTensor());
+  if (!value.isTensorList() && !value.isOptionalTensorList()) return;
+  for (const c10::IValue& item : value.toListRef()) {
+    if (item.isTensor() && item.toTensor().defined()) use(item.toTensor());
+  }
+}
+
 // Throws for a sparse, nested or quantized tensor.
 void require_dense(const at::Tensor& tensor, const std::string& op);
 
@@ -44,9 +53,19 @@ class HostAliases {
   };
   using Accesses = c10::SmallVectorImpl<sim::Access>;
 
+  // `site` is the op's, which its new storages get.
+  explicit HostAliases(sim::SiteId site = {}) : site_(site) {}
+
   at::Tensor add_argument(const at::Tensor& tensor, bool is_mutable, Use use);
   [[nodiscard]] std::span<const Argument> arguments() const {
     return {arguments_.data(), arguments_.size()};
+  }
+  // Whether a CPU tensor is one of the aliases, and whether it shares the storage of one.
+  [[nodiscard]] bool is_alias(const at::Tensor& host) const {
+    return positions_.find(host.unsafeGetTensorImpl()).has_value();
+  }
+  [[nodiscard]] bool has_bytes_of(const at::Tensor& host) const {
+    return positions_.find(host.storage().unsafeGetStorageImpl()).has_value();
   }
 
   // These two follow the kernel. They put new storages on `device`, and add to `written` the bytes
@@ -64,6 +83,7 @@ class HostAliases {
   c10::Storage device_storage(const c10::Storage& host, c10::DeviceIndex device, Accesses& written);
   void add_storages(const c10::Storage& device, const c10::Storage& host);
 
+  sim::SiteId site_;
   c10::SmallVector<Argument, 6> arguments_;
   c10::SmallVector<StoragePair, 6> storages_;
   Positions positions_;  // in those two lists, of both halves of each pair

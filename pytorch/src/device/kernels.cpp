@@ -118,6 +118,8 @@ at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
                                            c10::dtype_or_default(type));
 }
 
+}  // namespace
+
 void register_kernel(const c10::OperatorName& op, c10::DispatchKey key,
                      c10::KernelFunction kernel) {
   static auto* const registrations = new std::vector<c10::RegistrationHandleRAII>;
@@ -125,8 +127,6 @@ void register_kernel(const c10::OperatorName& op, c10::DispatchKey key,
   registrations->push_back(c10::Dispatcher::singleton().registerImpl(
       op, key, std::move(kernel), std::nullopt, nullptr, "manyrank"));
 }
-
-}  // namespace
 
 void install_kernels() {
   const WithoutWarnings quiet;

@@ -26,6 +26,9 @@ class WithoutWarnings final : c10::WarningHandler {
   c10::WarningUtils::WarningHandlerGuard guard_{this};
 };
 
+// Over any kernel that the op has, for the rest of the process.
+void register_kernel(const c10::OperatorName& op, c10::DispatchKey key, c10::KernelFunction kernel);
+
 // Registers a CUDA kernel for the op, over any that it has.
 // A fallback would not do: it loses to real CUDA kernels and to composite wrappers.
 void route_op(const c10::OperatorName& op, Route route, OpTraits traits);

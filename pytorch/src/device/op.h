@@ -8,6 +8,7 @@
 
 #include "device/argument_use.h"
 #include "device/cuda_checks.h"
+#include "device/dry/op_kinds.h"
 #include "device/host_aliases.h"
 #include "device/op_syncs.h"
 #include "manyrank/sim/stream.h"
@@ -31,6 +32,7 @@ struct OpTraits {
   std::vector<CudaCheck> checks;  // made when the program calls it, and not at a graph's replay
   SyncTest syncs_if = nullptr;    // if the host may wait for it
   TypeSet widened_types;          // those that CUDA takes and the CPU kernel lacks
+  dry::OpKind dry_kind{};
 };
 
 // A use of a tensor that depends on whether a flag in device memory is nonzero.
@@ -43,7 +45,7 @@ struct FlaggedUse {
 
 struct TensorOp {
   TensorOp(c10::OperatorHandle handle, const OpTraits& traits, sim::SiteId site)
-      : handle(std::move(handle)), traits(&traits), site(site) {}
+      : handle(std::move(handle)), traits(&traits), site(site), aliases(site) {}
 
   c10::OperatorHandle handle;
   const OpTraits* traits;
@@ -94,5 +96,8 @@ void run_host_kernel(const TensorOp& op, torch::jit::Stack& stack);
 // Allocates the op's results, and reads and writes no device memory. The arguments are the
 // device's.
 CapturedResults rehearse_op(const TensorOp& op, const torch::jit::Stack& arguments);
+// The results of an op that only changes its arguments in place, or nothing for any other op.
+std::optional<torch::jit::Stack> results_in_place(const c10::FunctionSchema& schema,
+                                                  const torch::jit::Stack& arguments);
 
 }  // namespace manyrank::pytorch

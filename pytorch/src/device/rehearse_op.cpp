@@ -1,34 +1,20 @@
 // A captured op must not run, but the program needs its results' shapes. So its CPU kernel runs on
 // zeros, which gives exactly the layouts of a real run. The few kernels that refuse zeros, such as
-// an integer division, are left to their Meta kernels.
+// an integer division, are left to their Meta kernels. In a dry run, all are.
 
 #include <ATen/EmptyTensor.h>
-#include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceGuard.h>
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "device/allocator.h"
+#include "device/dry/contents.h"
+#include "device/dry/shapes.h"
 #include "device/op.h"
 #include "device/tensor_twins.h"
 
 namespace manyrank::pytorch {
 namespace {
-
-// The system gives calloc's pages only once they are written.
-c10::Storage zeros_like(const c10::Storage& storage) {
-  void* const bytes = std::calloc(std::max<std::size_t>(storage.nbytes(), 1), 1);
-  if (bytes == nullptr) throw std::bad_alloc();
-  return {c10::Storage::use_byte_size_t(), storage.nbytes(),
-          c10::DataPtr(bytes, bytes, &std::free, c10::kCPU), c10::GetCPUAllocator(),
-          /*resizable=*/true};
-}
-
-c10::Storage meta_like(const c10::Storage& storage) {
-  return {c10::Storage::use_byte_size_t(), storage.sym_nbytes(), c10::GetAllocator(c10::kMeta),
-          /*resizable=*/true};
-}
 
 torch::jit::Stack with_twins(torch::jit::Stack arguments, TensorTwins& twins,
                              c10::DeviceType device) {
@@ -57,12 +43,7 @@ class Rehearsal {
       : op_(op), arguments_(arguments) {}
 
   CapturedResults run() {
-    torch::jit::Stack results = with_twins(arguments_, twins_, c10::kCPU);
-    try {
-      run_host_kernel(op_, results);
-    } catch (const std::exception&) {
-      if (!run_meta_kernel(results)) throw;
-    }
+    torch::jit::Stack results = dry::is_on() ? run_without_values() : run_on_zeros();
     for (const HostAliases::Argument& argument : op_.aliases.arguments()) {
       if (argument.is_mutable) resize_like(argument.device, twins_.of(argument.device));
     }
@@ -70,9 +51,28 @@ class Rehearsal {
   }
 
  private:
+  torch::jit::Stack run_on_zeros() {
+    torch::jit::Stack results = with_twins(arguments_, twins_, c10::kCPU);
+    try {
+      run_host_kernel(op_, results);
+    } catch (const std::exception&) {
+      if (!run_meta_kernel(results)) throw;
+    }
+    return results;
+  }
+
+  torch::jit::Stack run_without_values() {
+    for (const HostAliases::Argument& argument : op_.aliases.arguments()) {
+      twins_.add(argument.device, argument.host);
+    }
+    torch::jit::Stack results(op_.arguments.begin(), op_.arguments.end());
+    dry::make_results(op_, results, [](std::size_t) { return c10::DataPtr(nullptr, c10::kCPU); });
+    return results;
+  }
+
   // False if it refuses the arguments too, or if there is none.
   bool run_meta_kernel(torch::jit::Stack& results) {
-    twins_ = {c10::DispatchKey::Meta, &meta_like};
+    twins_ = meta_twins();
     results = with_twins(arguments_, twins_, c10::kMeta);
     if (op_.generator_argument) results[*op_.generator_argument] = c10::IValue();
     const c10::impl::ExcludeDispatchKeyGuard plain(kAboveKernels);
@@ -110,10 +110,11 @@ class Rehearsal {
 
   const TensorOp& op_;
   const torch::jit::Stack& arguments_;
-  TensorTwins twins_{c10::DispatchKey::CPU, &zeros_like};
+  TensorTwins twins_ = zero_twins();
 };
 
-// The results of an op that only changes its arguments in place, or nothing for any other op.
+}  // namespace
+
 std::optional<torch::jit::Stack> results_in_place(const c10::FunctionSchema& schema,
                                                   const torch::jit::Stack& arguments) {
   if (std::ranges::any_of(schema.arguments(), &c10::Argument::is_out)) return std::nullopt;
@@ -124,8 +125,6 @@ std::optional<torch::jit::Stack> results_in_place(const c10::FunctionSchema& sch
   if (self == nullptr || !(*self == *result)) return std::nullopt;
   return torch::jit::Stack{arguments.front()};
 }
-
-}  // namespace
 
 // Only a rehearsal tells how far a random op advances its generator.
 CapturedResults rehearse_op(const TensorOp& op, const torch::jit::Stack& arguments) {

@@ -102,6 +102,7 @@ void add_named_traits(const c10::FunctionSchema& schema, OpTraits& traits) {
   traits.checks = cuda_checks().of(schema.name());
   for (const SyncTest test : sync_tests().of(schema.name())) traits.syncs_if = test;
   for (const TypeSet types : types_to_widen().of(schema.name())) traits.widened_types = types;
+  for (const dry::OpKind kind : dry::op_kinds().of(schema.name())) traits.dry_kind = kind;
 }
 
 void route(bool apply) {
@@ -133,8 +134,9 @@ void route_new_ops(const std::function<void()>& define) {
 
 std::vector<std::string> unknown_listed_ops() {
   std::vector<std::string> unknown = unknown_use_rules();
-  for (const auto& names : {cuda_checks().unknown(), sync_tests().unknown(),
-                            types_to_widen().unknown(), list_ops().unknown()}) {
+  for (const auto& names :
+       {cuda_checks().unknown(), sync_tests().unknown(), types_to_widen().unknown(),
+        list_ops().unknown(), dry::op_kinds().unknown()}) {
     unknown.insert(unknown.end(), names.begin(), names.end());
   }
   for (const auto& [name, way] : special_ways()) {

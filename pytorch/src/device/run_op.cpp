@@ -1,6 +1,8 @@
 #include <algorithm>
 
 #include "device/allocator.h"
+#include "device/dry/contents.h"
+#include "device/dry/dry_op.h"
 #include "device/footprint.h"
 #include "device/generator.h"
 #include "device/op.h"
@@ -19,6 +21,7 @@ Picks picks_of(const c10::IValue* arguments) {
   Picks picks;
   const auto add = [&](std::int64_t dim, const c10::IValue& index) {
     if (!index.isTensor() || !index.toTensor().defined()) return true;
+    if (!dry::make_readable(index.toTensor())) return false;
     auto found =
         dim >= 0 && dim < self.dim() ? picks_in(index.toTensor(), self.size(dim)) : std::nullopt;
     if (found) picks[dim] = std::move(*found);
@@ -58,7 +61,7 @@ class OpRunner {
     {
       // Meanwhile the CPU allocator hands out device memory, so that results need no copy.
       const DivertCpuAllocations divert(device_);
-      run_host_kernel(op_, stack);
+      dry::is_on() ? dry::run_kernel(op_, stack) : run_host_kernel(op_, stack);
     }
     const auto results = std::span(stack).last(op_.handle.schema().returns().size());
     op_.destinations != nullptr ? deliver(results) : bring_back(results);
@@ -96,6 +99,7 @@ class OpRunner {
   bool is_nonzero(const at::Tensor& flag) {
     const sim::Access read = extent_of(flag, false);
     access({&read, 1});
+    if (!dry::make_readable(flag)) return true;
     return std::ranges::any_of(std::span(sim::pointer_at(read.begin), read.size),
                                [](std::byte byte) { return byte != std::byte{}; });
   }
@@ -135,6 +139,7 @@ class OpRunner {
                 name_, ": the shape of its result depends on values");
     if (host.numel() == 0) return;
     access(std::array{footprint_of(destination, true)});
+    if (!dry::pass_contents(host, destination)) return;
     const c10::impl::ExcludeDispatchKeyGuard plain(kAboveKernels);
     const at::DisableRecordFunctionGuard unobserved;
     at::Tensor to = HostAliases().add_argument(destination, true, Use::writes);

@@ -53,8 +53,9 @@ struct RankGlobals {
   std::atomic<bool> is_fixed = false;
   std::atomic<bool> context_knows = false;
   std::atomic<SyncDebugMode> sync_debug_mode = SyncDebugMode::off;
-  std::optional<fakecomm::Profile> profile;         // if not the environment's
-  std::shared_ptr<FlightRecorder> flight_recorder;  // made at first need
+  std::optional<fakecomm::Profile> profile;                  // if not the environment's
+  std::optional<sim::AllocatorSettings> allocator_settings;  // read at first need
+  std::shared_ptr<FlightRecorder> flight_recorder;           // made at first need
 };
 RankGlobals& rank_globals();
 

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/core/CPUAllocator.h>
 
+#include <cstdlib>
 #include <functional>
 #include <unordered_map>
 
@@ -33,6 +35,12 @@ class TensorTwins {
     return twin;
   }
 
+  // For a tensor that has a twin already.
+  void add(const at::Tensor& tensor, const at::Tensor& twin) {
+    storages_.insert({tensor.storage().unsafeGetStorageImpl(), {tensor.storage(), twin.storage()}});
+    tensors_.insert({tensor.unsafeGetTensorImpl(), {tensor, twin}});
+  }
+
   // Twins for the way back. They give the originals for these twins and their storages.
   [[nodiscard]] TensorTwins inverse(c10::DispatchKey backend, MakeStorage make_storage) const {
     TensorTwins back(backend, std::move(make_storage));
@@ -57,6 +65,24 @@ class TensorTwins {
   std::unordered_map<const c10::TensorImpl*, Pair<at::Tensor>> tensors_;
   std::unordered_map<const c10::StorageImpl*, Pair<c10::Storage>> storages_;
 };
+
+// On the CPU. The system gives calloc's pages only once they are written.
+inline TensorTwins zero_twins() {
+  return {c10::DispatchKey::CPU, [](const c10::Storage& storage) {
+            void* const bytes = std::calloc(std::max<std::size_t>(storage.nbytes(), 1), 1);
+            if (bytes == nullptr) throw std::bad_alloc();
+            return c10::Storage(c10::Storage::use_byte_size_t(), storage.nbytes(),
+                                c10::DataPtr(bytes, bytes, &std::free, c10::kCPU),
+                                c10::GetCPUAllocator(), /*resizable=*/true);
+          }};
+}
+
+inline TensorTwins meta_twins() {
+  return {c10::DispatchKey::Meta, [](const c10::Storage& storage) {
+            return c10::Storage(c10::Storage::use_byte_size_t(), storage.sym_nbytes(),
+                                c10::GetAllocator(c10::kMeta), /*resizable=*/true);
+          }};
+}
 
 // Their twins name the same bytes, as a captured kernel's pointers do, but keep nothing alive.
 inline TensorTwins unowned_twins() {

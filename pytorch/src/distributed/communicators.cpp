@@ -59,6 +59,8 @@ ChannelPtr Communicators::for_pair(int peer, const Need& need) {
   if (!identity_.members.empty()) {
     invitation.members = {identity_.members[low], identity_.members[high]};
     invitation.members.resize(invitation.size);
+    if (!job_context().controls().runs(identity_.members[peer]))
+      invitation.group = identity_.members;
   }
   return find_or_open({-1, peer}, invitation, need);
 }

@@ -2,6 +2,7 @@
 
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
+#include "device/dry/contents.h"
 #include "device/footprint.h"
 #include "device/runtime.h"
 #include "distributed/nccl_backend.h"
@@ -38,6 +39,9 @@ at::Tensor on_host(const at::Tensor& tensor, bool writes) {
   const sim::Stream stream = current_stream(tensor.device().index());
   const sim::Access access = footprint_of(tensor, writes);
   device_context().access(stream, "gloo", {&access, 1});
+  TORCH_CHECK_NOT_IMPLEMENTED(dry::make_readable(tensor),
+                              "A dry run cannot give Gloo a large GPU tensor, since that has no "
+                              "bytes. Use the backend \"nccl\".");
   const c10::Storage& storage = tensor.storage();
   c10::DataPtr bytes(
       storage.mutable_data(), new c10::Storage(storage),

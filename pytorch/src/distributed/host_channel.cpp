@@ -44,23 +44,27 @@ std::vector<std::string> HostChannel::exchange(const std::string& own,
 std::string HostChannel::gather(const std::string& own, const std::string& purpose) const {
   std::string all(own.size() * communicator_.size(), '\0');
   if (all.empty()) return all;
+  run({.op = fakecomm::Op::all_gather,
+       .type = fakecomm::DataType::uint8,
+       .count = own.size(),
+       .in = {{own.data(), own.size()}},
+       .out = {{all.data(), all.size()}},
+       .label = purpose});
+  return all;
+}
+
+void HostChannel::run(fakecomm::Call call) const {
+  call.site = job_context().caller_site();
   fakecomm::Group group;
-  group.add(communicator_, kHostStream,
-            {.op = fakecomm::Op::all_gather,
-             .type = fakecomm::DataType::uint8,
-             .count = own.size(),
-             .in = {{own.data(), own.size()}},
-             .out = {{all.data(), all.size()}},
-             .label = purpose,
-             .site = job_context().caller_site()});
+  group.add(communicator_, kHostStream, std::move(call));
   const auto copy = [](void* to, const void* from, std::size_t size) {
     std::memcpy(to, from, size);
   };
   const std::unique_ptr<fakecomm::Staging> staging = group.stage();
+  if (!staging) return;
   staging->fetch(copy);
   job_context().synchronize(group.launch());
   staging->land(copy);
-  return all;
 }
 
 }  // namespace manyrank::pytorch

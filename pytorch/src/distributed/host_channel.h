@@ -16,6 +16,8 @@ class HostChannel {
   // Every member's bytes, in rank order.
   [[nodiscard]] std::vector<std::string> exchange(const std::string& own,
                                                   const std::string& purpose) const;
+  // Holds the thread until the call, whose buffers are in host memory, has finished.
+  void run(fakecomm::Call call) const;
 
  private:
   [[nodiscard]] std::string gather(const std::string& own, const std::string& purpose) const;

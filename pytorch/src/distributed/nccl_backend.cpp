@@ -7,9 +7,11 @@
 #include <torch/csrc/distributed/c10d/Utils.hpp>
 
 #include "device/cuda_graph.h"
+#include "device/dry/contents.h"
 #include "device/program_view.h"
 #include "device/runtime.h"
 #include "device/trail.h"
+#include "distributed/dry_calls.h"
 #include "distributed/timeout_error.h"
 #include "manyrank/sim/explanation.h"
 #include "training/training_watch.h"
@@ -90,7 +92,7 @@ c10::intrusive_ptr<c10d::Backend> NcclBackend::split(
   if (channel->is_closed()) refuse_aborted(settings_.kind, rank_, channel->has_timed_out());
   channel->set_timeout(options->timeout);
   const auto communicator = channel->communicator().split(
-      color, static_cast<int>(position - ranks.begin()), child.name, site);
+      color, static_cast<int>(position - ranks.begin()), child.name, site, ranks);
   if (!communicator) return nullptr;
   child.rank = communicator->rank();
   child.size = communicator->size();
@@ -186,6 +188,7 @@ c10::intrusive_ptr<NcclWork> NcclBackend::queue(Launch launch) {
   }
   if (checks_for_nan_) run_on(stream, [&] { assert_no_nan(given, rank_); });
   if (launch.beforehand) run_on(stream, launch.beforehand);
+  if (dry::is_on()) prepare_dry_calls(launch, stream);
 
   // The classic backend gives no handle for a synchronous call, so nothing waits for that.
   const bool blocks =
@@ -212,6 +215,17 @@ c10::intrusive_ptr<NcclWork> NcclBackend::queue(Launch launch) {
   }
   Batch::of_this_thread().add(channel->communicator(), std::move(launch.calls), work);
   return work;
+}
+
+void NcclBackend::prepare_dry_calls(Launch& launch, sim::Stream stream) const {
+  Tensors tensors = launch.kept;
+  for (const Tensors* side : {&launch.given.inputs, &launch.given.outputs}) {
+    tensors.insert(tensors.end(), side->begin(), side->end());
+  }
+  const auto runs = [&](int rank) { return job_context().controls().runs(rank); };
+  const std::vector<int>& members = communicators_.identity().members;
+  const bool has_all = is_p2p(launch.given.method) || std::ranges::all_of(members, runs);
+  dry::prepare_calls(launch.calls, tensors, stream, !has_all);
 }
 
 // For the findings, and for the checks of training.

@@ -17,6 +17,7 @@
 #include "python/graph_module.h"
 #include "python/hang_module.h"
 #include "python/host_module.h"
+#include "python/memory_module.h"
 #include "python/parity_module.h"
 #include "python/python_runtime.h"
 #include "python/training_module.h"
@@ -241,6 +242,7 @@ void bind_device(py::module_& module) {
 PYBIND11_MODULE(manyrank_torch, module) {
   manyrank::pytorch::bind_job(module);
   manyrank::pytorch::bind_device(module);
+  manyrank::pytorch::bind_memory(module);
   manyrank::pytorch::bind_graphs(module);
   manyrank::pytorch::bind_host(module);
   manyrank::pytorch::bind_distributed(module);

@@ -40,6 +40,7 @@ class Check {
   virtual void on(const event::TrailNoted& /*event*/) {}
   virtual void on(const event::SpansAdded& /*event*/) {}
   virtual void on(const event::TrainingNoted& /*event*/) {}
+  virtual void on(const event::MemoryNoted& /*event*/) {}
   virtual void on(const event::FaultFired& /*event*/) {}
   virtual void on(const event::Exited& /*event*/) {}
   virtual void on(const event::RequestHandled& /*event*/) {}

@@ -112,6 +112,11 @@ struct TrainingNoted {
   const Bytes& note;
 };
 
+struct MemoryNoted {
+  ContextId context;
+  const MemoryUse& use;
+};
+
 struct FaultFired {
   ContextId context;
   Fault::Kind kind;

@@ -100,6 +100,7 @@ std::string Fault::describe() const {
 
 void Controls::check(int ranks) const {
   (void)rules();
+  if (dry_run && on_gpu) refuse_control("a dry run uses no GPU: leave out --on gpu");
   for (const Fault& fault : fault_list()) {
     if (fault.rank >= ranks)
       refuse_control("a fault names rank {}, but the last is {}", fault.rank, ranks - 1);

@@ -19,6 +19,12 @@ std::string absolute_or_empty(const std::string& file) {
   return file.empty() ? file : std::filesystem::absolute(file).string();
 }
 
+std::int64_t read_margin(const Variables& variables) {
+  if (variables.text(variable::kMemoryMargin) == "0") return 0;
+  const std::optional<std::uint64_t> bytes = variables.size(variable::kMemoryMargin);
+  return bytes ? static_cast<std::int64_t>(*bytes) : -1;
+}
+
 Controls read_controls(const Variables& variables) {
   const std::string on = variables.text(variable::kOn).value_or("cpu");
   if (on != "cpu" && on != "gpu") variables.refuse(variable::kOn, "'cpu' or 'gpu'", on);
@@ -30,7 +36,9 @@ Controls read_controls(const Variables& variables) {
           .seed = variables.number<std::uint64_t>(variable::kSeed).value_or(0),
           .trace = absolute_or_empty(variables.text(variable::kTrace).value_or("")),
           .html = absolute_or_empty(variables.text(variable::kHtml).value_or("")),
-          .on_gpu = on == "gpu"};
+          .on_gpu = on == "gpu",
+          .dry_run = variables.flag(variable::kDryRun).value_or(false),
+          .memory_margin = read_margin(variables)};
 }
 
 std::optional<int> read_nccl_version(const Variables& variables) {
@@ -72,7 +80,8 @@ Settings Settings::read(const Variables& variables, const Topology& cluster, int
   settings.controls.check(ranks);
   Topology& topology = settings.topology;
   topology.device_memory = variables.size(variable::kMemory).value_or(topology.device_memory);
-  topology.poison = variables.flag(variable::kPoison).value_or(topology.poison);
+  topology.poison =
+      variables.flag(variable::kPoison).value_or(topology.poison) && !settings.controls.dry_run;
   settings.timeout_seconds =
       variables.seconds(variable::kTimeout).value_or(settings.timeout_seconds);
   for (const auto& [what, name] :

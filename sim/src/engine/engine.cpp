@@ -246,6 +246,7 @@ void Engine::mark_broken(TransferId transfer) {
   change().scheduler.release(transfer.context);
 }
 
+const Controls& Engine::controls() const { return parts_->job.controls; }
 bool Engine::wants_timeline() const { return parts_->job.controls.wants_timeline(); }
 
 void Engine::count_checked_call(ContextId id) {

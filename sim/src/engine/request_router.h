@@ -3,6 +3,7 @@
 #include "engine/rank_errors.h"
 #include "engine/timeouts.h"
 #include "engine/world_changes.h"
+#include "manyrank/sim/explanation.h"
 
 namespace manyrank::sim {
 
@@ -62,6 +63,9 @@ struct RequestRouter {
   void operator()(const NoteTraining& request) const {
     checks.publish(event::TrainingNoted{id, request.note});
   }
+  void operator()(const NoteMemory& request) const {
+    checks.publish(event::MemoryNoted{id, request.use});
+  }
 
   void operator()(ExpectFault request) const { job.recovery.expect(id, request.fault); }
   void operator()(const ReachFaultPoint& request) const {
@@ -73,7 +77,10 @@ struct RequestRouter {
     job.recovery.note_attempt(id, std::move(request.attempt));
   }
 
-  void operator()(Notice& request) const { job.report.notices.insert(std::move(request.text)); }
+  void operator()(Notice& request) const {
+    const std::string line = name_site(job.contexts.site(id, request.site));
+    job.report.notices.insert(line.empty() ? std::move(request.text) : line + " " + request.text);
+  }
   void operator()(NoteUnchecked& request) const {
     job.report.unchecked_groups.insert(std::move(request.group));
   }

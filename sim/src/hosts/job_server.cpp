@@ -78,6 +78,14 @@ class JobServer::Impl {
     return report;
   }
 
+  [[nodiscard]] std::pair<std::uint64_t, std::int64_t> progress() {
+    const std::lock_guard lock(mutex_);
+    std::int64_t most = 0;
+    for (const std::atomic<std::int64_t>& reserved : ledger())
+      most = std::max(most, reserved.load());
+    return {engine_.report().checked_calls, most};
+  }
+
   [[nodiscard]] bool has_verdict() {
     const std::lock_guard lock(mutex_);
     return engine_.aborted();
@@ -120,6 +128,11 @@ class JobServer::Impl {
 
   [[nodiscard]] std::size_t ledger_bytes() const {
     return options_.topology.devices() * sizeof(std::int64_t);
+  }
+
+  [[nodiscard]] Ledger ledger() const {
+    return {reinterpret_cast<std::atomic<std::int64_t>*>(ledger_.data()),
+            static_cast<std::size_t>(options_.topology.devices())};
   }
 
   void serve() {
@@ -171,9 +184,8 @@ class JobServer::Impl {
 
     tests_.remove_context(id);
     const std::size_t devices = options_.topology.devices_per_node;
-    auto* const row = reinterpret_cast<std::atomic<std::int64_t>*>(ledger_.data());
     for (std::size_t device = 0; device < devices; ++device) {
-      row[peer.node * devices + device] -= peer.space->usage(devices)[device];
+      ledger()[peer.node * devices + device] -= peer.space->usage(devices)[device];
     }
     if (static_cast<int>(id) >= options_.seats) handle(id, Exit{.cause = Exit::Cause::vanished});
   }
@@ -302,6 +314,7 @@ int JobServer::verdict_fd() const { return impl_->verdict_fd(); }
 bool JobServer::has_verdict() const { return impl_->has_verdict(); }
 bool JobServer::has_exiting_ranks() const { return impl_->has_exiting_ranks(); }
 Report JobServer::report() const { return impl_->report(); }
+std::pair<std::uint64_t, std::int64_t> JobServer::progress() const { return impl_->progress(); }
 void JobServer::rank_exited(int seat, Exit exit) { impl_->rank_exited(seat, exit); }
 
 }  // namespace manyrank::sim

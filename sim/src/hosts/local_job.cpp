@@ -234,6 +234,7 @@ bool run_rank(Context& context, int rank, const RankBody& body) {
     context.flush();
     return true;
   } catch (const OutOfMemory& error) {
+    context.flush();
     context.post(Fail{.kind = FindingKind::out_of_memory, .error = error.what()});
   } catch (const InternalError& error) {
     context.post(Fail{.kind = FindingKind::internal_error, .error = error.what()});

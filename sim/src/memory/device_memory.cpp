@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "manyrank/sim/ids.h"
+#include "memory/device_account.h"
 
 namespace manyrank::sim {
 
@@ -16,12 +17,16 @@ void Gauge::change(std::int64_t by) {
 }
 
 void MemoryStats::reset_peaks() {
-  for (Gauge* gauge : {&blocks, &bytes, &requested_bytes}) gauge->peak = gauge->current;
+  for (Gauge* gauge :
+       {&blocks, &bytes, &requested_bytes, &active_bytes, &reserved_bytes, &segments})
+    gauge->peak = gauge->current;
 }
 
 void MemoryStats::reset_totals() {
-  for (Gauge* gauge : {&blocks, &bytes, &requested_bytes}) gauge->added = gauge->removed = 0;
-  failures = 0;
+  for (Gauge* gauge :
+       {&blocks, &bytes, &requested_bytes, &active_bytes, &reserved_bytes, &segments})
+    gauge->added = gauge->removed = 0;
+  failures = retries = 0;
 }
 
 DeviceMemory::DeviceMemory(std::shared_ptr<Heap> heap, const Topology& topology, Ledger node,
@@ -30,21 +35,30 @@ DeviceMemory::DeviceMemory(std::shared_ptr<Heap> heap, const Topology& topology,
       capacity_(topology.device_memory),
       node_(node),
       own_(own),
-      limits_(topology.devices_per_node, capacity_),
-      stats_(topology.devices_per_node) {}
+      devices_(topology.devices_per_node) {}
 
+DeviceMemory::DeviceMemory(DeviceMemory&&) noexcept = default;
 // The blocks stay in the heap, because transfers that the context left behind may use them.
-DeviceMemory::~DeviceMemory() {
-  for (const auto& [pointer, block] : blocks_) {
-    if (block.device >= 0) count(block, -1);
+DeviceMemory::~DeviceMemory() = default;
+
+void DeviceMemory::show_only(std::vector<int> devices) {
+  shown_ = std::move(devices);
+  accounts_.clear();
+}
+
+DeviceAccount& DeviceMemory::account(int device) {
+  if (const auto known = accounts_.find(device); known != accounts_.end()) return *known->second;
+  if (device < 0 || device >= devices_) {
+    throw std::invalid_argument(
+        fmt::format("invalid device {}: this node has {}", device, devices_));
   }
+  const int index = physical(device);
+  return *(accounts_[device] = std::make_unique<DeviceAccount>(
+               capacity_, node_[index], own_.empty() ? nullptr : &own_[index]));
 }
 
 std::byte* DeviceMemory::reserve(int device, std::size_t size) {
-  if (device < 0 || device >= std::ssize(stats_)) {
-    throw std::invalid_argument(
-        fmt::format("invalid device {}: this node has {}", device, stats_.size()));
-  }
+  account(device);
   if (size > capacity_) refuse(device, size);
   std::byte* const block = card_ ? card_->allocate(size) : heap_->allocate(Heap::rounded(size));
   if (block == nullptr && card_) {
@@ -57,25 +71,36 @@ std::byte* DeviceMemory::reserve(int device, std::size_t size) {
 }
 
 void DeviceMemory::charge(std::byte* block, int device) {
+  charge(block, {.stream = {device}, .size = blocks_.at(block).requested}, /*is_cached=*/false, {});
+}
+
+void DeviceMemory::charge(std::byte* block, const Allocation& allocation, const Event& host) {
+  charge(block, allocation, /*is_cached=*/true, host);
+}
+
+void DeviceMemory::charge(std::byte* block, const Allocation& allocation, bool is_cached,
+                          const Event& host) {
   Block& entry = blocks_.at(block);
-  const Block charged{entry.requested, device, entry.serial};
-  const std::size_t size = Heap::rounded(entry.requested);
-  if (stats(device).bytes.current + size > limits_.at(device)) refuse(device, entry.requested);
-  // Another process may be charging the same device.
-  std::atomic<std::int64_t>& used = node_[physical(device)];
-  std::int64_t before = used;
-  do {
-    if (before + size > capacity_) refuse(device, entry.requested);
-  } while (!used.compare_exchange_weak(before, before + static_cast<std::int64_t>(size)));
-  count(charged, +1);
-  entry = charged;
+  const int device = allocation.stream.device;
+  if (allocation.is_counted) {
+    const std::optional<Charge> charge = account(device).charge(allocation, is_cached, host);
+    if (!charge) refuse(device, allocation.size);
+    entry.charge = *charge;
+  }
+  entry.device = device;
+}
+
+void DeviceMemory::discharge(std::byte* block, Event busy_until, bool is_in_backward) {
+  const auto found = blocks_.find(block);
+  if (found == blocks_.end()) throw std::invalid_argument("this is not a block of device memory");
+  const Charge charge = std::exchange(found->second.charge, {});
+  if (charge.number == 0) return;
+  account(found->second.device).discharge(charge, std::move(busy_until), is_in_backward);
 }
 
 std::span<std::byte> DeviceMemory::retire(std::byte* block) {
-  const auto entry = blocks_.extract(block);
-  if (entry.empty()) throw std::invalid_argument("this is not a block of device memory");
-  if (entry.mapped().device >= 0) count(entry.mapped(), -1);
-  return {block, Heap::rounded(entry.mapped().requested)};
+  discharge(block, {}, /*is_in_backward=*/false);
+  return {block, Heap::rounded(blocks_.extract(block).mapped().requested)};
 }
 
 void DeviceMemory::release(std::span<std::byte> bytes) {
@@ -109,23 +134,51 @@ std::uint64_t DeviceMemory::available(int device) const {
   return capacity_ - std::min<std::uint64_t>(node_[physical(device)], capacity_);
 }
 
-void DeviceMemory::count(const Block& block, int sign) {
-  const auto bytes = sign * static_cast<std::int64_t>(Heap::rounded(block.requested));
-  if (sign < 0) node_[physical(block.device)] += bytes;  // charge() has added them
-  if (!own_.empty()) own_[physical(block.device)] += bytes;
-  MemoryStats& device = stats_[block.device];
-  device.blocks.change(sign);
-  device.bytes.change(bytes);
-  device.requested_bytes.change(sign * static_cast<std::int64_t>(block.requested));
+MemoryStats& DeviceMemory::stats(int device) { return account(device).stats(); }
+void DeviceMemory::set_limit(int device, std::uint64_t bytes) { account(device).set_limit(bytes); }
+void DeviceMemory::note_failure(int device) { account(device).note_failure(); }
+
+Charge DeviceMemory::charge_of(const void* block) const {
+  const auto found = blocks_.find(block);
+  return found != blocks_.end() ? found->second.charge : Charge();
+}
+
+void DeviceMemory::set_role(const void* block, MemoryRole role) {
+  const Charge charge = charge_of(block);
+  if (charge.number != 0) account(blocks_.at(block).device).set_role(charge, role);
+}
+
+bool DeviceMemory::take_new_peak() {
+  bool has_any = false;
+  for (const auto& [device, own] : accounts_) has_any |= own->take_new_peak();
+  return has_any;
+}
+
+void DeviceMemory::empty_cache() {
+  for (const auto& [device, own] : accounts_) own->empty_cache();
+}
+
+void DeviceMemory::end_graph_pool(std::uint64_t graph_pool) {
+  for (const auto& [device, own] : accounts_) own->end_graph_pool(graph_pool);
+}
+
+std::vector<MemoryUse> DeviceMemory::uses() const {
+  std::vector<MemoryUse> all;
+  for (const auto& [device, own] : accounts_) {
+    if (!own->was_used()) continue;
+    all.push_back(own->use());
+    all.back().device = physical(device);
+  }
+  return all;
 }
 
 void DeviceMemory::refuse(int device, std::size_t size) {
-  ++stats(device).failures;
+  note_failure(device);
   std::string text = fmt::format(
       "Tried to allocate {}. GPU {} has a total capacity of {} of which {} is free.",
       format_size(size), device, format_size(capacity_), format_size(available(device)));
-  if (limits_.at(device) < capacity_) {
-    text += fmt::format(" This process is allowed {}.", format_size(limits_.at(device)));
+  if (const std::uint64_t limit = account(device).limit(); limit < capacity_) {
+    text += fmt::format(" This process is allowed {}.", format_size(limit));
   }
   throw OutOfMemory(text);
 }

@@ -142,6 +142,16 @@ void Mapping::discard(std::size_t offset, std::size_t size) const {
   if (begin < end) madvise(data() + begin, end - begin, shared_ ? MADV_REMOVE : MADV_DONTNEED);
 }
 
+void zero_without_touching(std::span<std::byte> bytes) {
+  const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+  const std::size_t head =
+      std::min(-reinterpret_cast<std::uintptr_t>(bytes.data()) % page, bytes.size());
+  const std::size_t whole = (bytes.size() - head) / page * page;
+  std::ranges::fill(bytes.first(head), std::byte{});
+  std::ranges::fill(bytes.subspan(head + whole), std::byte{});
+  checked(madvise(bytes.data() + head, whole, MADV_DONTNEED), "giving pages back");
+}
+
 Fd shared_memory(std::size_t size) {
   Fd file(checked(memfd_create("manyrank", MFD_CLOEXEC), "creating shared memory"));
   checked(ftruncate(file.get(), static_cast<off_t>(size)), "sizing shared memory");

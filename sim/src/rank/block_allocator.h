@@ -1,6 +1,6 @@
 #pragma once
 
-#include <optional>
+#include <map>
 #include <set>
 
 #include "rank/rank_services.h"
@@ -8,27 +8,33 @@
 namespace manyrank::sim {
 
 // Gives out a context's device memory and takes it back, with the checks and faults that concern
-// that. `home` is the stream whose pool a block belongs to.
+// that.
 class BlockAllocator {
  public:
+  // Where a block comes from: as by cudaMalloc, by cudaMallocAsync, or by PyTorch's allocator.
+  enum class Source : std::uint8_t { device, stream, cache };
+
   BlockAllocator(RankServices& rank, int node, bool poisons)
       : rank_(rank), node_(node), poisons_(poisons) {}
 
   // May return with the lock released. Throws OutOfMemory.
-  std::byte* allocate(Lock& lock, int device, std::size_t size, std::optional<Stream> home);
+  std::byte* allocate(Lock& lock, const Allocation& allocation, Source source);
   // Takes over a block that DeviceMemory::reserve has made. False if it is none.
-  bool adopt(Lock& lock, Stream home, std::byte* block, std::size_t size);
+  bool adopt(Lock& lock, const Allocation& allocation, Source source, std::byte* block);
+  void record_stream(const void* block, Stream stream);
+  // Stops counting the block.
+  void discharge(std::byte* block);
   void free(Lock& lock, std::byte* block);
 
  private:
   void count(Lock& lock, int device, std::size_t size);
-  void charge(Lock& lock, std::byte* block, std::size_t size, int device,
-              std::optional<Stream> home);
+  void charge(Lock& lock, const Allocation& allocation, Source source, std::byte* block);
 
   RankServices& rank_;
   int node_;
   bool poisons_;
   std::set<int> devices_used_;
+  std::map<const void*, std::set<Stream>> recorded_streams_;
 };
 
 }  // namespace manyrank::sim

@@ -16,7 +16,7 @@ struct Context::Parts : RankServices {
       : RankServices(membership, std::move(runtime)),
         topology(membership.topology),
         node(membership.node),
-        is_serial(membership.controls.serial),
+        controls(membership.controls),
         stack_file(std::move(membership.stack_file)),
         blocks(*this, node, topology.poison),
         ops(*this, membership.controls.serial),
@@ -25,7 +25,7 @@ struct Context::Parts : RankServices {
 
   Topology topology;
   int node;
-  bool is_serial;
+  Controls controls;
   std::atomic<bool> has_exited = false;  // so the engine answers no more
   os::Fd stack_file;
   std::mutex mutex;
@@ -46,6 +46,7 @@ std::mutex& Context::mutex() { return parts_->mutex; }
 
 DeviceMemory& Context::memory() { return parts_->memory; }
 const Topology& Context::topology() const { return parts_->topology; }
+const Controls& Context::controls() const { return parts_->controls; }
 int Context::node() const { return parts_->node; }
 int Context::physical(int device) const { return parts_->memory.physical(device); }
 CardShare* Context::card() const { return parts_->memory.card(); }
@@ -58,17 +59,37 @@ void Context::show_only(std::vector<int> devices) {
 
 std::byte* Context::allocate(int device, std::size_t size) {
   Lock lock(mutex());
-  return parts_->blocks.allocate(lock, device, size, std::nullopt);
+  return parts_->blocks.allocate(lock, {{device}, size}, BlockAllocator::Source::device);
 }
 
 std::byte* Context::allocate(Stream stream, std::size_t size) {
   Lock lock(mutex());
-  return parts_->blocks.allocate(lock, stream.device, size, stream);
+  return parts_->blocks.allocate(lock, {stream, size}, BlockAllocator::Source::stream);
 }
 
 bool Context::adopt(Stream stream, std::byte* block, std::size_t size) {
   Lock lock(mutex());
-  return parts_->blocks.adopt(lock, stream, block, size);
+  return parts_->blocks.adopt(lock, {stream, size}, BlockAllocator::Source::stream, block);
+}
+
+std::byte* Context::allocate(const Allocation& allocation) {
+  Lock lock(mutex());
+  return parts_->blocks.allocate(lock, allocation, BlockAllocator::Source::cache);
+}
+
+bool Context::adopt(const Allocation& allocation, std::byte* block) {
+  Lock lock(mutex());
+  return parts_->blocks.adopt(lock, allocation, BlockAllocator::Source::cache, block);
+}
+
+void Context::set_aside(std::byte* block) {
+  const Lock lock(mutex());
+  parts_->blocks.discharge(block);
+}
+
+void Context::reuse(const Allocation& allocation, std::byte* block) {
+  const Lock lock(mutex());
+  parts_->memory.charge(block, allocation, parts_->streams.host());
 }
 
 void Context::free(std::byte* block) {
@@ -84,7 +105,7 @@ void Context::free(Stream stream, std::byte* block) {
 
 void Context::record_stream(const void* block, Stream stream) {
   const Lock lock(mutex());
-  parts_->races.protect(address_of(block), stream);
+  parts_->blocks.record_stream(block, stream);
 }
 
 // Streams and events.
@@ -258,7 +279,7 @@ void Context::use_file(UseFile use, bool must_arrive) {
   parts_->streams.take_waited(use.waited);
   parts_->client.post(std::move(use));
   // In a serial job no other rank runs meanwhile, and a wait would end this rank's turn.
-  if (must_arrive && !parts_->is_serial && !parts_->has_exited) {
+  if (must_arrive && !parts_->controls.serial && !parts_->has_exited) {
     parts_->pending.hold(lock, {}, Hold::withdrawn);
   }
 }
@@ -376,12 +397,16 @@ int Context::offer_stack(int thread) {
 
 void Context::flush() {
   // At exit, another thread may have been stopped with the lock.
-  if (const Lock lock(mutex(), std::try_to_lock); lock) parts_->spans.flush();
+  const Lock lock(mutex(), std::try_to_lock);
+  if (!lock) return;
+  parts_->spans.flush();
+  for (MemoryUse& use : parts_->memory.uses()) parts_->client.post(NoteMemory{std::move(use)});
 }
 
 SiteId Context::intern(const Site& site) { return parts_->client.intern(site); }
 SiteId Context::caller_site() { return intern(parts_->client.runtime().caller().site); }
 SiteId Context::op_site() { return intern(parts_->client.runtime().site(/*while_freeing=*/false)); }
+bool Context::is_in_backward() { return parts_->client.runtime().is_in_backward(); }
 
 void Context::post(Request request) {
   if (std::holds_alternative<Exit>(request)) parts_->has_exited = true;

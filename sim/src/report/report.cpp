@@ -10,6 +10,7 @@
 #include <cstring>
 #include <fstream>
 #include <nlohmann/json.hpp>
+#include <numeric>
 
 #include "manyrank/sim/explanation.h"
 
@@ -166,6 +167,11 @@ std::string Report::to_json() const {
   if (worlds != 0) json["worlds"] = worlds;
   if (!excused.empty()) json["excused"] = excused;
   if (!killed_ranks.empty()) json["killed_ranks"] = killed_ranks;
+  if (is_dry_run) {
+    std::vector<int> all(ranks);
+    std::iota(all.begin(), all.end(), 0);
+    json["dry_run"] = {{"running_ranks", running_ranks.empty() ? all : running_ranks}};
+  }
   for (const Section& section : sections)
     json[section.key] = nlohmann::ordered_json::parse(section.json);
   return json.dump(2, ' ', false, nlohmann::ordered_json::error_handler_t::replace) + "\n";
@@ -190,20 +196,23 @@ std::string Report::to_text() const {
     text += fmt::format("{}{}manyrank: {}\n", headings.before(finding), finding.traceback,
                         sim::to_text(finding));
   }
+  const std::string_view dry = is_dry_run ? "; a dry run, so no number was checked" : "";
   if (!findings.empty()) return text;
   if (interrupted) {
-    return text + fmt::format("manyrank: interrupted after {}\n", counted(checked_calls, "call"));
+    return text +
+           fmt::format("manyrank: interrupted after {}{}\n", counted(checked_calls, "call"), dry);
   }
   if (over_real_nccl) return text + "manyrank: the run over real NCCL has ended\n";
   if (checked_calls + gloo_calls == 0) {
-    return text + "manyrank: nothing was checked: no NCCL call was made\n";
+    return text + fmt::format("manyrank: nothing was checked: no NCCL call was made{}\n", dry);
   }
   std::string calls = counted(checked_calls, "NCCL call");
   if (gloo_calls != 0) calls += " and " + counted(gloo_calls, "Gloo call");
-  const std::string where = worlds > 1 ? fmt::format("{} worlds of up to ", worlds) : "";
-  return text + fmt::format("manyrank: {} in {} on {}{}\n",
+  std::string where = worlds > 1 ? fmt::format("{} worlds of up to ", worlds) : "";
+  if (!running_ranks.empty()) where += fmt::format("{} of ", running_ranks.size());
+  return text + fmt::format("manyrank: {} in {} on {}{}{}\n",
                             warnings.empty() ? "no findings" : counted(warnings.size(), "warning"),
-                            calls, where, counted(ranks, "rank"));
+                            calls, where, counted(ranks, "rank"), dry);
 }
 
 std::string Report::write(const std::string& json_path, const std::string& trace_path,

@@ -89,13 +89,17 @@ struct Call {
 
   std::string owner;  // the module for which a library makes the call, such as "DDP(Net)"
 
+  // False in a dry run if the buffers are too large to have values. They are then not touched.
+  bool has_values = true;
+
   // The block of `side` that belongs to `rank`.
   [[nodiscard]] Buffer block(const std::vector<Buffer>& side, int rank) const;
 
   static auto fields(auto& self) {
     return std::tie(self.op, self.type, self.count, self.in, self.out, self.peer, self.reduce_op,
                     self.scale, self.scale_at, self.tag, self.layout, self.undefined, self.label,
-                    self.site, self.communicator, self.in_layouts, self.out_layouts, self.owner);
+                    self.site, self.communicator, self.in_layouts, self.out_layouts, self.owner,
+                    self.has_values);
   }
 };
 

@@ -32,9 +32,11 @@ struct Invitation {
   bool shares_device = false;  // with other members, on purpose
   double timeout = 0;          // see set_timeout()
 
+  std::vector<int> group;  // like `members`, if it serves only two ranks of a process group
+
   static auto fields(auto& self) {
     return std::tie(self.id, self.rank, self.size, self.device, self.name, self.purpose, self.world,
-                    self.members, self.job_rank, self.profile, self.shares_device);
+                    self.members, self.job_rank, self.profile, self.shares_device, self.group);
   }
 };
 
@@ -61,12 +63,15 @@ class Communicator {
   Communicator(sim::Context& context, const Invitation& invitation, sim::SiteId site = {});
 
   // A collective that holds the thread. Ranks of one color form a communicator, ordered by key
-  // and then by their rank here. kNoColor gets none.
+  // and then by their rank here. kNoColor gets none. A dry run that has not all ranks needs
+  // `members`, which are the child's, in its order, as ranks of this communicator.
   [[nodiscard]] std::optional<Communicator> split(int color, int key, std::string name = {},
-                                                  sim::SiteId site = {}) const;
+                                                  sim::SiteId site = {},
+                                                  std::vector<int> members = {}) const;
   // These two do the same without holding the thread, which can so drive several members.
   static Forming begin_open(sim::Context& context, const Invitation& invitation, sim::SiteId site);
-  [[nodiscard]] Forming begin_split(int color, int key, std::string name, sim::SiteId site) const;
+  [[nodiscard]] Forming begin_split(int color, int key, std::string name, sim::SiteId site,
+                                    std::vector<int> members = {}) const;
 
   // Queues the call on the stream, and returns the point after it.
   sim::Event run(sim::Stream stream, Call call) const;  // NOLINT(modernize-use-nodiscard)

@@ -2,9 +2,10 @@
 
 Like the compiled kernel, it skips the blocks that the BlockMask does not list, and ignores mask_mod
 in those that it lists as full. A score_mod may make device tensors of its own, so all this runs as
-ordinary device ops, whose temporaries count as device memory.
+ordinary device ops. Their temporaries do not count as device memory, since that kernel has none.
 """
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -12,9 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from manyrank.torch_compat import dry_run
 from manyrank.torch_compat.attention.entry_points import empty_in_layout
 from manyrank.torch_compat.attention.kernel import by_key_head, grouped_product
 from manyrank.torch_compat.registry import Patches
+from manyrank.torch_compat.state import native
 
 PATCHES = Patches("flex_attention's kernels need Inductor", after_import="torch._higher_order_ops")
 
@@ -41,6 +44,19 @@ class _Tile(NamedTuple):
 
 def _widened(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
+
+
+@contextlib.contextmanager
+def _uncounted() -> Iterator[None]:
+    before = native().set_allocations_counted(False)
+    try:
+        yield
+    finally:
+        native().set_allocations_counted(before)
+
+
+def _on_device(*values: object) -> list[Tensor]:
+    return [value for value in values if isinstance(value, Tensor) and value.is_cuda]
 
 
 def _map_over_tile(function: Callable[..., Any], *arguments: Any, dims: Any, out: Any = 0) -> Any:
@@ -131,7 +147,18 @@ def _forward(
     out = empty_in_layout(q, v.shape[3]).zero_()
     lse = _widened(q.new_empty(0)).new_full(q.shape[:3], -torch.inf)
     tops = lse.clone()
-    for tile in _tiles(q, k, v, score_mod, block_mask, scale, score_buffers, mask_buffers):
+    if dry_run.is_on():
+        inputs = _on_device(q, k, v, *block_mask, *score_buffers, *mask_buffers)
+        dry_run.skip_kernel(inputs, [out, lse, tops])
+        return out, lse, tops
+    tiles = _tiles(q, k, v, score_mod, block_mask, scale, score_buffers, mask_buffers)
+    with _uncounted():
+        _attend(tiles, out, lse, tops)
+    return out, lse.div_(LN_2), tops.div_(LN_2)
+
+
+def _attend(tiles: Iterator[_Tile], out: Tensor, lse: Tensor, tops: Tensor) -> None:
+    for tile in tiles:
         top = tile.scores.amax(3, keepdim=True)
         is_empty = top == -torch.inf
         weights = tile.scores.sub_(top.masked_fill(is_empty, 0)).exp_()
@@ -139,7 +166,6 @@ def _forward(
         out[:, :, tile.rows] = grouped_product(weights, tile.v) / total
         lse[:, :, tile.rows] = (top + total.log())[..., 0]
         tops[:, :, tile.rows] = top[..., 0]
-    return out, lse.div_(LN_2), tops.div_(LN_2)
 
 
 def _backward(
@@ -160,11 +186,36 @@ def _backward(
 ) -> tuple[Any, ...]:
     """`joint` maps a score, its indices and its gradient to the gradients of score_mod's inputs."""
     grad = torch.zeros_like(out) if grad is None else grad
-    grad_q = empty_in_layout(q, q.shape[3]).zero_()
-    grad_k, grad_v = (_widened(empty_in_layout(x, x.shape[3]).zero_()) for x in (k, v))
+    grads = [empty_in_layout(x, x.shape[3]).zero_() for x in (q, k, v)]
+    if dry_run.is_on():
+        given = q, k, v, out, lse, grad, grad_lse, *block_mask, *score_buffers, *mask_buffers
+        dry_run.skip_kernel(_on_device(*given), grads)
+        return *grads, tuple(_buffer_grad(None, buffer) for buffer in score_buffers)
+    tiles = _tiles(q, k, v, score_mod, block_mask, scale, score_buffers, mask_buffers)
+    with _uncounted():
+        sums = _add_gradients(
+            tiles, q, out, lse, grad, grad_lse, joint, scale, score_buffers, grads
+        )
+    return *grads, tuple(map(_buffer_grad, sums, score_buffers))
+
+
+def _add_gradients(
+    tiles: Iterator[_Tile],
+    q: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    grad: Tensor,
+    grad_lse: Tensor | None,
+    joint: Callable[..., Any],
+    scale: float,
+    score_buffers: tuple[Any, ...],
+    grads: list[Tensor],
+) -> list[Any]:
+    """Fills `grads`, and returns the gradients of the buffers."""
+    grad_q, grad_k, grad_v = grads[0], _widened(grads[1]), _widened(grads[2])
     sums: list[Any] = [None] * len(score_buffers)
     lse = (lse * LN_2).masked_fill_(lse == -torch.inf, 0)
-    for tile in _tiles(q, k, v, score_mod, block_mask, scale, score_buffers, mask_buffers):
+    for tile in tiles:
         rows, columns = tile.rows, tile.indices[3]
         tile_grad = _widened(grad[:, :, rows])
         weights = tile.scores.sub_(lse[:, :, rows, None]).exp_()
@@ -187,15 +238,16 @@ def _backward(
             (grad_k, grad_scores, _widened(q[:, :, rows])),
             (grad_v, weights, tile_grad),
         ):
-            part = by_key_head(left, k).mT @ by_key_head(right, k)
-            total.index_add_(2, columns, part.sum_to_size(len(k), *part.shape[1:]))
-    grad_buffers = tuple(map(_buffer_grad, sums, score_buffers))
-    return grad_q, grad_k.to(k.dtype), grad_v.to(v.dtype), grad_buffers
+            part = by_key_head(left, total).mT @ by_key_head(right, total)
+            total.index_add_(2, columns, part.sum_to_size(len(total), *part.shape[1:]))
+    grads[1].copy_(grad_k)
+    grads[2].copy_(grad_v)
+    return sums
 
 
 def _buffer_grad(total: Tensor | None, buffer: Any) -> Tensor | None:
     if total is not None:
-        return total.to(buffer.dtype).contiguous()
+        return total.to(buffer.dtype, copy=True, memory_format=torch.contiguous_format)
     # If every block was skipped, a buffer that needs a gradient has got none.
     is_float = isinstance(buffer, Tensor) and buffer.is_floating_point()
     return buffer.new_zeros(buffer.shape) if is_float and buffer.requires_grad else None

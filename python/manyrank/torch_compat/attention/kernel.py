@@ -7,6 +7,7 @@ count for no device, and it reads sequence offsets without a host sync.
 Tensors are (batch, heads, length, width). Packed sequences lie end to end in a batch of one.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -342,19 +343,27 @@ def _backward(*arguments: Any) -> None:
         _backward_batch(given, one.lse(lse), grads, None, one.options, generator)
 
 
-def _define(name: str, tensors: str, body: Any) -> None:
+def _check_arguments(first: int, *arguments: Any) -> None:
+    """For a dry run. The queries are the argument `first`, and the options are the last ones."""
+    q, k, v = arguments[first : first + 3]
+    _check_shapes(q, k, v, Options(*arguments[-len(Options._fields) :]))
+
+
+def _define(name: str, tensors: str, body: Any, first: int) -> None:
     kinds = {float: "float", float | None: "float?", int: "SymInt", bool: "bool"}
     options = [
         f"{kinds.get(kind, 'Tensor?')} {field}" for field, kind in Options.__annotations__.items()
     ]
     torch.library.define(f"manyrank::{name}", f"({tensors}, {', '.join(options)}) -> ()")
     torch.library.impl(f"manyrank::{name}", "cpu", body)
+    torch.library.impl(f"manyrank::{name}", "meta", functools.partial(_check_arguments, first))
 
 
-_define("attention", "Tensor q, Tensor k, Tensor v, Tensor(a!) out, Tensor(b!) lse", _forward)
+_define("attention", "Tensor q, Tensor k, Tensor v, Tensor(a!) out, Tensor(b!) lse", _forward, 0)
 _define(
     "attention_backward",
     "Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor(a!) grad_q, "
     "Tensor(b!) grad_k, Tensor(c!) grad_v, Tensor(d!)? grad_bias",
     _backward,
+    1,
 )

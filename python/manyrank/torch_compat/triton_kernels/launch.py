@@ -15,11 +15,15 @@ import triton.language as tl
 from triton.backends.nvidia.compiler import CUDAOptions
 from triton.runtime import interpreter
 
+from manyrank.torch_compat import dry_run
 from manyrank.torch_compat.state import native
 from manyrank.torch_compat.triton_kernels import language, memory, source
 from manyrank.torch_compat.triton_kernels.builder import BUILDER, SEMANTIC
 
 NOTICE = "Triton kernels ran on Triton's interpreter: their compiled code needs a real GPU"
+SKIPPED_NOTICE = (
+    "dry run: Triton kernels on large tensors were skipped, so their bounds were not checked"
+)
 
 # Such as num_warps. They choose how a kernel is compiled, and not what it computes.
 COMPILER_OPTIONS = frozenset(field.name for field in dataclasses.fields(CUDAOptions))
@@ -32,6 +36,8 @@ def run(kernel: Any, grid: Any, args: tuple[Any, ...], options: dict[str, Any]) 
     kernel = source.as_jit_function(kernel)
     bound = _bind(kernel, args, options)
     sizes = _sizes_of(grid(dict(bound.arguments)) if callable(grid) else grid)
+    if dry_run.is_on() and _skip_if_large(bound.arguments):
+        return native().notice(SKIPPED_NOTICE)
     native().notice(NOTICE)
     if not torch.cuda.is_current_stream_capturing():
         return _interpret(kernel, bound.arguments, sizes)
@@ -39,6 +45,19 @@ def run(kernel: Any, grid: Any, args: tuple[Any, ...], options: dict[str, Any]) 
     recorded = {name: _recorded(value, tensors) for name, value in bound.arguments.items()}
     replay = functools.partial(_interpret, kernel, recorded, sizes)
     native().capture_kernel(memory.title_of(kernel.__name__), tensors, replay)
+
+
+def _skip_if_large(arguments: dict[str, Any]) -> bool:
+    """Only running a kernel shows what it writes. It is taken to write what nothing else has."""
+    tensors: list[torch.Tensor] = []
+    for value in arguments.values():
+        _recorded(value, tensors)
+    dry = native().dry
+    if all(map(dry.make_readable, tensors)) and not torch.cuda.is_current_stream_capturing():
+        return False
+    inputs = [tensor for tensor in tensors if dry.was_written(tensor)]
+    dry_run.skip_kernel(inputs, [tensor for tensor in tensors if not dry.was_written(tensor)])
+    return True
 
 
 def _recorded(value: Any, tensors: list[torch.Tensor]) -> Any:

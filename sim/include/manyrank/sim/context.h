@@ -87,6 +87,7 @@ class Context {
   ~Context();
 
   [[nodiscard]] const Topology& topology() const;
+  [[nodiscard]] const Controls& controls() const;
   [[nodiscard]] int node() const;
   // Renumbers the devices as CUDA_VISIBLE_DEVICES does, in topology() too. Call before using one.
   void show_only(std::vector<int> devices);
@@ -98,6 +99,13 @@ class Context {
   std::byte* allocate(Stream stream, std::size_t size);
   // Likewise takes over a block that DeviceMemory::reserve has made. False if it is none.
   bool adopt(Stream stream, std::byte* block, std::size_t size);
+  // These two do the same for a framework, whose allocator has a cache.
+  std::byte* allocate(const Allocation& allocation);
+  bool adopt(const Allocation& allocation, std::byte* block);
+  // A graph's pool keeps the bytes of a freed block, and gives them out again. Meanwhile the block
+  // does not count. The second throws OutOfMemory.
+  void set_aside(std::byte* block);
+  void reuse(const Allocation& allocation, std::byte* block);
   // Never holds the thread. The bytes outlive the transfers that use them.
   void free(std::byte* block);
   // Frees into that stream's pool, as cudaFreeAsync does.
@@ -201,7 +209,7 @@ class Context {
   void take_turn();
   // Lets the host signal a thread for the rank's stack. Returns the file that a process writes to.
   int offer_stack(int thread = os::thread_id());
-  // Sends what the timeline lacks. A rank ends with this.
+  // Sends what the timeline lacks, and the peaks of memory. A rank ends with this.
   void flush();
 
   // Reports a mistake of this rank, and holds the thread for good if the rules make it an error.
@@ -211,6 +219,7 @@ class Context {
   SiteId caller_site();
   // The same, but cheap enough for every tensor op.
   SiteId op_site();
+  bool is_in_backward();
   // For requests that need no answer.
   void post(Request request);
 

@@ -2,6 +2,7 @@
 
 // What the user asks of a job beyond its devices. docs/usage.md explains each.
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -61,6 +62,12 @@ struct Controls {
 
   bool on_gpu = false;  // every device is the one physical card
 
+  bool dry_run = false;
+  std::int64_t memory_margin = -1;  // for what is not counted; negative for the default
+  // If a dry run has not all ranks, those that it has, in order.
+  std::vector<int> running_ranks;
+  bool may_add_ranks = false;  // the job ends if it misses one, and its host starts it again
+
   // These throw std::invalid_argument, naming the value at fault.
   static Controls from_environment();
   void check(int ranks) const;
@@ -72,10 +79,14 @@ struct Controls {
   [[nodiscard]] Controls rules_only() const {
     return {.silence = silence, .warn = warn, .fatal = fatal, .on_gpu = on_gpu};
   }
+  [[nodiscard]] bool runs(int rank) const {
+    return running_ranks.empty() || std::ranges::binary_search(running_ranks, rank);
+  }
   [[nodiscard]] bool wants_timeline() const { return !trace.empty() || !html.empty(); }
   static auto fields(auto& self) {
     return std::tie(self.silence, self.warn, self.fatal, self.faults, self.serial, self.seed,
-                    self.trace, self.html, self.on_gpu);
+                    self.trace, self.html, self.on_gpu, self.dry_run, self.memory_margin,
+                    self.running_ranks, self.may_add_ranks);
   }
 };
 

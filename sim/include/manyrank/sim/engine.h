@@ -168,6 +168,7 @@ class Engine {
   void claim_device(ContextId id, int rank, int node, int device);
   // A failed communicator keeps the transfer from finishing.
   void mark_broken(TransferId transfer);
+  [[nodiscard]] const Controls& controls() const;
   [[nodiscard]] bool wants_timeline() const;
   void count_checked_call(ContextId id);
   void count_gloo_call();

@@ -41,6 +41,8 @@ class JobServer {
   // Whether a rank is running its exit handlers. A finding always wakes such a rank.
   [[nodiscard]] bool has_exiting_ranks() const;
   [[nodiscard]] Report report() const;
+  // The calls that have been checked, and the most bytes that a device has reserved now.
+  [[nodiscard]] std::pair<std::uint64_t, std::int64_t> progress() const;
   // The owner, as their parent, says how the seated ranks end.
   void rank_exited(int seat, Exit exit);
 

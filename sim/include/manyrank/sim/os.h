@@ -116,6 +116,9 @@ void remove_openmp_leftovers(std::time_t since);
 // Calls `handler` with the status when the process ends through exit().
 void at_exit(void (*handler)(int status));
 
+// Fills private memory with zeros. Its whole pages take no RAM until they are written again.
+void zero_without_touching(std::span<std::byte> bytes);
+
 // Those that this thread may run on.
 std::size_t usable_cores();
 // Cheaper than steady_clock, and right to a few milliseconds.

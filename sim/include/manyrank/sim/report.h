@@ -80,6 +80,13 @@ struct Section {
   std::string text;
 };
 
+// In a dry run, a rank has needed a peer that does not run.
+struct MissedRank {
+  int rank = 0;
+  int peer = 0;
+  std::vector<int> group;  // of a send or a receive; empty if the peer is a collective's root
+};
+
 struct Report {
   int ranks = 0;
   std::vector<Finding> findings;  // the errors by world, each root cause first
@@ -99,6 +106,9 @@ struct Report {
   int worlds = 0;                  // in a job that judges them one by one
   std::set<std::string> excused;   // each as "KIND in TEST"
   std::vector<Finding> harmless_exits;  // with a status other than 0, that left no peer waiting
+  bool is_dry_run = false;
+  std::vector<int> running_ranks;  // as in Controls
+  std::vector<MissedRank> missed_ranks;
 
   // The command has failed, as `message` says. A rank's exit is the better account, if there is
   // one.

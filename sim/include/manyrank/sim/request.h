@@ -10,6 +10,7 @@
 
 #include "manyrank/sim/controls.h"
 #include "manyrank/sim/ids.h"
+#include "manyrank/sim/memory_use.h"
 #include "manyrank/sim/report.h"
 #include "manyrank/sim/stream.h"
 
@@ -118,7 +119,8 @@ struct NoteUnchecked {
 // Something that the user should read once, however many ranks say it.
 struct Notice {
   std::string text;
-  static auto fields(auto& self) { return std::tie(self.text); }
+  SiteId site{};  // if it has one, the text follows that line's name
+  static auto fields(auto& self) { return std::tie(self.text, self.site); }
 };
 
 // The context's program has raised an error that nothing caught, or has passed a bad buffer.
@@ -309,11 +311,17 @@ struct NoteTraining {
   static auto fields(auto& self) { return std::tie(self.note); }
 };
 
+// A rank sends this for each of its devices when it ends or fails.
+struct NoteMemory {
+  MemoryUse use;
+  static auto fields(auto& self) { return std::tie(self.use); }
+};
+
 using Request =
     std::variant<DefineSite, Identify, Submit, Await, Withdraw, Cancel, CountThread, NoteUnchecked,
                  Notice, Fail, Exit, Flag, DeclareGroup, UseDevice, CheckFinite, ExpectFault,
                  ReachFaultPoint, Pause, OfferStack, AddSpans, Restartable, BeginExit, NoteTrail,
-                 NoteWork, UseStore, NoteTraining, UseFile, LeaveWorld, LimitLane>;
+                 NoteWork, UseStore, NoteTraining, UseFile, LeaveWorld, LimitLane, NoteMemory>;
 
 struct Completion {
   Ticket ticket{};

@@ -50,6 +50,10 @@ inline constexpr const char* kTrace = "MANYRANK_TRACE";
 inline constexpr const char* kHtml = "MANYRANK_HTML";
 // Controls::on_gpu and JobAddress::on_gpu: "cpu", the default, or "gpu".
 inline constexpr const char* kOn = "MANYRANK_ON";
+// Controls::dry_run. It is on if this is set and is not 0.
+inline constexpr const char* kDryRun = "MANYRANK_DRY_RUN";
+// Controls::memory_margin: 0, or a size as for kMemory.
+inline constexpr const char* kMemoryMargin = "MANYRANK_MEMORY_MARGIN";
 
 // ReductionSettings. fakecomm::Profile holds their defaults, and knows which values it can follow.
 
@@ -77,7 +81,7 @@ inline constexpr const char* kNode = "MANYRANK_NODE";
 inline constexpr std::array kAll{kDevices, kMemory, kPoison, kTimeout, kReport, kSilence,
                                  kWarn,    kFatal,  kFaults, kSerial,  kSeed,   kTrace,
                                  kHtml,    kOn,     kOrder,  kRing,    kArch,   kNcclVersion,
-                                 kLike,    kCard,   kJob,    kNode};
+                                 kLike,    kCard,   kJob,    kNode,    kDryRun, kMemoryMargin};
 
 }  // namespace variable
 

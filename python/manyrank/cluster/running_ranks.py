@@ -1,0 +1,82 @@
+"""Which ranks of a large job a dry run starts. The engine answers for the others."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+
+from manyrank.job_address import ABSENT_STAND_INS
+from manyrank.variable_names import RUNNING_RANKS_VARIABLE
+
+# A pipeline is usually the outermost dimension, so its stages are equal blocks of ranks.
+USUAL_STAGES = 8
+MOST_STAGES = 32
+MOST_CHOSEN = 48
+
+# A rank, a peer that it has needed, and their group if the call was a send or a receive.
+Missed = tuple[int, int, Sequence[int]]
+
+
+def parse(text: str, ranks: int) -> list[int]:
+    """Takes "all", or a list like "0,1,64-71". Raises ValueError."""
+    if text.strip() == "all":
+        return list(range(ranks))
+    chosen: set[int] = set()
+    for part in filter(None, re.split(r"[,\s]+", text)):
+        if not (found := re.fullmatch(r"(\d+)(?:-(\d+))?", part, re.ASCII)):
+            raise ValueError(f"--run-ranks takes 'all' or a list like 0,1,64-71, not {text!r}")
+        first, last = int(found[1]), int(found[2] or found[1])
+        if not first <= last < ranks:
+            raise ValueError(f"--run-ranks names {part}, but the ranks are 0 to {ranks - 1}")
+        chosen.update(range(first, last + 1))
+    if 0 not in chosen:
+        raise ValueError("--run-ranks must include rank 0, at which the ranks meet")
+    return sorted(chosen)
+
+
+def first_choice(ranks: int) -> list[int]:
+    """The first and the last rank of each block that may be a stage, and rank 0's neighbour there."""
+    blocks = max(count for count in range(1, USUAL_STAGES + 1) if ranks % count == 0)
+    size = ranks // blocks
+    return sorted({start + at for start in range(0, ranks, size) for at in (0, 1 % size, size - 1)})
+
+
+def next_choice(ranks: int, running: Sequence[int], missed: Sequence[Missed]) -> list[int]:
+    """Adds the peers. If they are too many, only those of the job's outer ranks are kept."""
+    for kept in (running, (0, 1, ranks - 1), (0, ranks - 1), (0,)):
+        chosen = {*kept, *(peer for one in missed if one[0] in kept for peer in _peers(*one))}
+        if len(chosen) <= MOST_CHOSEN:
+            break
+    return sorted(chosen)
+
+
+def _peers(rank: int, peer: int, group: Sequence[int]) -> Iterable[int]:
+    """A pipeline has a group of its own, or its stages are equally far apart in a larger one."""
+    if len(group) <= MOST_STAGES:
+        return group or [peer]
+    place, step = group.index(rank), group.index(peer) - group.index(rank)
+    column = group[place % abs(step) :: abs(step)]
+    return column if len(column) <= MOST_STAGES else group[place::step][:USUAL_STAGES]
+
+
+def publish(running: Sequence[int]) -> None:
+    """For the job's processes. An empty list means all."""
+    os.environ.pop(RUNNING_RANKS_VARIABLE, None)
+    if running:
+        os.environ[RUNNING_RANKS_VARIABLE] = ",".join(map(str, running))
+
+
+def among(ranks: Iterable[int]) -> list[int]:
+    """Those that run in this process's job."""
+    if not (text := os.environ.get(RUNNING_RANKS_VARIABLE)):
+        return list(ranks)
+    running = set(map(int, text.split(",")))
+    return [rank for rank in ranks if rank in running]
+
+
+def are_all_running() -> bool:
+    return not os.environ.get(RUNNING_RANKS_VARIABLE)
+
+
+def path_of_absent(path: str | None) -> str:
+    """The PYTHONPATH for a process that works only for ranks which do not run."""
+    return os.pathsep.join(filter(None, [ABSENT_STAND_INS, path]))

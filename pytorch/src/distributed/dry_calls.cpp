@@ -1,0 +1,72 @@
+#include "distributed/dry_calls.h"
+
+#include <algorithm>
+#include <map>
+
+#include "device/cuda_graph.h"
+#include "device/dry/contents.h"
+
+namespace manyrank::pytorch::dry {
+namespace {
+
+// The blocks of one call, by address.
+struct CallBlocks {
+  struct Side {
+    Block block;
+    std::size_t bytes = 0;  // that the call uses
+  };
+  std::map<const void*, Side> in;
+  std::map<const void*, Side> out;
+  bool has_values = false;
+  bool has_absent_ranks = false;
+
+  // What a peer sends is taken to be as real as what this rank does.
+  void update() const {
+    bool is_real = !has_absent_ranks || passes_objects();
+    for (const auto& [data, side] : in) {
+      if (has_values) side.block.store();
+      is_real &= side.block.contents().is_real();
+    }
+    for (const auto& [data, side] : out) {
+      const Block& block = side.block;
+      const bool is_replaced = side.bytes >= block.size();
+      if (!has_values && (is_replaced || !block.can_store())) {
+        block.set({});
+        continue;
+      }
+      block.store();
+      const bool stays_real = has_values && is_real && (is_replaced || block.contents().is_real());
+      block.set({true, stays_real ? Origin::real : Origin::stand_in});
+    }
+  }
+};
+
+}  // namespace
+
+void prepare_calls(std::vector<fakecomm::Call>& calls, const Tensors& tensors, sim::Stream stream,
+                   bool has_absent_ranks) {
+  std::map<sim::Address, Block> blocks;
+  for (const at::Tensor& tensor : tensors) {
+    if (!tensor.defined() || tensor.numel() == 0) continue;
+    const Block block(tensor);
+    blocks.emplace(sim::address_of(block.data()), block);
+  }
+  const bool is_captured = CudaGraph::capturing(stream) != nullptr;
+  for (fakecomm::Call& call : calls) {
+    CallBlocks own{.has_values = true, .has_absent_ranks = has_absent_ranks};
+    const auto add = [&](auto& side, sim::Address address, std::uint64_t count) {
+      if (count == 0) return;
+      const Block& block = std::prev(blocks.upper_bound(address))->second;
+      side.try_emplace(block.data(), CallBlocks::Side{block}).first->second.bytes +=
+          count * size_of(call.type);
+      own.has_values &= is_captured ? block.is_small() : block.can_store();
+    };
+    for (const fakecomm::Buffer& buffer : call.in) add(own.in, buffer.address, buffer.count);
+    for (const fakecomm::Buffer& buffer : call.out) add(own.out, buffer.address, buffer.count);
+    if (call.scale_at != sim::Address{}) add(own.in, call.scale_at, 1);
+    call.has_values = own.has_values;
+    is_captured ? capture_work(stream, "transfer", {}, [own] { own.update(); }) : own.update();
+  }
+}
+
+}  // namespace manyrank::pytorch::dry

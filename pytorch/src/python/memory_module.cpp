@@ -1,0 +1,74 @@
+#include "python/memory_module.h"
+
+#include <torch/csrc/utils/pybind.h>
+
+#include "device/allocation.h"
+#include "device/dry/blank_tensors.h"
+#include "device/dry/contents.h"
+#include "device/runtime.h"
+#include "distributed/partial_gloo.h"
+
+namespace manyrank::pytorch {
+namespace {
+
+constexpr c10::DispatchKeySet kWrappers =
+    c10::functorch_transforms_ks | c10::DispatchKeySet(c10::DispatchKey::Functionalize);
+
+void set_role(const c10::Storage& storage, sim::MemoryRole role) {
+  device_owner().with_memory(
+      [&](sim::DeviceMemory& memory) { memory.set_role(storage.data(), role); });
+}
+
+// Returns the tensors that have no bytes now, as when FSDP has freed them.
+std::vector<at::Tensor> set_role_of_tensors(const std::vector<at::Tensor>& tensors,
+                                            sim::MemoryRole role) {
+  std::vector<at::Tensor> emptied;
+  for (const at::Tensor& tensor : tensors) {
+    const c10::TensorImpl* const impl = tensor.unsafeGetTensorImpl();
+    // Fake and functional tensors say that they are on a device too.
+    if (impl->is_python_dispatch() || !tensor.is_cuda() || !tensor.has_storage() ||
+        impl->key_set().has_any(kWrappers))
+      continue;
+    tensor.storage().nbytes() != 0 ? set_role(tensor.storage(), role) : emptied.push_back(tensor);
+  }
+  return emptied;
+}
+
+void bind_dry_run(py::module_ module) {
+  module.def("switch_on", [](std::int64_t most_floats) {
+    dry::switch_on(most_floats);
+    dry::leave_cpu_tensors_blank();
+  });
+  module.def("is_on", &dry::is_on);
+  module.def("set_passes_objects", &dry::set_passes_objects);
+  module.def("can_be_blank", &dry::can_be_blank);
+  module.def("was_written",
+             [](const at::Tensor& tensor) { return dry::Block(tensor).was_written(); });
+  module.def("make_readable", [](const at::Tensor& tensor) { return dry::make_readable(tensor); });
+  module.def("partial_gloo", &partial_gloo);
+}
+
+}  // namespace
+
+void bind_memory(py::module_& module) {
+  py::enum_<sim::MemoryRole>(module, "MemoryRole", py::module_local())
+      .value("parameter", sim::MemoryRole::parameter)
+      .value("gradient", sim::MemoryRole::gradient)
+      .value("optimizer_state", sim::MemoryRole::optimizer_state);
+  module.def("set_role", &set_role_of_tensors);
+  module.def("set_role_of_storage", &set_role);
+  module.def("take_new_peak", [] {
+    return device_owner().with_memory(
+        [](sim::DeviceMemory& memory) { return memory.take_new_peak(); });
+  });
+  module.def("allocated_size", [](std::uint64_t block) {
+    return device_owner().with_memory([&](const sim::DeviceMemory& memory) {
+      return memory.charge_of(sim::pointer_at(sim::Address{block})).bytes;
+    });
+  });
+  module.def("change_allocator_settings", &change_allocator_settings);
+  module.def("set_allocations_counted", &set_allocations_counted);
+  bind_dry_run(module.def_submodule("dry"));
+}
+
+}  // namespace manyrank::pytorch
