@@ -10,7 +10,7 @@ math(EXPR half "(${count} + 1) / 2")
 set_target_properties(manyrank_sim PROPERTIES UNITY_BUILD_BATCH_SIZE ${half})
 
 # The page's files become one string in the library.
-foreach(part page.html page.css page.js parity.js)
+foreach(part page.html page.css page.js parity.js memory.js)
   string(MAKE_C_IDENTIFIER ${part} variable)
   file(READ page/${part} ${variable})
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS page/${part})

@@ -15,6 +15,12 @@ function add(parent, tag, text = "", className = "") {
   return parent.appendChild(Object.assign(document.createElement(tag), { textContent: text, className }));
 }
 
+function addKey(legend, name, color) {
+  const key = add(legend, "span", "", "key");
+  add(key, "i").style.background = color;
+  key.append(name);
+}
+
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 
 function scaled(value, base, units) {
@@ -52,7 +58,10 @@ function showFindings() {
   const checked = report.parity?.passed === false ? "Parity did not pass" : report.checked_calls || report.gloo_calls ? "No findings" : "Nothing was checked";
   const quiet = report.interrupted ? "Interrupted" : checked;
   const gloo = report.gloo_calls ? ` and ${counted(report.gloo_calls, "Gloo call")}` : "";
-  $("summary").textContent = `${verdict || quiet}: ${counted(report.checked_calls, "NCCL call")}${gloo} on ${counted(report.ranks, "rank")}`;
+  const running = report.dry_run?.running_ranks.length ?? report.ranks;
+  const ranks = (running < report.ranks ? `${running} of ` : "") + counted(report.ranks, "rank");
+  const dry = report.dry_run ? "; a dry run, so no number was checked" : "";
+  $("summary").textContent = `${verdict || quiet}: ${counted(report.checked_calls, "NCCL call")}${gloo} on ${ranks}${dry}`;
   $("summary").className = found[0] ?? (quiet === "No findings" ? "clean" : "warning");
   for (const notice of report.notices) add($("notices"), "li", notice);
   for (const group of report.unchecked_groups) add($("notices"), "li", `not checked: ${group}`);
@@ -225,9 +234,7 @@ function showTimeline() {
   $("caveat").textContent = trace.otherData.note;
   for (const [category, [name, color]] of Object.entries(CATEGORIES)) {
     if (!run.streams.some((stream) => stream.slices.some((slice) => slice.cat === category))) continue;
-    const key = add($("legend"), "span", "", "key");
-    add(key, "i").style.background = color;
-    key.append(name);
+    addKey($("legend"), name, color);
   }
   const canvas = $("timeline");
   const selection = (event) => [view.dragged, event.offsetX].sort((a, b) => a - b);

@@ -34,15 +34,15 @@ def parse(text: str, ranks: int) -> list[int]:
 
 
 def first_choice(ranks: int) -> list[int]:
-    """The first and the last rank of each block that may be a stage, and rank 0's neighbour there."""
+    """The first and the last rank of each block that may be a stage."""
     blocks = max(count for count in range(1, USUAL_STAGES + 1) if ranks % count == 0)
     size = ranks // blocks
-    return sorted({start + at for start in range(0, ranks, size) for at in (0, 1 % size, size - 1)})
+    return sorted({start + at for start in range(0, ranks, size) for at in (0, size - 1)})
 
 
 def next_choice(ranks: int, running: Sequence[int], missed: Sequence[Missed]) -> list[int]:
     """Adds the peers. If they are too many, only those of the job's outer ranks are kept."""
-    for kept in (running, (0, 1, ranks - 1), (0, ranks - 1), (0,)):
+    for kept in (running, (0, ranks - 1), (0,)):
         chosen = {*kept, *(peer for one in missed if one[0] in kept for peer in _peers(*one))}
         if len(chosen) <= MOST_CHOSEN:
             break

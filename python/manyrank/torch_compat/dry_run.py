@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from manyrank.cluster import running_ranks
 from manyrank.torch_compat import absent_ranks
@@ -15,6 +16,7 @@ from manyrank.torch_compat.state import native
 
 MOST_FLOATS_VARIABLE = "MANYRANK_DRY_RUN_FLOATS"
 MOST_FLOATS = 16384
+MOST_TRUNCATED_FLOATS = 1 << 20
 OBJECT_CALLS = (
     "all_gather_object gather_object broadcast_object_list scatter_object_list send_object_list"
     " recv_object_list"
@@ -30,6 +32,7 @@ torch.library.impl("manyrank::skipped_kernel", "cpu", lambda inputs, outputs: No
 def install() -> None:
     """For the rest of the process."""
     native().dry.switch_on(int(os.environ.get(MOST_FLOATS_VARIABLE) or MOST_FLOATS))
+    native().dry.leave_cpu_tensors_blank()
     PATCHES.apply()
     if not running_ranks.are_all_running():
         absent_ranks.PATCHES.apply()
@@ -59,12 +62,29 @@ for _name in OBJECT_CALLS.split():
     )
 
 
+class _AcceptsDraw(TorchFunctionMode):  # type: ignore[misc]
+    """Says no when trunc_normal_ asks whether any value must be drawn again."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), options: Any = None
+    ) -> Any:
+        result = function(*args, **(options or {}))
+        return False if function is Tensor.__bool__ else result
+
+
 @PATCHES.wrap("torch.nn.init._no_grad_trunc_normal_")
 def _draw_truncated(
     draw: Callable[..., Tensor], /, tensor: Tensor, *args: Any, **options: Any
 ) -> Tensor:
-    """Its test of the bounds would touch as much RAM as a large tensor on the CPU saves."""
-    if not tensor.is_cpu or not native().dry.can_be_blank(tensor):
+    """It draws again until all values are within bounds, so its rounds depend on them."""
+    if tensor.is_cpu and native().dry.can_be_blank(tensor):
+        with torch.no_grad():  # a test of the bounds would touch RAM
+            return tensor.normal_()
+    if tensor.numel() > MOST_TRUNCATED_FLOATS:
+        with _AcceptsDraw():
+            return draw(tensor, *args, **options)
+    before = native().dry.switch_on(MOST_TRUNCATED_FLOATS)
+    try:
         return draw(tensor, *args, **options)
-    with torch.no_grad():
-        return tensor.normal_()
+    finally:
+        native().dry.switch_on(before)

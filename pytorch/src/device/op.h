@@ -8,6 +8,7 @@
 
 #include "device/argument_use.h"
 #include "device/cuda_checks.h"
+#include "device/dry/argument_checks.h"
 #include "device/dry/op_kinds.h"
 #include "device/host_aliases.h"
 #include "device/op_syncs.h"
@@ -33,6 +34,7 @@ struct OpTraits {
   SyncTest syncs_if = nullptr;    // if the host may wait for it
   TypeSet widened_types;          // those that CUDA takes and the CPU kernel lacks
   dry::OpKind dry_kind{};
+  std::vector<dry::ArgumentCheck> dry_checks;
 };
 
 // A use of a tensor that depends on whether a flag in device memory is nonzero.

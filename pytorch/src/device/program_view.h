@@ -13,6 +13,8 @@ class ProgramView {
 
   // The line that reads a value from a device. Unknown if PyTorch or manyrank reads it for itself.
   virtual sim::Site reading_line() { return {}; }
+  // Whether PyTorch is making text of a tensor.
+  virtual bool is_printing() { return false; }
   // The module for which a library makes a collective, such as "DDP(Net)", if there is one.
   virtual std::string owner_of_call() { return {}; }
   // Whether the program might catch an error of Gloo, or a timeout, that is raised here, and go on.

@@ -103,6 +103,7 @@ void add_named_traits(const c10::FunctionSchema& schema, OpTraits& traits) {
   for (const SyncTest test : sync_tests().of(schema.name())) traits.syncs_if = test;
   for (const TypeSet types : types_to_widen().of(schema.name())) traits.widened_types = types;
   for (const dry::OpKind kind : dry::op_kinds().of(schema.name())) traits.dry_kind = kind;
+  traits.dry_checks = dry::argument_checks().of(schema.name());
 }
 
 void route(bool apply) {
@@ -136,7 +137,7 @@ std::vector<std::string> unknown_listed_ops() {
   std::vector<std::string> unknown = unknown_use_rules();
   for (const auto& names :
        {cuda_checks().unknown(), sync_tests().unknown(), types_to_widen().unknown(),
-        list_ops().unknown(), dry::op_kinds().unknown()}) {
+        list_ops().unknown(), dry::op_kinds().unknown(), dry::argument_checks().unknown()}) {
     unknown.insert(unknown.end(), names.begin(), names.end());
   }
   for (const auto& [name, way] : special_ways()) {

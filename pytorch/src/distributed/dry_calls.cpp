@@ -17,43 +17,47 @@ struct CallBlocks {
   };
   std::map<const void*, Side> in;
   std::map<const void*, Side> out;
-  bool has_values = false;
-  bool has_absent_ranks = false;
+  bool has_values = true;
 
-  // What a peer sends is taken to be as real as what this rank does.
+  // What a peer sends is taken to be like what this rank does.
   void update() const {
-    bool is_real = !has_absent_ranks || passes_objects();
+    bool is_real = true;
+    Contents stand_in;
     for (const auto& [data, side] : in) {
+      const Contents own = side.block.contents();
+      stand_in = {false, own.is_real() ? Origin::stand_in : own.origin, own.value};
+      is_real &= own.is_real();
       if (has_values) side.block.store();
-      is_real &= side.block.contents().is_real();
     }
     for (const auto& [data, side] : out) {
       const Block& block = side.block;
       const bool is_replaced = side.bytes >= block.size();
       if (!has_values && (is_replaced || !block.can_store())) {
-        block.set({});
+        block.set(stand_in);
         continue;
       }
       block.store();
       const bool stays_real = has_values && is_real && (is_replaced || block.contents().is_real());
-      block.set({true, stays_real ? Origin::real : Origin::stand_in});
+      block.set({true, stays_real ? Origin::real : Origin::stand_in, stand_in.value});
     }
   }
 };
 
 }  // namespace
 
-void prepare_calls(std::vector<fakecomm::Call>& calls, const Tensors& tensors, sim::Stream stream,
-                   bool has_absent_ranks) {
+void prepare_calls(std::vector<fakecomm::Call>& calls,
+                   std::initializer_list<at::TensorList> tensors, sim::Stream stream) {
   std::map<sim::Address, Block> blocks;
-  for (const at::Tensor& tensor : tensors) {
-    if (!tensor.defined() || tensor.numel() == 0) continue;
-    const Block block(tensor);
-    blocks.emplace(sim::address_of(block.data()), block);
+  for (const at::TensorList list : tensors) {
+    for (const at::Tensor& tensor : list) {
+      if (!tensor.defined() || tensor.numel() == 0) continue;
+      const Block block(tensor);
+      blocks.emplace(sim::address_of(block.data()), block);
+    }
   }
   const bool is_captured = CudaGraph::capturing(stream) != nullptr;
   for (fakecomm::Call& call : calls) {
-    CallBlocks own{.has_values = true, .has_absent_ranks = has_absent_ranks};
+    CallBlocks own;
     const auto add = [&](auto& side, sim::Address address, std::uint64_t count) {
       if (count == 0) return;
       const Block& block = std::prev(blocks.upper_bound(address))->second;

@@ -188,7 +188,8 @@ c10::intrusive_ptr<NcclWork> NcclBackend::queue(Launch launch) {
   }
   if (checks_for_nan_) run_on(stream, [&] { assert_no_nan(given, rank_); });
   if (launch.beforehand) run_on(stream, launch.beforehand);
-  if (dry::is_on()) prepare_dry_calls(launch, stream);
+  if (dry::is_on())
+    dry::prepare_calls(launch.calls, {launch.kept, given.inputs, given.outputs}, stream);
 
   // The classic backend gives no handle for a synchronous call, so nothing waits for that.
   const bool blocks =
@@ -215,17 +216,6 @@ c10::intrusive_ptr<NcclWork> NcclBackend::queue(Launch launch) {
   }
   Batch::of_this_thread().add(channel->communicator(), std::move(launch.calls), work);
   return work;
-}
-
-void NcclBackend::prepare_dry_calls(Launch& launch, sim::Stream stream) const {
-  Tensors tensors = launch.kept;
-  for (const Tensors* side : {&launch.given.inputs, &launch.given.outputs}) {
-    tensors.insert(tensors.end(), side->begin(), side->end());
-  }
-  const auto runs = [&](int rank) { return job_context().controls().runs(rank); };
-  const std::vector<int>& members = communicators_.identity().members;
-  const bool has_all = is_p2p(launch.given.method) || std::ranges::all_of(members, runs);
-  dry::prepare_calls(launch.calls, tensors, stream, !has_all);
 }
 
 // For the findings, and for the checks of training.

@@ -127,7 +127,6 @@ class NcclBackend final : public c10d::Backend {
   // Null where PyTorch's backend gives no handle.
   WorkPtr launch(Launch launch);
   c10::intrusive_ptr<NcclWork> queue(Launch launch);
-  void prepare_dry_calls(Launch& launch, sim::Stream stream) const;
   void describe(Launch& launch, sim::SiteId site);
   [[nodiscard]] std::chrono::milliseconds timeout_for(const Launch& launch);
   WorkPtr allgather_uneven(const Tensors& list, const at::Tensor& input,

@@ -35,10 +35,8 @@ std::vector<at::Tensor> set_role_of_tensors(const std::vector<at::Tensor>& tenso
 }
 
 void bind_dry_run(py::module_ module) {
-  module.def("switch_on", [](std::int64_t most_floats) {
-    dry::switch_on(most_floats);
-    dry::leave_cpu_tensors_blank();
-  });
+  module.def("switch_on", &dry::switch_on);
+  module.def("leave_cpu_tensors_blank", &dry::leave_cpu_tensors_blank);
   module.def("is_on", &dry::is_on);
   module.def("set_passes_objects", &dry::set_passes_objects);
   module.def("can_be_blank", &dry::can_be_blank);

@@ -79,6 +79,13 @@ sim::Site PythonView::reading_line() {
   return {};
 }
 
+bool PythonView::is_printing() {
+  if (!has_frames()) return false;
+  const py::gil_scoped_acquire gil;
+  const py::object frame = frames::innermost();
+  return frame && runtime_->file_of(frame).path.ends_with("/torch/_tensor_str.py");
+}
+
 std::string PythonView::owner_of_call() {
   if (!has_frames()) return {};
   const py::gil_scoped_acquire gil;

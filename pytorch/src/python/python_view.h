@@ -15,6 +15,7 @@ class PythonView final : public ProgramView {
       : runtime_(std::move(runtime)), may_catch_(std::move(may_catch)) {}
 
   sim::Site reading_line() override;
+  bool is_printing() override;
   std::string owner_of_call() override;
   bool may_catch() override;
 

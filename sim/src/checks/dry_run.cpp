@@ -13,14 +13,15 @@ class DryRunCheck final : public Check {
   using Check::Check;
 
   void on(const event::Explaining& event) override {
+    std::string& message = event.finding.message;
     const FindingKind kind = event.finding.kind;
-    const bool may_follow = kind == FindingKind::rank_failed || kind == FindingKind::deadlock ||
-                            kind == FindingKind::stall;
-    if (!may_follow || job_.controls.running_ranks.empty()) return;
-    event.finding.message.insert(event.finding.message.rfind('\n'),
-                                 "\n  Only some ranks ran. If this needs the others' own values, "
-                                 "keys or files, add them with "
-                                 "--run-ranks.");
+    const bool waits_on_store =
+        kind == FindingKind::deadlock && message.find("store.") != std::string::npos;
+    if (job_.controls.running_ranks.empty() || !(waits_on_store || kind == FindingKind::stall))
+      return;
+    message.insert(std::min(message.rfind('\n'), message.size()),
+                   "\n  The ranks that did not run have set no key and written no file. "
+                   "--run-ranks adds them.");
   }
 
   void on(const event::Reporting& event) override {
@@ -32,7 +33,8 @@ class DryRunCheck final : public Check {
         "training were off");
     if (report.running_ranks.empty()) return;
     report.notices.insert(
-        fmt::format("dry run: only {} ran, and calls were matched only among them",
+        fmt::format("dry run: only {} ran, and calls were matched only among them. The others were "
+                    "taken to send the same values",
                     name_ranks(report.running_ranks)));
   }
 };

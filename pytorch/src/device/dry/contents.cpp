@@ -40,7 +40,9 @@ std::optional<Written> find_written(const void* data, std::size_t size) {
 
 }  // namespace
 
-void switch_on(std::int64_t most_floats) { most_small_floats = most_floats; }
+std::int64_t switch_on(std::int64_t most_floats) {
+  return std::exchange(most_small_floats, most_floats);
+}
 bool is_on() { return most_small_floats >= 0; }
 
 bool is_small(std::size_t bytes, at::ScalarType type) {
@@ -51,7 +53,6 @@ bool is_small(std::size_t bytes, at::ScalarType type) {
 }
 
 bool set_passes_objects(bool passes) { return std::exchange(thread_passes_objects, passes); }
-bool passes_objects() { return thread_passes_objects; }
 
 Block::Block(const at::TensorBase& tensor)
     : data_(tensor.storage().mutable_data()),

@@ -12,17 +12,17 @@
 
 namespace manyrank::pytorch::dry {
 
-// For the rest of the process. A tensor of floats is small up to that many elements.
-void switch_on(std::int64_t most_floats);
+// For the rest of the process. A tensor of floats is small up to that many elements. A later call
+// changes that number, and returns the old one.
+std::int64_t switch_on(std::int64_t most_floats);
 bool is_on();
 
 // Integers and flags steer programs, so they count as small for much longer than floats.
 inline constexpr std::size_t kMostSmallBytes = std::size_t{8} << 20U;
 bool is_small(std::size_t bytes, at::ScalarType type);
-// While this is on, this thread's tensors of bytes are pickled objects. They are small and real at
-// any size. Returns the old setting.
+// While this is on, this thread's tensors of bytes are pickled objects. They are small at any
+// size. Returns the old setting.
 bool set_passes_objects(bool passes);
-bool passes_objects();
 
 enum class Origin : std::uint8_t {
   real,      // a real run has these values too
@@ -33,7 +33,8 @@ enum class Origin : std::uint8_t {
 struct Contents {
   bool is_stored = false;
   Origin origin = Origin::stand_in;
-  c10::Scalar value = 1;  // of every element, unless it is stored
+  // Of every element. If the block is stored, it is only what a large copy of it would read as.
+  c10::Scalar value = 1;
 
   [[nodiscard]] bool is_real() const { return origin == Origin::real; }
 };

@@ -11,6 +11,7 @@
 #include "device/dry/shapes.h"
 #include "device/dry/sizes.h"
 #include "device/dry/stand_ins.h"
+#include "device/program_view.h"
 #include "device/runtime.h"
 
 namespace manyrank::pytorch::dry {
@@ -51,7 +52,8 @@ class DryOp {
                     std::ranges::any_of(schema_.arguments(), &c10::Argument::is_out)) {}
 
   void run() {
-    if (kind_ != OpKind::plain && settle_sizes(op_, arguments_))
+    if (kind_ != OpKind::plain && settle_sizes(op_, arguments_) &&
+        !ProgramView::current()->is_printing())
       notice_once(op_.site, kGuessedShape);
     for (const Argument& argument : op_.aliases.arguments()) {
       is_real_ &= is_replaced(argument) || Block(argument.host).contents().is_real();
@@ -87,8 +89,17 @@ class DryOp {
            arguments_[0].toTensor().is_floating_point();
   }
 
+  // The result then needs no bytes either.
+  [[nodiscard]] bool tests_unfilled_blocks() const {
+    const auto is_unfilled = [](const Argument& argument) {
+      const Block block(argument.host);
+      return block.size() > kMostBytesToFill && !block.contents().is_stored;
+    };
+    return std::ranges::all_of(op_.aliases.arguments(), is_unfilled) && is_test(op_);
+  }
+
   [[nodiscard]] bool can_compute() const {
-    if (schema_.name() == kSkippedKernel) return false;
+    if (schema_.name() == kSkippedKernel || tests_unfilled_blocks()) return false;
     return std::ranges::all_of(op_.aliases.arguments(), [&](const Argument& argument) {
       const at::Tensor& tensor = argument.host;
       const Block block(tensor);
@@ -123,7 +134,8 @@ class DryOp {
       const Block block(tensor);
       if (!block.is_small() && !casts_whole_numbers() && fills_storage(tensor))
         return block.set({});
-      block.set({true, origin});
+      const bool is_flags = tensor.scalar_type() == at::kBool && tensor.numel() != 0;
+      block.set({true, origin, is_flags && !*tensor.const_data_ptr<bool>() ? 0 : 1});
       // A program must not take 0 / 0 of two stand-ins for a NaN of its own.
       if (!is_real_ && is_new && tensor.is_floating_point() && tensor.itemsize() > 1 &&
           fills_storage(tensor)) {
@@ -135,6 +147,7 @@ class DryOp {
 
   void plan() {
     if (kind_ == OpKind::reads_item || kind_ == OpKind::compares_all) return answer();
+    for (const ArgumentCheck check : op_.traits->dry_checks) check({schema_, arguments_});
     const Contents stand_in = stand_in_for(op_, arguments_);
     is_real_ = stand_in.is_real();
     if (!make_sized_results(op_, stack_)) {
@@ -146,6 +159,7 @@ class DryOp {
     for_each_written([&](const at::Tensor& tensor, bool is_new) {
       leave(tensor, stand_in, is_new || overwrites_);
     });
+    if (kind_ == OpKind::solves) leave(stack_.back().toTensor(), {.value = 0}, true);
     if (kind_ == OpKind::counts && make_readable(stack_.back().toTensor())) {
       spread_counts(stack_.back().toTensor(), arguments_[0].toTensor().numel());
     }
@@ -165,7 +179,10 @@ class DryOp {
     const Block block(tensor);
     const Contents before = block.contents();
     if (fills_storage(tensor) && (is_overwritten || !block.can_store())) return block.set(stand_in);
-    if (!make_readable(tensor)) return block.set({});
+    if (!make_readable(tensor)) {
+      const bool is_same = before.value.toComplexDouble() == stand_in.value.toComplexDouble();
+      return block.set({false, Origin::stand_in, is_same ? before.value : 1});
+    }
     if (is_overwritten) tensor.fill_(stand_in.value);
     block.set({true, before.is_real() && stand_in.is_real() ? Origin::real : Origin::stand_in});
   }

@@ -7,6 +7,7 @@ const OpTable<OpKind>& op_kinds() {
     auto* const kinds = new OpTable<OpKind>;
     kinds->add(OpKind::fills, "fill_ zero_");
     kinds->add(OpKind::draws, "uniform_ normal_ exponential_ bernoulli_ random_");
+    kinds->add(OpKind::moves, "cat index_select gather flip roll");
     kinds->add(OpKind::summarizes, "any all sum max amax count_nonzero");
     kinds->add(OpKind::chooses, "topk sort argmax argmin multinomial");
     kinds->add(OpKind::counts, "histc bincount");
@@ -14,6 +15,9 @@ const OpTable<OpKind>& op_kinds() {
     kinds->add(OpKind::repeats, "repeat_interleave");
     kinds->add(OpKind::deduplicates,
                "_unique _unique2 unique_dim unique_consecutive unique_dim_consecutive");
+    kinds->add(OpKind::solves,
+               "linalg_cholesky_ex linalg_inv_ex linalg_lu_factor_ex linalg_ldl_factor_ex "
+               "_linalg_solve_ex");
     kinds->add(OpKind::reads_item, "_local_scalar_dense");
     kinds->add(OpKind::compares_all, "equal");
     return kinds;

@@ -11,11 +11,13 @@ enum class OpKind : std::uint8_t {
   plain,
   fills,       // with one value
   draws,       // in place
+  moves,       // its result has only elements of its input
   summarizes,  // its result is zero if its input is
   chooses,     // its last result has positions along a dimension, as topk's
   counts,      // a histogram
   selects,     // a mask says how many elements it takes
   repeats,     // its input says how long its result is
+  solves,      // its last result is a status, in which 0 is success
   deduplicates,
   reads_item,
   compares_all,

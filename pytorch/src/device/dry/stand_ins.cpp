@@ -25,7 +25,7 @@ Contents try_on_samples(const TensorOp& op, std::span<const c10::IValue> argumen
           return is_on_device ? tensor.clone() : tensor;
         }
         Contents contents = is_on_device ? Block(tensor).contents() : Contents();
-        if (contents.is_stored) contents = {};
+        if (contents.is_stored) contents.origin = Origin::stand_in;
         if (!is_target && !contents.is_real()) origin = contents.origin;
         return at::empty({1}, tensor.scalar_type()).fill_(contents.value);
       });
@@ -44,15 +44,6 @@ bool has_only_flags(const TensorOp& op) {
   });
 }
 
-bool is_test(const TensorOp& op) {
-  static const auto* const names = new std::set<std::string>{
-      "aten::eq",       "aten::ne",          "aten::lt",     "aten::le",
-      "aten::gt",       "aten::ge",          "aten::isnan",  "aten::isposinf",
-      "aten::isneginf", "aten::logical_not", "aten::signbit"};
-  return names->contains(op.handle.schema().name()) ||
-         (has_only_flags(op) && op.handle.hasTag(at::Tag::pointwise));
-}
-
 // A loop that draws again until all values are within bounds must end.
 Contents mean_of_draw(const TensorOp& op, std::span<const c10::IValue> arguments) {
   const std::string& name = op.handle.schema().name();
@@ -63,9 +54,23 @@ Contents mean_of_draw(const TensorOp& op, std::span<const c10::IValue> arguments
 
 }  // namespace
 
+bool is_test(const TensorOp& op) {
+  static const auto* const names = new std::set<std::string>{
+      "aten::eq",       "aten::ne",          "aten::lt",     "aten::le",
+      "aten::gt",       "aten::ge",          "aten::isnan",  "aten::isposinf",
+      "aten::isneginf", "aten::logical_not", "aten::signbit"};
+  return names->contains(op.handle.schema().name()) ||
+         (has_only_flags(op) && op.handle.hasTag(at::Tag::pointwise));
+}
+
 Contents stand_in_for(const TensorOp& op, std::span<const c10::IValue> arguments) {
   const OpKind kind = op.traits->dry_kind;
   if (kind == OpKind::draws) return mean_of_draw(op, arguments);
+  if (kind == OpKind::moves && !op.aliases.arguments().empty()) {
+    const at::Tensor& first = op.aliases.arguments().front().host;
+    if (first.scalar_type() == at::kBool)
+      return {false, Origin::stand_in, Block(first).contents().value};
+  }
   if (kind == OpKind::summarizes) {
     const Contents input = Block(arguments[0].toTensor()).contents();
     const bool is_zero =

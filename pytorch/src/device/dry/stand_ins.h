@@ -7,6 +7,9 @@
 
 namespace manyrank::pytorch::dry {
 
+// Whether the op compares elements, or combines such results.
+bool is_test(const TensorOp& op);
+
 // What every element of the op's results reads as. That is 1, unless the op fills, copies, draws or
 // tests. So `isnan(x).any()` is false, and `isfinite(x).all()` is true.
 Contents stand_in_for(const TensorOp& op, std::span<const c10::IValue> arguments);
