@@ -43,7 +43,7 @@ def _install_devices() -> None:
     from manyrank.job_address import published_job
     from manyrank.launch import settings
     from manyrank.stand_ins.optimizers import apex_import, deepspeed_ops
-    from manyrank.torch_compat import dry_run, installation, state
+    from manyrank.torch_compat import installation, state
     from manyrank.training import checks
 
     own_job = None
@@ -65,5 +65,4 @@ def _install_devices() -> None:
         checks.install()
     # A host may go on to fork the ranks of other jobs, so its ranks do this for themselves.
     if settings.is_dry_run({}) and not state.ranks_connect:
-        dry_run.install()
-        checks.switch_off()
+        checks.become_dry_run()

@@ -17,5 +17,6 @@ DRY_RUN_VARIABLE = "MANYRANK_DRY_RUN"
 # These are no settings: a rank leaves them for the processes that it starts.
 FORKED_RANK_VARIABLE = "MANYRANK_FORKED_RANK"
 WORLD_MEMBER_VARIABLE = "MANYRANK_WORLD_MEMBER"
-# Nor is this one, which the host of a dry run sets.
+# Nor are these, which the host of a dry run sets.
+STEPS_VARIABLE = "MANYRANK_LAST_STEP"
 RUNNING_RANKS_VARIABLE = "MANYRANK_RUNNING_RANKS"

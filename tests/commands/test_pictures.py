@@ -250,3 +250,20 @@ def test_parity_without_tensors_shows_its_verdict_and_the_rest_of_the_page(shell
     assert re.search("The check against .+ passed", page.text)
     assert "No findings" in page.text
     assert "rank 1, cuda:1" in page.text
+
+
+def test_the_page_draws_the_peaks_of_a_dry_run(shell):
+    body = """
+        rank = join()
+        weight = torch.nn.Parameter(ones(20 if rank < 2 else 40, 1 << 28))
+        dist.barrier()
+        """
+    shell.run(3, body, "--dry-run", "--html", "r.html").clean()
+    path = shell.folder / "r.html"
+    probe = """<script>document.title = JSON.stringify([...document.querySelectorAll(".stack")].map(
+        (bar) => Math.round(100 * bar.firstChild.offsetWidth / bar.offsetWidth)))</script>"""
+    path.write_text(path.read_text().replace("</body>", probe))
+    page = Page(path)
+    assert json.loads(page.title) == [25, 50]
+    assert "ranks 0-120 GiB allocated, 20 GiB reserved, 60 GiB free" in page.text
+    assert "a dry run, so no number was checked" in page.text

@@ -53,7 +53,7 @@ def run(
 ) -> None:
     """Run a Python script on N ranks, in place of torchrun."""
     check_outputs(options, [target, *arguments, options["hostfile"]])
-    run_ranks = options.pop("run_ranks")
+    dry = dry_run.Request.take_from(options)
     settings = script_settings(options)
     program = checked_program(target, module, arguments, no_python)
     if no_python:
@@ -63,10 +63,10 @@ def run(
             native_programs.variables_for([target, *arguments], settings.controls.on_gpu)
         )
 
-    run_once = dry_run.with_chosen_ranks(
+    run_once = dry_run.prepare(
         lambda: script.ScriptJob(settings, program).run(),
         settings,
-        run_ranks,
+        dry,
         dry_run.MOST_FORKED_RANKS,
     )
     if not settings.explore:

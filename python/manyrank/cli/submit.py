@@ -38,7 +38,7 @@ def submit(
 ) -> None:
     """Run a Slurm or Grid Engine script, or a Kubeflow job, on the nodes that it asks for."""
     check_outputs(options, [file, *arguments])
-    run_ranks = options.pop("run_ranks")
+    dry = dry_run.Request.take_from(options)
     if options["dry_run"]:
         os.environ[DRY_RUN_VARIABLE] = "1"  # the file may then ask for more GPUs
     scratch = Path(tempfile.mkdtemp(prefix="manyrank-submit-"))
@@ -52,12 +52,12 @@ def submit(
         settings = refuse_serial(
             checked_settings(gpus, nodes=len(hosts), hosts=hosts, uses_torch=False, **options)
         )
-        work = dry_run.with_chosen_ranks(
+        work = dry_run.prepare(
             lambda: SubmittedJob(
                 settings, submission, file, Path(tempfile.mkdtemp(dir=scratch))
             ).run(),
             settings,
-            run_ranks,
+            dry,
             dry_run.MOST_SEPARATE_RANKS,
         )
     except BaseException:

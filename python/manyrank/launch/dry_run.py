@@ -1,11 +1,15 @@
 """`--dry-run`: chooses the ranks that run, and starts again if they need others."""
 
+import os
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 from manyrank import _core
 from manyrank.cluster import running_ranks
-from manyrank.launch.settings import Settings, UsageError, usage_errors
+from manyrank.launch.settings import Settings, UsageError, is_dry_run, usage_errors
+from manyrank.variable_names import STEPS_VARIABLE
 
 # Up to so many ranks, all run. Forked ranks share most of their memory, and others do not.
 MOST_FORKED_RANKS = 128
@@ -13,13 +17,31 @@ MOST_SEPARATE_RANKS = 32
 MOST_RESTARTS = 2
 
 
-def with_chosen_ranks(
-    run: Callable[[], _core.Report], settings: Settings, given: str | None, most: int
+@dataclass(frozen=True)
+class Request:
+    """The options that only a dry run takes, and that C++ does not read."""
+
+    run_ranks: str | None
+    steps: int | None
+
+    @classmethod
+    def take_from(cls, options: dict[str, Any]) -> "Request":
+        request = cls(options.pop("run_ranks"), options.pop("steps"))
+        if request != cls(None, None) and not is_dry_run(options):
+            raise UsageError("--run-ranks and --steps are for a dry run: add --dry-run")
+        if request.steps and options.get("threads"):
+            raise UsageError("--steps ends a rank's process, so it does not go with --threads")
+        return request
+
+
+def prepare(
+    run: Callable[[], _core.Report], settings: Settings, request: Request, most: int
 ) -> Callable[[], _core.Report]:
-    """Checks `given`, the text of --run-ranks, and returns what to call in place of `run`."""
-    controls, ranks = settings.controls, settings.ranks
-    if given is not None and not controls.dry_run:
-        raise UsageError("--run-ranks is for a dry run: add --dry-run")
+    """Returns what to call in place of `run`. Up to `most` ranks all run, unless others are asked for."""
+    controls, ranks, given = settings.controls, settings.ranks, request.run_ranks
+    os.environ.pop(STEPS_VARIABLE, None)
+    if request.steps:
+        os.environ[STEPS_VARIABLE] = str(request.steps)
     if not controls.dry_run or (given is None and ranks <= most):
         return run
     with usage_errors():

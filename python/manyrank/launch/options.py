@@ -183,6 +183,13 @@ _ALL = (
         metavar="LIST",
     ),
     Option(
+        "steps",
+        Interface.RUN | Interface.SUBMIT,
+        "End a dry run after K optimizer steps.",
+        Kind.COUNT,
+        "K",
+    ),
+    Option(
         "report",
         _COMMANDS | Interface.KEYWORD,
         "Write the findings there, as JSON.",

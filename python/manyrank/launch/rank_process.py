@@ -19,7 +19,7 @@ from manyrank.gpu import real_nccl
 from manyrank.launch import rank_exit
 from manyrank.launch.rank_setup import RankSetup
 from manyrank.launch.settings import Settings
-from manyrank.torch_compat import cuda_variables, debugger, dry_run, failures, installation
+from manyrank.torch_compat import cuda_variables, debugger, failures, installation
 from manyrank.training import checks
 
 
@@ -123,8 +123,7 @@ def _become_rank(job: ForkingJob, setup: RankSetup, descriptors: dict[int, int])
 
         mpi.install()
     if job.settings.controls.dry_run:
-        dry_run.install()
-        checks.switch_off()
+        checks.become_dry_run()
     if job.settings.controls.on_gpu:
         cuda_variables.DEVICE_COUNT.set(setup.address.devices)
     # Unbuffered, as under torchrun, so that a rank that is ended has lost no output.

@@ -1,6 +1,5 @@
 """The part of a dry run that must be Python. pytorch/src/device/dry has the rest."""
 
-import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -28,7 +27,6 @@ torch.library.define("manyrank::skipped_kernel", "(Tensor[] inputs, Tensor(a!)[]
 torch.library.impl("manyrank::skipped_kernel", "cpu", lambda inputs, outputs: None)
 
 
-@functools.cache
 def install() -> None:
     """For the rest of the process."""
     native().dry.switch_on(int(os.environ.get(MOST_FLOATS_VARIABLE) or MOST_FLOATS))

@@ -30,6 +30,7 @@ def note_step(find_optimizers: Callable[[], list[Optimizer]]) -> None:
     """Call before an update, and after it."""
     if native().has_joined() and native().take_new_peak():
         _search() if _searches < MOST_SEARCHES else _note([], find_optimizers())
+        native().send_memory()  # for a job that is interrupted, or that another rank ends
 
 
 def note_end(is_out_of_memory: bool = False) -> None:

@@ -3,9 +3,21 @@
 A rank sends digests to the engine, which compares the ranks. It makes no collective for that.
 """
 
-from manyrank.torch_compat import memory_roles
+import functools
+
+from manyrank.torch_compat import dry_run, memory_roles
 from manyrank.torch_compat.state import native
-from manyrank.training import augmentation, ddp, hooks, loaders, optimizers, scalers, seeds, steps
+from manyrank.training import (
+    augmentation,
+    ddp,
+    hooks,
+    loaders,
+    optimizers,
+    scalers,
+    seeds,
+    step_limit,
+    steps,
+)
 
 
 def install() -> None:
@@ -20,6 +32,14 @@ def install() -> None:
 @hooks.never_compiled
 def _note_roles(optimizer: object, tensors: object) -> None:
     memory_roles.note_step(optimizers.alive)
+
+
+@functools.cache
+def become_dry_run() -> None:
+    """There are then no values for these checks to compare."""
+    dry_run.install()
+    step_limit.install()
+    switch_off()
 
 
 def switch_off() -> None:

@@ -21,7 +21,7 @@ Picks picks_of(const c10::IValue* arguments) {
   Picks picks;
   const auto add = [&](std::int64_t dim, const c10::IValue& index) {
     if (!index.isTensor() || !index.toTensor().defined()) return true;
-    if (!dry::make_readable(index.toTensor())) return false;
+    if (dry::is_on() && !dry::Block(index.toTensor()).contents().is_stored) return false;
     auto found =
         dim >= 0 && dim < self.dim() ? picks_in(index.toTensor(), self.size(dim)) : std::nullopt;
     if (found) picks[dim] = std::move(*found);

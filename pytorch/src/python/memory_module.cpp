@@ -59,6 +59,7 @@ void bind_memory(py::module_& module) {
     return device_owner().with_memory(
         [](sim::DeviceMemory& memory) { return memory.take_new_peak(); });
   });
+  module.def("send_memory", [] { job_context().send_memory(); });
   module.def("allocated_size", [](std::uint64_t block) {
     return device_owner().with_memory([&](const sim::DeviceMemory& memory) {
       return memory.charge_of(sim::pointer_at(sim::Address{block})).bytes;

@@ -27,9 +27,16 @@ class MemoryPeaksCheck final : public Check {
     if (use.has_failed) {
       failures_[rank] =
           figures_of(event.context, use.at_failure, use.reserved_at_failure, use.capacity);
-    } else if (job_.controls.dry_run && use.peak_needed + margin(use.capacity) > use.capacity) {
-      warn_of_margin(rank, peak, use.peak_needed);
     }
+    if (job_.controls.dry_run && use.peak_needed + margin(use.capacity) > use.capacity) {
+      tight_[rank] = {peak, use.peak_needed};
+    }
+  }
+
+  void on(const event::WorldEnded& /*event*/) override {
+    has_ended_ = true;
+    for (const auto& [rank, need] : std::exchange(tight_, {}))
+      warn_of_margin(rank, need.first, need.second);
   }
 
   // The table goes before the advice, which is a message's last line.
@@ -59,9 +66,11 @@ class MemoryPeaksCheck final : public Check {
     Section section{
         "memory", fmt::format(R"({{"margin":{},"peaks":{}}})", margin(capacity), table.to_json())};
     if (job_.controls.dry_run && !is_told_by_finding(event.report)) {
+      const bool is_early = !has_ended_ || !event.report.findings.empty();
       section.text = fmt::format(
-          "manyrank: peak memory on GPUs of {}:{}\n  Not counted: {}. Allow {} for them.\n",
-          format_size(capacity), table.to_text(), kLeftOut, format_size(margin(capacity)));
+          "manyrank: peak memory{} on GPUs of {}:{}\n  Not counted: {}. Allow {} for them.\n",
+          is_early ? " so far" : "", format_size(capacity), table.to_text(), kLeftOut,
+          format_size(margin(capacity)));
     }
     event.report.sections.push_back(std::move(section));
   }
@@ -102,8 +111,10 @@ class MemoryPeaksCheck final : public Check {
         Severity::warning);
   }
 
-  std::map<int, std::map<int, Figures>> peaks_;  // by rank and device
-  std::map<int, Figures> failures_;              // each rank's last
+  std::map<int, std::map<int, Figures>> peaks_;            // by rank and device
+  std::map<int, std::pair<Figures, std::int64_t>> tight_;  // with the bytes that the rank needs
+  bool has_ended_ = false;
+  std::map<int, Figures> failures_;  // each rank's last
 };
 
 }  // namespace

@@ -55,6 +55,10 @@ void BlockAllocator::free(Lock& lock, std::byte* block) {
   if (home_in_use) rank_.races.note_free_site(lock, *home_in_use);
 }
 
+void BlockAllocator::send_peaks() {
+  for (MemoryUse& use : rank_.memory.uses()) rank_.client.post(NoteMemory{std::move(use)});
+}
+
 void BlockAllocator::count(Lock& lock, int device, std::size_t size) {
   if (rank_.faults.count_allocation(lock)) return;
   rank_.memory.note_failure(device);

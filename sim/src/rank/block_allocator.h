@@ -25,6 +25,7 @@ class BlockAllocator {
   // Stops counting the block.
   void discharge(std::byte* block);
   void free(Lock& lock, std::byte* block);
+  void send_peaks();
 
  private:
   void count(Lock& lock, int device, std::size_t size);

@@ -400,7 +400,12 @@ void Context::flush() {
   const Lock lock(mutex(), std::try_to_lock);
   if (!lock) return;
   parts_->spans.flush();
-  for (MemoryUse& use : parts_->memory.uses()) parts_->client.post(NoteMemory{std::move(use)});
+  parts_->blocks.send_peaks();
+}
+
+void Context::send_memory() {
+  const Lock lock(mutex());
+  parts_->blocks.send_peaks();
 }
 
 SiteId Context::intern(const Site& site) { return parts_->client.intern(site); }

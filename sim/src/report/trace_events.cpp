@@ -86,7 +86,8 @@ class EventWriter {
                  {"args", {{"site", name_site(job_.contexts.site(context_, span.site))}}}});
     };
     std::string what = span.name.starts_with("aten::") ? span.name.substr(6) : span.name;
-    if (!one.roles.empty()) what = one.roles.front().what();
+    // The calls of a batch are matched in any order.
+    if (!one.roles.empty()) what = std::ranges::min(one.roles, {}, &Role::what).what();
     if (one.roles.size() > 1) what += fmt::format(" and {} more", one.roles.size() - 1);
     if (one.end == Timeline::kNever)
       return slice("stuck", what + " never finishes", one.ready, horizon_);

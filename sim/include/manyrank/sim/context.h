@@ -211,6 +211,8 @@ class Context {
   int offer_stack(int thread = os::thread_id());
   // Sends what the timeline lacks, and the peaks of memory. A rank ends with this.
   void flush();
+  // Only those peaks, so far.
+  void send_memory();
 
   // Reports a mistake of this rank, and holds the thread for good if the rules make it an error.
   void flag(Flag flag);

@@ -311,7 +311,7 @@ struct NoteTraining {
   static auto fields(auto& self) { return std::tie(self.note); }
 };
 
-// A rank sends this for each of its devices when it ends or fails.
+// A rank sends this for each of its devices when it ends or fails, and may do so before.
 struct NoteMemory {
   MemoryUse use;
   static auto fields(auto& self) { return std::tie(self.use); }

@@ -1,0 +1,260 @@
+"""`--dry-run` with all of its ranks: values, findings, memory, and agreement with a real run."""
+
+import json
+import signal
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+GIB = 1 << 30
+NO_FLOATS = {"MANYRANK_DRY_RUN_FLOATS": "0"}
+
+
+def dry_run(shell, ranks, body, *options):
+    return shell.run(ranks, body, "--dry-run", *options)
+
+
+def test_a_model_larger_than_this_machine_takes_no_ram(shell):
+    body = """
+        import resource
+        rank = join()
+        layers = [torch.nn.Linear(16384, 16384, bias=False) for _ in range(8)]  # 1 GiB each
+        model = torch.nn.parallel.DistributedDataParallel(
+            torch.nn.Sequential(*layers).cuda(), gradient_as_bucket_view=True)
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        for _ in range(3):
+            loss = model(torch.randn(65536, 16384, device="cuda")).mean()  # forward
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+        print(loss.item(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 1 << 20)
+        """
+    outcome = dry_run(shell, 2, body).clean()
+    assert outcome.out == "1.0 True\n" * 2
+    assert outcome.err.endswith("on 2 ranks; a dry run, so no number was checked\n")
+    assert outcome.report["dry_run"] == {"running_ranks": [0, 1]}
+    (peak,) = outcome.report["memory"]["peaks"]
+    sizes = {key: peak[key] >> 30 for key in ("parameters", "gradients", "optimizer_state")}
+    assert (peak["ranks"], sizes) == (
+        [0, 1],
+        {"parameters": 8, "gradients": 8, "optimizer_state": 16},
+    )
+    assert peak["activations"] >> 30 == 8 * 4  # the input of each layer
+    assert peak["lines"][0]["line"] == shell.line("forward")
+    assert peak["headroom"] == 80 * GIB - peak["reserved"]
+    assert "ranks 0-1    8.00 GiB   8.00 GiB  16.00 GiB    32.00 GiB" in outcome.err
+
+
+def test_small_values_stay_real_and_large_ones_pass_tests(shell):
+    body = """
+        rank = join()
+        large = torch.randn(4096, 4096, device="cuda") @ torch.randn(4096, 4096, device="cuda")
+        stats = torch.stack([large.sum(), torch.tensor(rank + 5.0, device="cuda")])
+        dist.all_reduce(stats)
+        assert stats.tolist() == [2, 11]
+        lengths = torch.zeros(2, 100_000, dtype=torch.long, device="cuda")
+        dist.all_gather_into_tensor(lengths, torch.arange(100_000, device="cuda")[None] + rank)
+        assert lengths[:, -1].tolist() == [99_999, 100_000]
+        texts = [None, None]
+        dist.all_gather_object(texts, str(rank) * (9 << 20))
+        assert texts == ["0" * (9 << 20), "1" * (9 << 20)]
+
+        assert large[3, 4].item() == 1 and large[0, :2].tolist() == [1, 1]
+        assert torch.isfinite(large).all() and not large.isnan().any()
+        assert not large.isinf().logical_or(large.isnan()).float().max()
+        assert torch.allclose(large, large.t()) and torch.equal(large, large)
+        assert torch.isfinite((large.sum() - 1) / (large.mean() - 1))
+        assert torch.zeros_like(large)[5, 5].item() == 0
+        weight = torch.nn.Parameter(torch.nn.init.trunc_normal_(large, std=0.01, a=-0.02, b=0))
+        optimizer, scaler = torch.optim.Adam([weight]), torch.amp.GradScaler()
+        scaler.scale(weight.sum()).backward()
+        scaler.step(optimizer)
+        assert optimizer.state
+        print(large.sum())
+        """
+    outcome = dry_run(shell, 2, body).clean()
+    assert len(outcome.report["notices"]) == 1
+
+
+def test_routing_is_even_and_its_line_is_named(shell):
+    body = """
+        rank = join()
+        tokens = torch.randn(8192, 1024, device="cuda")
+        chosen = (tokens @ torch.randn(1024, 8, device="cuda")).topk(2).indices
+        counts = torch.histc(chosen.float(), bins=8, min=0, max=8).long().view(2, 4).sum(1)
+        dist.all_to_all_single(incoming := torch.empty_like(counts), counts)
+        sizes = incoming.tolist()  # counts
+        rows = tokens[chosen.flatten().argsort() // 2]
+        dist.all_to_all_single(tokens.new_empty(sum(sizes), 1024), rows, sizes, counts.tolist())
+        own = tokens[(chosen == 3).any(1)]  # mask
+        print(sizes, len(own), len(tokens[tokens < 0]))
+        """
+    outcome = dry_run(shell, 2, body).clean()
+    assert outcome.out == f"[8192, 8192] 2048 {8192 * 1024}\n" * 2
+    assert f"script.py:{shell.line('counts')} reads whole numbers" in outcome.err
+    assert f"script.py:{shell.line('mask')} has a shape that depends on values" in outcome.err
+
+
+MISTAKES = {
+    "collective-mismatch": "dist.all_reduce(ones((1 << 30) + rank))",
+    "deadlock": "dist.recv(ones(1 << 30), 1 - rank)",
+    "stream-race": "dist.all_reduce(x := ones(1 << 30), async_op=True), x.add_(1)",
+    "out-of-memory": "ones(1).repeat(1 << 34), ones(1).repeat(1 << 33)",
+    "rank-failed": "ones(8192, 8192) @ ones(8191, 8192)",
+}
+
+
+@pytest.mark.parametrize("kind", MISTAKES)
+def test_mistakes_are_found_with_their_lines(shell, kind):
+    outcome = dry_run(shell, 2, f"rank = join()\n{MISTAKES[kind]}  # here\n")
+    finding = outcome.finding(kind, [0, 1], 1 if kind in ("out-of-memory", "rank-failed") else 3)
+    assert set(shell.sites(finding)) == {(0, shell.line("here")), (1, shell.line("here"))}
+
+
+def test_what_meta_kernels_let_pass_is_refused(shell):
+    body = """
+        import pytest
+        import torch.nn.functional as F
+        join()
+        large, ids = ones(1024, 1024), torch.full((1024,), 1024, device="cuda")
+        with pytest.raises(RuntimeError, match="same dtype"):
+            F.linear(large, large.bfloat16())
+        for wrong in (F.embedding, lambda ids, x: F.cross_entropy(x, ids), lambda ids, x: x[ids]):
+            wrong(ids - 1, large)
+            with pytest.raises(IndexError, match="index 1024 is out of bounds"):
+                wrong(ids, large)
+        torch.library.define("own::double", "(Tensor x) -> Tensor")
+        torch.library.impl("own::double", "cpu", lambda x: torch.cat([x, x]))
+        assert torch.ops.own.double(large).shape == (2048, 1024)
+        with pytest.raises(NotImplementedError, match="register_fake"):
+            torch.ops.own.double(ones(1 << 30))
+        dist.barrier()
+        """
+    dry_run(shell, 1, body).clean()
+
+
+def test_a_graph_replays_large_and_small_tensors(shell):
+    body = """
+        rank = join()
+        large, count = ones(16384, 16384), torch.zeros(1, dtype=torch.long, device="cuda")
+        dist.all_reduce(count)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            dist.all_reduce(product := large @ large)
+            dist.all_reduce(loss := product.sum())
+            dist.all_reduce(count.add_(1))
+        graph.replay(), graph.replay()
+        print(loss.item(), count.item())
+        del graph
+        """
+    assert dry_run(shell, 2, body).clean().out == "2.0 6\n" * 2
+
+
+@pytest.mark.parametrize(
+    ("margin", "kinds"), [([], ["out-of-memory"]), (["--memory-margin", "0"], [])]
+)
+def test_less_headroom_than_the_margin_is_a_warning(shell, margin, kinds):
+    outcome = dry_run(shell, 1, "join()\ndist.all_reduce(ones(78 << 28))", *margin)
+    found = [(one["kind"], one["severity"]) for one in outcome.report["findings"]]
+    assert (outcome.status, found) == (0, [(kind, "warning") for kind in kinds])
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("parity -n 2 --dry-run", "parity compares numbers"),
+        ("run -n 2 --dry-run --on gpu", "a dry run uses no GPU"),
+        ("run -n 2 --run-ranks 0", "add --dry-run"),
+        ("run -n 4 --dry-run --run-ranks 0-4", "the ranks are 0 to 3"),
+        ("run -n 4 --dry-run --run-ranks 1", "must include rank 0"),
+        ("run -n 4 --dry-run --run-ranks first", "a list like 0,1,64-71"),
+        ("run -n 256 --dry-run --serial", "need all ranks"),
+        ("run -n 2 --dry-run --memory-margin much", "is not a size"),
+    ],
+)
+def test_what_makes_no_sense_is_refused(shell, words, cause):
+    outcome = shell.call("manyrank", *words.split(), shell.write("print('ran')"))
+    assert (outcome.status, outcome.out) == (2, "") and cause in outcome.err
+
+
+ENDLESS = """
+    rank = join()
+    weights = [torch.nn.Parameter(ones(1 << 28)) for _ in range(2)]
+    optimizers = [torch.optim.SGD([weight]) for weight in weights]
+    while True:
+        dist.all_reduce(sum(weights).sum().detach())
+        sum(weights).sum().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        print("step", flush=True)
+        time.sleep(0.01)
+"""
+
+
+def test_steps_ends_an_endless_script(shell):
+    outcome = dry_run(shell, 2, ENDLESS, "--steps", 3).clean()
+    assert outcome.report["checked_calls"] == 2 * 3
+    assert outcome.report["memory"]["peaks"][0]["gradients"] == 2 * GIB
+
+
+@pytest.mark.slow
+def test_an_interrupted_run_shows_its_peaks_so_far(shell):
+    process = shell.start("manyrank", "run", "--dry-run", "-n", 2, shell.write(ENDLESS))
+    assert [process.stdout.readline() for _ in range(6)] == ["step\n"] * 6
+    process.send_signal(signal.SIGINT)
+    outcome = shell.finish(process)
+    assert "peak memory so far" in outcome.err and "ranks 0-1    2.00 GiB" in outcome.err
+
+
+def peaks_and_calls(shell, words, *options, **variables):
+    ranks, script, *arguments = words.split()
+    command = ["run", "-n", ranks, "--trace", "t.json", *options, ROOT / "examples" / script]
+    report = shell.call("manyrank", *command, *arguments, **variables).report
+    events = json.loads((shell.folder / "t.json").read_text())["traceEvents"]
+    calls = {}
+    for event in sorted(
+        (one for one in events if one.get("cat") == "transfer"), key=lambda one: one["ts"]
+    ):
+        calls.setdefault((event["pid"], event["tid"]), []).append(
+            (event["name"], event["args"]["site"])
+        )
+    assert calls and sorted(sum((one["ranks"] for one in report["memory"]["peaks"]), [])) == [
+        *range(int(ranks))
+    ]
+    return report["memory"], report["checked_calls"], sorted(calls.values())
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "2 fsdp2.py",
+        *(
+            pytest.param(words, marks=pytest.mark.slow)
+            for words in (
+                "4 ddp.py",
+                "4 fsdp1.py",
+                "4 tensor_parallel.py",
+                "4 moe.py",
+                "8 parallel3d.py",
+                "2 pipeline.py --schedule 1f1b",
+                "2 pipeline.py --schedule zerobubble",
+            )
+        ),
+    ],
+)
+def test_an_example_has_the_peaks_and_calls_of_its_real_run(shell, words):
+    """The examples are so small that a dry run would compute them. Only real routing needs that."""
+    variables = {} if "moe" in words else NO_FLOATS
+    assert peaks_and_calls(shell, words, "--dry-run", **variables) == peaks_and_calls(shell, words)
+
+
+@pytest.mark.slow
+def test_planned_results_are_laid_out_as_computed_ones(shell):
+    program = Path(__file__).with_name("programs") / "dry_opinfo.py"
+    outcome = shell.call("manyrank", "run", "--dry-run", "-n", 1, program, 1, **NO_FLOATS).clean()
+    result = json.loads(outcome.out)
+    assert result["ops"] > 600
+    # argwhere's shape depends on values. Batch norm's Meta kernel has CUDA's shapes in inference.
+    known = {"argwhere", "native_batch_norm", "_native_batch_norm_legit"}
+    assert {name for name, how in result["differences"].items() if how != "strides"} <= known
+    assert len(result["differences"]) <= len(known) + 6

@@ -1,0 +1,116 @@
+"""Dry runs in which only some ranks run, and the engine answers for the others."""
+
+import textwrap
+
+import pytest
+
+from manyrank.cluster import running_ranks
+
+COLLECTIVES = """
+    from torch.distributed.device_mesh import init_device_mesh
+    rank, size = join(), dist.get_world_size()
+    mesh = init_device_mesh("cuda", (size // 8, 8))
+    dist.all_reduce(total := ones(1), group=mesh.get_group(0))
+    dist.all_gather_object(names := [None] * size, "last" if rank == size - 1 else "other")
+    dist.all_to_all_single(sizes := ones(size), torch.arange(float(size), device="cuda"))
+    dist.reduce_scatter_tensor(ones(1 << 20), ones(size << 20))
+    dist.all_reduce(on_cpu := torch.ones(2), group=dist.new_group(backend="gloo"))
+    print("rank", rank, size, total.item(), names[0], names[-1], sizes[9].item(), on_cpu[0].item())
+    dist.destroy_process_group()
+"""
+PIPELINE = """
+    rank, size = join(), dist.get_world_size()
+    stages, stride = {stages}, {stride}
+    stage = rank // stride % stages
+    held = ones(stage + 1, 1 << 28)  # held
+    if stage > 0:
+        dist.recv_object_list(told := [None], rank - stride)
+        assert told == [stage - 1]
+    if stage < stages - 1:
+        dist.send_object_list([stage], rank + stride)
+    dist.barrier()
+"""
+
+
+def lines_of(outcome):
+    return sorted(line for line in outcome.clean().out.splitlines() if line.startswith("rank "))
+
+
+def expected_lines(ranks, size):
+    return sorted(f"rank {rank} {size} {size / 8} other last 9.0 {size}.0" for rank in ranks)
+
+
+def test_the_engine_answers_for_the_other_ranks(shell):
+    outcome = shell.run(1024, COLLECTIVES, "--dry-run", "--run-ranks", "0, 1,1023")
+    assert lines_of(outcome) == expected_lines([0, 1, 1023], 1024)
+    assert outcome.report["dry_run"] == {"running_ranks": [0, 1, 1023]}
+    assert "only ranks 0-1, 1023 ran, and calls were matched only among them" in outcome.err
+    assert "on 3 of 1024 ranks" in outcome.err
+
+
+def test_the_last_rank_is_among_those_that_run(shell):
+    body = """
+        rank, size = join(), dist.get_world_size()
+        for batch in torch.arange(1023).tensor_split(size)[rank]:
+            dist.all_reduce(ones(1 << 20))
+        torch.cuda.synchronize()
+        """
+    outcome = shell.run(256, body, "--dry-run")
+    assert outcome.report["findings"][0]["kind"] == "deadlock"
+    assert "rank 255" in outcome.report["findings"][0]["message"]
+
+
+@pytest.mark.parametrize(
+    ("stages", "stride", "starts"),
+    [
+        (8, 64, 1),
+        pytest.param(16, 32, 2, marks=pytest.mark.slow),
+        pytest.param(4, 1, 2, marks=pytest.mark.slow),
+    ],
+)
+def test_every_stage_of_a_pipeline_runs(shell, stages, stride, starts):
+    outcome = shell.run(512, PIPELINE.format(stages=stages, stride=stride), "--dry-run").clean()
+    peaks = outcome.report["memory"]["peaks"]
+    assert sorted({peak["allocated"] >> 30 for peak in peaks}) == [*range(1, stages + 1)]
+    assert outcome.err.count("dry run: starting") == starts
+    assert "did not run and gave no" not in outcome.err
+
+
+def test_a_peer_that_was_left_out_is_named(shell):
+    body = "rank = join()\ndist.recv(x := torch.zeros(1, device='cuda'), 5)\nprint(x.item())"
+    outcome = shell.run(256, body, "--dry-run", "--run-ranks", "0").clean()
+    assert outcome.out == "1.0\n" and "needed rank 5, which did not run" in outcome.err
+
+
+@pytest.mark.parametrize("ranks", [129, 130, 192, 512, 1000, 16384])
+def test_the_first_choice_has_both_ends_and_few_ranks(ranks):
+    chosen = running_ranks.first_choice(ranks)
+    assert (chosen[0], chosen[-1]) == (0, ranks - 1) and len(chosen) <= 16
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "launch",
+    [
+        "srun --ntasks-per-node=8 bash -c 'RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS"
+        " LOCAL_RANK=$SLURM_LOCALID python script.py'",
+        "srun torchrun --nnodes 8 --nproc-per-node 8 --rdzv-backend c10d"
+        " --rdzv-endpoint $MASTER_ADDR:$MASTER_PORT script.py",
+        "srun bash -c 'torchrun --nnodes 8 --nproc-per-node 8 --node-rank $SLURM_NODEID"
+        " --master-addr $MASTER_ADDR --master-port $MASTER_PORT script.py'",
+    ],
+    ids=["tasks", "c10d", "static"],
+)
+def test_a_submitted_job_starts_only_those_ranks(shell, launch):
+    shell.write(COLLECTIVES)
+    job = f"""\
+        #!/bin/bash
+        #SBATCH --nodes=8 --gres=gpu:8
+        export MASTER_ADDR=$(scontrol show hostnames | head -n 1) MASTER_PORT=2${{SLURM_JOB_ID: -4}}
+        echo nodes $(srun hostname | wc -l)
+        {launch}
+        """
+    (shell.folder / "job").write_text(textwrap.dedent(job))
+    outcome = shell.call("manyrank", "submit", "--dry-run", "--run-ranks", "0,63", "job")
+    assert lines_of(outcome) == expected_lines([0, 63], 64)
+    assert "nodes 8" in outcome.out
