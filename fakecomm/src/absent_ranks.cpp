@@ -1,10 +1,5 @@
 #include "absent_ranks.h"
 
-#include <fmt/format.h>
-
-#include <algorithm>
-
-#include "manyrank/sim/explanation.h"
 #include "mismatch.h"
 
 namespace manyrank::fakecomm {
@@ -29,31 +24,19 @@ bool MissedRanks::stops_at(sim::Engine& engine, const Endpoint& endpoint, const 
   if (!(is_p2p(call.op) || takes_from_root) || !clique.members[call.peer].is_absent) return false;
   const Member& member = endpoint.member();
   const int peer = clique.members[call.peer].job_rank;
-  if (known_.emplace(member.job_rank, peer).second) {
-    missed_.push_back({member.job_rank, peer, is_p2p(call.op) ? clique.group : std::vector<int>()});
-  }
-  ends_job_ = engine.controls().may_add_ranks;
-  if (!ends_job_) return false;
-  engine.report(sim::Remark{
+  if (!known_.emplace(member.job_rank, peer).second && !engine.controls().may_add_ranks)
+    return false;
+  missed_.push_back({member.job_rank, peer, is_p2p(call.op) ? clique.group : std::vector<int>()});
+  sim::Remark remark{
       sim::FindingKind::nothing_checked,
       " needs a rank that does not run",
       {{member.job_rank, engine.site(member.context, call.site), describe(clique, call)}},
-      "Add that rank with --run-ranks.",
-      " need ranks that do not run"});
+      "That rank's code was not checked, and what it sends reads as 1. Add it with --run-ranks.",
+      " need ranks that do not run"};
+  if (!engine.controls().may_add_ranks)
+    return engine.weigh(std::move(remark), sim::Severity::warning);
+  engine.report(std::move(remark));
   return true;
-}
-
-void MissedRanks::add_to(sim::Report& report) const {
-  if (missed_.empty()) return;
-  report.missed_ranks = missed_;
-  if (ends_job_) return;
-  std::vector<int> peers(missed_.size());
-  std::ranges::transform(missed_, peers.begin(), &sim::MissedRank::peer);
-  report.notices.insert(
-      fmt::format("dry run: sends, receives or broadcasts needed {}, which did not run and gave no "
-                  "real values. "
-                  "If a pipeline stage is among them, it was not checked: add it with --run-ranks",
-                  sim::name_ranks(peers)));
 }
 
 }  // namespace manyrank::fakecomm

@@ -17,14 +17,13 @@ void choose_models(Clique& clique);
 // Notes the calls for which a model is not enough.
 class MissedRanks {
  public:
-  // True if the call must stay unfinished, since the job is to start again with more ranks.
+  // True if the call must stay unfinished, as when the job is to start again with more ranks.
   bool stops_at(sim::Engine& engine, const Endpoint& endpoint, const Call& call);
-  void add_to(sim::Report& report) const;
+  void add_to(sim::Report& report) const { report.missed_ranks = missed_; }
 
  private:
   std::set<std::pair<int, int>> known_;  // ranks and their peers
   std::vector<sim::MissedRank> missed_;
-  bool ends_job_ = false;
 };
 
 }  // namespace manyrank::fakecomm

@@ -47,9 +47,9 @@ void copy_collective(DataMover& mover, std::span<const Party> parties) {
     const Party& party = parties[rank];
     if (op == Op::gather && !root.is_absent) copy_block(mover, party, 0, root, rank);
     if (party.is_absent) continue;
-    if (op == Op::broadcast && !root.is_absent) copy_block(mover, root, 0, party, 0);
-    if (op == Op::scatter) {
-      root.is_absent ? give_stand_ins(party) : copy_block(mover, root, rank, party, 0);
+    if (op == Op::broadcast || op == Op::scatter) {
+      root.is_absent ? give_stand_ins(party)
+                     : copy_block(mover, root, op == Op::scatter ? rank : 0, party, 0);
     }
     for (int from = 0; (op == Op::all_gather || op == Op::all_to_all) && from < size; ++from) {
       if (undefined) {

@@ -17,9 +17,14 @@ bool have_one_order(const Open& first, const Open& second) {
   return one == other;
 }
 
+int world_rank(const Invitation& invitation, int rank) {
+  return invitation.members.empty() ? rank : invitation.members[rank];
+}
+
+// A C program does not say who the members are, which is clear only if they are all ranks.
 bool is_absent(const sim::Engine& engine, const Invitation& invitation, int rank) {
-  return rank != invitation.rank && !invitation.members.empty() &&
-         !engine.controls().runs(invitation.members[rank]);
+  if (invitation.members.empty() && invitation.size != engine.report().ranks) return false;
+  return rank != invitation.rank && !engine.controls().runs(world_rank(invitation, rank));
 }
 
 int count_present(const sim::Engine& engine, const Invitation& invitation) {
@@ -62,7 +67,7 @@ std::optional<Rendezvous::Formed> Rendezvous::arrive(sim::Engine& engine, sim::T
   Formed formed{.clique = {.name = first.name, .profile = first.profile, .group = first.group}};
   for (int rank = 0; rank < invitation.size; ++rank) {
     if (!arrivals.contains(rank)) {
-      formed.clique.members.push_back(Member::absent(invitation.members.at(rank)));
+      formed.clique.members.push_back(Member::absent(world_rank(invitation, rank)));
       continue;
     }
     const Arrival& member = arrivals.at(rank);

@@ -16,7 +16,7 @@ from manyrank.launch.forkserver import client
 from manyrank.launch.forkserver.messages import Answer, Output, Request
 from manyrank.launch.forkserver.packing import pack_function
 from manyrank.launch.options import OPTIONS, Backend, File, Names, variables_for_ranks
-from manyrank.launch.settings import Settings, UsageError, claim_outputs, make_settings
+from manyrank.launch.settings import MAX_RANKS, Settings, UsageError, claim_outputs, make_settings
 
 T = TypeVar("T")
 
@@ -177,6 +177,8 @@ def needs_simulation(options: dict[str, Any]) -> list[str]:
 def _checked_settings(ranks: int, options: dict[str, Any]) -> Settings:
     try:
         claim_outputs([], options, client.CALLERS_OWN)
+        if isinstance(ranks, int) and ranks > MAX_RANKS:  # here a dry run has all of its ranks too
+            raise UsageError(f"a job has from 1 to {MAX_RANKS} ranks or devices, not {ranks}")
         return make_settings(ranks, hidden=client.CALLERS_OWN, **options)
     except UsageError as error:
         raise ValueError(str(error)) from None

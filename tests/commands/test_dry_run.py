@@ -5,6 +5,9 @@ import signal
 from pathlib import Path
 
 import pytest
+import torch
+
+import manyrank
 
 ROOT = Path(__file__).parents[2]
 GIB = 1 << 30
@@ -96,6 +99,31 @@ def test_routing_is_even_and_its_line_is_named(shell):
     assert f"script.py:{shell.line('mask')} has a shape that depends on values" in outcome.err
 
 
+def test_large_maps_of_experts_are_counted(shell):
+    body = """
+        join()
+        scores = torch.randn(8192, 128, device="cuda").softmax(1)
+        chosen = scores.topk(8).indices
+        one_hot = torch.nn.functional.one_hot(chosen, 128).permute(2, 1, 0)
+        as_map = torch.zeros_like(scores).int().scatter(1, chosen, 1).bool()
+        added = torch.zeros(128, device="cuda").scatter_add_(0, chosen.flatten(), ones(8192 * 8))
+        print(len(torch.where(one_hot[5])[0]), as_map.sum(0)[5].item(), int(added[5]))
+        is_bad = scores.isnan()
+        scores[is_bad]
+        assert not is_bad.any()
+        dist.barrier()
+        """
+    assert dry_run(shell, 1, body).clean().out == f"{8192 * 8 // 128} " * 2 + "512\n"
+
+
+def test_a_function_can_be_a_dry_run():
+    def work(rank):
+        return torch.ones(1 << 33, device="cuda").sum().item(), torch.cuda.max_memory_allocated()
+
+    assert manyrank.run(work, 2, dry_run=True) == [(1, 32 * GIB + 512)] * 2
+    assert manyrank.run(lambda _: torch.ones(1 << 20, device="cuda").sum().item(), 1) == [1 << 20]
+
+
 MISTAKES = {
     "collective-mismatch": "dist.all_reduce(ones((1 << 30) + rank))",
     "deadlock": "dist.recv(ones(1 << 30), 1 - rank)",
@@ -124,6 +152,10 @@ def test_what_meta_kernels_let_pass_is_refused(shell):
             wrong(ids - 1, large)
             with pytest.raises(IndexError, match="index 1024 is out of bounds"):
                 wrong(ids, large)
+        with pytest.raises(RuntimeError, match="shape mismatch"):
+            large[ids == 1024] = ones(1000, 1024)
+        with pytest.raises(RuntimeError, match="must have the shape"):
+            large.index_add_(0, ids - 1, ones(1024, 1000))
         torch.library.define("own::double", "(Tensor x) -> Tensor")
         torch.library.impl("own::double", "cpu", lambda x: torch.cat([x, x]))
         assert torch.ops.own.double(large).shape == (2048, 1024)
@@ -193,7 +225,7 @@ ENDLESS = """
 
 def test_steps_ends_an_endless_script(shell):
     outcome = dry_run(shell, 2, ENDLESS, "--steps", 3).clean()
-    assert outcome.report["checked_calls"] == 2 * 3
+    assert outcome.report["checked_calls"] == 2 * 4  # the fourth pass comes before the fourth step
     assert outcome.report["memory"]["peaks"][0]["gradients"] == 2 * GIB
 
 

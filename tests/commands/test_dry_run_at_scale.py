@@ -1,5 +1,6 @@
 """Dry runs in which only some ranks run, and the engine answers for the others."""
 
+import json
 import textwrap
 
 import pytest
@@ -77,9 +78,38 @@ def test_every_stage_of_a_pipeline_runs(shell, stages, stride, starts):
 
 
 def test_a_peer_that_was_left_out_is_named(shell):
-    body = "rank = join()\ndist.recv(x := torch.zeros(1, device='cuda'), 5)\nprint(x.item())"
-    outcome = shell.run(256, body, "--dry-run", "--run-ranks", "0").clean()
-    assert outcome.out == "1.0\n" and "needed rank 5, which did not run" in outcome.err
+    body = """
+        join()
+        dist.recv(x := torch.zeros(1, device="cuda"), 5)
+        dist.broadcast(y := torch.zeros(1, device="cuda"), 6)
+        print(x.item(), y.item())
+        """
+    outcome = shell.run(256, body, "--dry-run", "--run-ranks", "0")
+    assert (outcome.status, outcome.out) == (0, "1.0 1.0\n")
+    assert [one["kind"] for one in outcome.report["findings"]] == ["nothing-checked"] * 2
+    assert "from rank 5" in outcome.err and "from rank 6" in outcome.err
+
+
+def test_a_root_that_is_missed_in_one_block_is_added_in_all():
+    chosen = running_ranks.next_choice(512, running_ranks.first_choice(512), [(63, 56, [])])
+    assert chosen == [start + at for start in range(0, 512, 64) for at in (0, 56, 63)]
+
+
+@pytest.mark.slow
+def test_a_checkpoint_is_saved_beside_gloo(shell):
+    body = """
+        import torch.distributed.checkpoint as dcp
+        from torch.distributed.tensor import Shard, zeros
+        join(backend="cpu:gloo,cuda:nccl")
+        mesh = dist.init_device_mesh("cuda", (32, 8))
+        dist.all_reduce(count := torch.ones(1), group=mesh.get_group(1))
+        weight = zeros(4096, 4096, device_mesh=mesh, placements=[Shard(0), Shard(1)])
+        dcp.save({"weight": weight}, checkpoint_id="saved")
+        print(count.item())
+        """
+    words = ["run", "-n", 256, "--dry-run", "--run-ranks", "0,255", shell.write(body)]
+    outcome = shell.call("manyrank", *words, TORCH_DISTRIBUTED_DEBUG="DETAIL").clean()
+    assert outcome.out == "8.0\n" * 2
 
 
 @pytest.mark.parametrize("ranks", [129, 130, 192, 512, 1000, 16384])
@@ -114,3 +144,19 @@ def test_a_submitted_job_starts_only_those_ranks(shell, launch):
     outcome = shell.call("manyrank", "submit", "--dry-run", "--run-ranks", "0,63", "job")
     assert lines_of(outcome) == expected_lines([0, 63], 64)
     assert "nodes 8" in outcome.out
+
+
+@pytest.mark.slow
+def test_a_kubeflow_job_starts_only_those_pods(shell):
+    shell.write(COLLECTIVES)
+    container = {
+        "name": "pytorch",
+        "command": ["torchrun", "script.py"],
+        "resources": {"limits": {"nvidia.com/gpu": 8}},
+    }
+    replicas = {"Worker": {"replicas": 8, "template": {"spec": {"containers": [container]}}}}
+    job = {"apiVersion": "kubeflow.org/v1", "kind": "PyTorchJob", "metadata": {"name": "large"}}
+    job["spec"] = {"nprocPerNode": "8", "pytorchReplicaSpecs": replicas}
+    (shell.folder / "job.yaml").write_text(json.dumps(job))
+    outcome = shell.call("manyrank", "submit", "--dry-run", "--run-ranks", "0,63", "job.yaml")
+    assert lines_of(outcome) == expected_lines([0, 63], 64)

@@ -55,14 +55,14 @@ def test_properties():
 
 
 def test_memory_statistics():
-    before, (free, _) = torch.cuda.memory_allocated(1), torch.cuda.mem_get_info(1)
+    before = torch.cuda.memory_allocated(1)
     torch.cuda.reset_peak_memory_stats(1)
     x = torch.ones(1000, device="cuda:1")
     y = x * 2
     del x
     assert torch.cuda.memory_allocated(1) == before + 4096
     assert torch.cuda.max_memory_allocated(1) == before + 8192
-    assert torch.cuda.mem_get_info(1)[0] == free - 4096
+    assert torch.cuda.mem_get_info(1)[0] == (80 << 30) - torch.cuda.memory_reserved(1) < 80 << 30
     assert "Allocated memory" in torch.cuda.memory_summary(y.device)
 
 

@@ -174,16 +174,21 @@ def test_external_events_order_a_replay_with_other_streams():
 def test_a_pool_reuses_freed_blocks_and_keeps_them_as_long_as_the_graph():
     x = torch.ones(1024, device="cuda")
     gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
     allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
     graph, result = captured(lambda: sum([x] * 50))
+    assert torch.cuda.max_memory_allocated() - allocated == 2 * x.nbytes
     assert torch.cuda.memory_allocated() - allocated == x.nbytes
-    assert torch.cuda.memory_reserved() - reserved == 2 * x.nbytes
+    assert torch.cuda.memory_reserved() - reserved == 2 << 20  # a segment for small blocks
     others = [torch.zeros_like(x) for _ in range(4)]
     graph.replay()
     assert result.eq(50).all() and not any(other.any() for other in others)
     del graph, others
-    assert torch.cuda.memory_reserved() - reserved == x.nbytes
     assert result.eq(50).all()
+    del result
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() == reserved
 
 
 def test_graphs_that_share_a_pool_overwrite_each_other_when_replayed_out_of_order():

@@ -103,9 +103,10 @@ def test_resetting_the_compiler_makes_it_compile_again():
 
 
 def test_what_training_loops_log_about_a_device():
+    torch.cuda.empty_cache()
     before = torch.cuda.device_memory_used(1)
-    x = torch.ones(1024, device="cuda:1")
-    assert torch.cuda.device_memory_used(x.device) == before + 4096
+    x = torch.empty(6 << 20, device="cuda:1")
+    assert torch.cuda.device_memory_used(x.device) == before + (24 << 20)
     assert torch.cuda.clock_rate() * 1000 == torch.cuda.get_device_properties().clock_rate
     for read in ("utilization", "memory_usage", "temperature", "power_draw"):
         assert getattr(torch.cuda, read)() == 0

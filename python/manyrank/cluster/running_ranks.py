@@ -35,18 +35,29 @@ def parse(text: str, ranks: int) -> list[int]:
 
 def first_choice(ranks: int) -> list[int]:
     """The first and the last rank of each block that may be a stage."""
-    blocks = max(count for count in range(1, USUAL_STAGES + 1) if ranks % count == 0)
-    size = ranks // blocks
+    size = _block_size(ranks)
     return sorted({start + at for start in range(0, ranks, size) for at in (0, size - 1)})
 
 
 def next_choice(ranks: int, running: Sequence[int], missed: Sequence[Missed]) -> list[int]:
-    """Adds the peers. If they are too many, only those of the job's outer ranks are kept."""
-    for kept in (running, (0, ranks - 1), (0,)):
+    """Adds the peers. If they are too many, only those of a few ranks are kept."""
+    size = _block_size(ranks)
+    # The job has ended before all ranks came to that call. Other blocks are like this one.
+    roots = {
+        (rank % size, peer - rank)
+        for rank, peer, group in missed
+        if not group and rank // size == peer // size
+    }
+    for kept in (running, (0, missed[0][0], ranks - 1), (0, missed[0][0])):
         chosen = {*kept, *(peer for one in missed if one[0] in kept for peer in _peers(*one))}
+        chosen |= {rank + step for rank in kept for place, step in roots if rank % size == place}
         if len(chosen) <= MOST_CHOSEN:
             break
     return sorted(chosen)
+
+
+def _block_size(ranks: int) -> int:
+    return ranks // max(count for count in range(1, USUAL_STAGES + 1) if ranks % count == 0)
 
 
 def _peers(rank: int, peer: int, group: Sequence[int]) -> Iterable[int]:
@@ -77,6 +88,12 @@ def are_all_running() -> bool:
     return not os.environ.get(RUNNING_RANKS_VARIABLE)
 
 
-def path_of_absent(path: str | None) -> str:
-    """The PYTHONPATH for a process that works only for ranks which do not run."""
-    return os.pathsep.join(filter(None, [ABSENT_STAND_INS, path]))
+def count_or(default: int) -> int:
+    """The number of ranks that run, if not all do."""
+    return default if are_all_running() else os.environ[RUNNING_RANKS_VARIABLE].count(",") + 1
+
+
+def python_path(path: str, is_absent: bool) -> str:
+    """The PYTHONPATH for a process. An absent one works only for ranks that do not run."""
+    rest = [folder for folder in path.split(os.pathsep) if folder and folder != ABSENT_STAND_INS]
+    return os.pathsep.join([ABSENT_STAND_INS] * is_absent + rest)

@@ -8,13 +8,13 @@ from typing import Any
 
 from manyrank import _core
 from manyrank.cluster import running_ranks
-from manyrank.launch.settings import Settings, UsageError, is_dry_run, usage_errors
+from manyrank.launch.settings import MAX_RANKS, Settings, UsageError, is_dry_run, usage_errors
 from manyrank.variable_names import STEPS_VARIABLE
 
 # Up to so many ranks, all run. Forked ranks share most of their memory, and others do not.
 MOST_FORKED_RANKS = 128
 MOST_SEPARATE_RANKS = 32
-MOST_RESTARTS = 2
+MOST_RESTARTS = 4
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,8 @@ def prepare(
             if given is None
             else running_ranks.parse(given, ranks)
         )
+    if len(first) > MAX_RANKS:
+        raise UsageError(f"at most {MAX_RANKS} ranks can run, not {len(first)}")
     if len(first) == ranks:
         return run
     if controls.serial or settings.threads:
@@ -60,6 +62,11 @@ def prepare(
         controls.running_ranks, controls.may_add_ranks = running, restarts > 0
         report = run()
         if not (restarts and report.missed_ranks):
+            if running is not first:
+                chosen = ",".join(map(str, running))
+                report.add_notice(
+                    f"dry run: the job was started again, over the files of its first start. --run-ranks {chosen} starts it once"
+                )
             return report
         rank, peer, _ = report.missed_ranks[0]
         _say(f"rank {rank} needs rank {peer}, which did not run, so the job starts again")

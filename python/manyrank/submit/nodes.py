@@ -72,7 +72,11 @@ def as_after_login(folder: JobFolder) -> dict[str, str | None]:
 
 
 def environment_on(
-    node: int, variables: Mapping[str, str | None], folder: JobFolder, allocation: Allocation
+    node: int,
+    variables: Mapping[str, str | None],
+    folder: JobFolder,
+    allocation: Allocation,
+    may_hold_ranks: bool = True,
 ) -> dict[str, str]:
     """This process's own with `variables`, and with manyrank's paths, which a script may reset."""
     job, host = published_job(), allocation.hosts[node]
@@ -84,8 +88,9 @@ def environment_on(
     paths = [str(folder.path / "bin"), *[STAND_IN_PROGRAMS] * (not job.on_gpu)]
     preloads = own.get("LD_PRELOAD", "").replace(" ", ":").split(":")
     preloads.append(str(folder.path / LIBRARY.name))
-    if _is_absent(node, variables, allocation):
-        own["PYTHONPATH"] = running_ranks.path_of_absent(own.get("PYTHONPATH"))
+    if not running_ranks.are_all_running():
+        is_absent = _is_absent(node, variables, allocation, may_hold_ranks)
+        own["PYTHONPATH"] = running_ranks.python_path(own.get("PYTHONPATH", ""), is_absent)
     return own | {
         **JobAddress(job.server, host.devices, node, job.on_gpu).variables(),
         HOST_VARIABLE: host.name,
@@ -97,13 +102,20 @@ def environment_on(
     }
 
 
-def _is_absent(node: int, variables: Mapping[str, str | None], allocation: Allocation) -> bool:
+def _is_absent(
+    node: int, variables: Mapping[str, str | None], allocation: Allocation, may_hold_ranks: bool
+) -> bool:
     """Whether a dry run leaves out the task's rank, or all of its node if it is no rank itself."""
-    if running_ranks.are_all_running():
+    if not may_hold_ranks:
         return False
     sizes = [host.devices for host in allocation.hosts]
-    for rank, size, _ in PLACES:
-        if variables.get(size) == str(sum(sizes)) and (own := variables.get(rank)):
+    for rank, size, local in PLACES:
+        # A Kubeflow pod has the job's size too, but its own index as its rank.
+        if (
+            variables.get(size) == str(sum(sizes))
+            and local in variables
+            and (own := variables.get(rank))
+        ):
             return not running_ranks.among([int(own)])
     return not running_ranks.among(range(sum(sizes[:node]), sum(sizes[: node + 1])))
 

@@ -1,6 +1,7 @@
 """One start of tasks on a job's nodes, by srun, mpirun or the like."""
 
 import dataclasses
+import functools
 import os
 import shlex
 import textwrap
@@ -87,7 +88,7 @@ class Step:
         if native_programs.calls_mpi(commands):
             outcome = real_mpi.run(started, self.folder, self.number)
         else:
-            outcome = Processes(started, self._environment).run()
+            outcome = Processes(started, functools.partial(self._environment, all(counts))).run()
         if outcome.stop_signal:
             return 128 + outcome.stop_signal
         if outcome.failures:
@@ -97,8 +98,10 @@ class Step:
     def fail(self, why: str, has_ended_tasks: bool = False) -> None:
         mistakes.note_failed_step(self.folder, self.launcher, self.site, why, has_ended_tasks)
 
-    def _environment(self, task: Task) -> dict[str, str]:
-        return nodes.environment_on(task.node, task.variables, self.folder, self.allocation)
+    def _environment(self, spans_job: bool, task: Task) -> dict[str, str]:
+        return nodes.environment_on(
+            task.node, task.variables, self.folder, self.allocation, spans_job
+        )
 
     def _describe(self, outcome: Outcome, tasks: Sequence[Task]) -> str:
         first, status = next(iter(outcome.failures.items()))

@@ -33,7 +33,7 @@ def install() -> None:
     native().dry.leave_cpu_tensors_blank()
     PATCHES.apply()
     if not running_ranks.are_all_running():
-        absent_ranks.PATCHES.apply()
+        absent_ranks.install()
 
 
 def is_on() -> bool:
@@ -81,8 +81,8 @@ def _draw_truncated(
     if tensor.numel() > MOST_TRUNCATED_FLOATS:
         with _AcceptsDraw():
             return draw(tensor, *args, **options)
-    before = native().dry.switch_on(MOST_TRUNCATED_FLOATS)
+    before = native().dry.allow_floats(MOST_TRUNCATED_FLOATS)
     try:
         return draw(tensor, *args, **options)
     finally:
-        native().dry.switch_on(before)
+        native().dry.allow_floats(before)

@@ -73,7 +73,12 @@ def _create_backend(
     """Gloo's constructor waits for all members."""
     construct = functools.partial(create, backend, store, rank, size, *args, **options)
     new = _creating.group
-    if new is None or not new.has_gloo or new.real is not None:
+    is_own = new is None or not new.has_gloo or new.real is not None
+    if (is_own or rank_children.serves_a_rank()) and size > running_ranks.count_or(size):
+        raise NotImplementedError(
+            "this Gloo group needs all ranks of a dry run: add --run-ranks all"
+        )
+    if new is None or is_own:
         construct()
         if native().has_joined() and not World.on_gloo:
             _note_unchecked(new.members if new else [], size)

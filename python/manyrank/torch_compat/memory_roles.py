@@ -4,7 +4,6 @@ A block may get its role at any time before it is freed. So this happens only af
 """
 
 import contextlib
-import gc
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -46,14 +45,7 @@ def note_resized(storage: torch.UntypedStorage) -> None:
 def _search() -> None:
     global _searches
     _searches += 1
-    objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, Optimizer | nn.Parameter)}
-    found = [one for one in objects if type(one) in kinds]
-    del objects
-    _note(
-        [one for one in found if isinstance(one, Tensor)],
-        [one for one in found if not isinstance(one, Tensor)],
-    )
+    _note(native().instances_of(nn.Parameter), native().instances_of(Optimizer))
 
 
 def _note(parameters: list[Tensor], optimizers: Iterable[Optimizer]) -> None:
@@ -82,7 +74,7 @@ def _each_plain(values: Iterable[Any]) -> Iterator[Tensor]:
     """Looks into containers, and into subclasses such as DTensor."""
     for value in values:
         if isinstance(value, dict | list | tuple):
-            yield from _each_plain(value.values() if isinstance(value, dict) else value)
+            yield from _each_plain(list(value.values()) if isinstance(value, dict) else value)
         elif isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__"):
             with contextlib.suppress(AttributeError):  # it is still being made
                 yield from _each_plain(

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import weakref
 
 import torch
 from torch import Tensor
@@ -15,28 +14,29 @@ from manyrank.variable_names import STEPS_VARIABLE
 
 
 class StepLimit:
-    """A step of the program may be one of several optimizers, which the first step shows."""
+    """A step of the program may have many updates, so those between two passes count as one."""
 
     def __init__(self, steps: int) -> None:
-        self._steps = steps
-        self._taken: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._steps, self._taken, self._autograd_nodes = steps, 0, -1
 
     @hooks.never_compiled
-    def before_step(self, optimizer: Optimizer, tensors: list[Tensor]) -> None:
-        if self._taken.get(optimizer, 0) >= self._steps:
-            self._stop()
+    def before_update(self, optimizer: Optimizer, tensors: list[Tensor]) -> None:
+        if self._autograd_nodes != torch.autograd._get_sequence_nr():
+            if self._taken == self._steps:
+                self._stop()
+            self._taken += 1
 
     @hooks.never_compiled
-    def after_step(self, optimizer: Optimizer, tensors: list[Tensor]) -> None:
-        self._taken[optimizer] = self._taken.get(optimizer, 0) + 1
-        if min(self._taken.values()) >= self._steps > 1:
-            self._stop()
+    def after_update(self, optimizer: Optimizer, tensors: list[Tensor]) -> None:
+        self._autograd_nodes = torch.autograd._get_sequence_nr()
 
     def _stop(self) -> None:
         """The program's exit handlers might save a checkpoint, so they do not run."""
         memory_roles.note_end()
         torch.cuda.synchronize()
-        native().notice(f"dry run: --steps stopped the ranks after optimizer step {self._steps}")
+        native().notice(
+            f"dry run: --steps stopped the ranks before optimizer step {self._steps + 1}"
+        )
         sys.stdout.flush()
         os._exit(0)
 
@@ -44,4 +44,4 @@ class StepLimit:
 def install() -> None:
     if text := os.environ.get(STEPS_VARIABLE):
         limit = StepLimit(int(text))
-        optimizers.watch_updates(limit.before_step, limit.after_step)
+        optimizers.watch_updates(limit.before_update, limit.after_update)

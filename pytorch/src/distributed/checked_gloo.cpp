@@ -100,15 +100,11 @@ class CheckedGloo final : public c10d::Backend {
   c10::intrusive_ptr<Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
                                     const std::vector<int>& ranks,
                                     const c10::intrusive_ptr<Options>& options) override {
-    const fakecomm::GlooGroup& parent = member_->group();
-    fakecomm::GlooGroup group{c10::str(parent.id, "/split"), parent.world};
-    for (const int rank : ranks) group.id += c10::str("/", rank);
-    group.id += c10::str("/", ++splits_[ranks]);
+    fakecomm::GlooGroup group = part_of(member_->group(), ranks, ++splits_[ranks], 0);
     member_->context().use_store(group.id, /*writes=*/true);
     c10::intrusive_ptr<Backend> child = gloo_->split(store, ranks, options);
     if (!child) return nullptr;
     member_->context().use_store(group.id, /*writes=*/false);
-    for (const int rank : ranks) group.members.push_back(parent.members.at(rank));
     group.rank = child->getRank();
     return check_gloo(std::move(child), std::move(group));
   }
@@ -285,6 +281,19 @@ class CheckedGloo final : public c10d::Backend {
 };
 
 }  // namespace
+
+fakecomm::GlooGroup part_of(const fakecomm::GlooGroup& parent, const std::vector<int>& ranks,
+                            int number, int own_rank) {
+  fakecomm::GlooGroup group{c10::str(parent.id, "/split"), parent.world, {}, own_rank};
+  for (const int rank : ranks) {
+    TORCH_CHECK_VALUE(rank >= 0 && rank < std::ssize(parent.members), "rank ", rank,
+                      " is not in the group to split");
+    group.id += c10::str("/", rank);
+    group.members.push_back(parent.members[rank]);
+  }
+  group.id += c10::str("/", number);
+  return group;
+}
 
 c10::intrusive_ptr<c10d::Backend> check_gloo(c10::intrusive_ptr<c10d::Backend> gloo,
                                              fakecomm::GlooGroup group) {

@@ -14,4 +14,8 @@ c10::intrusive_ptr<c10d::Backend> check_gloo(c10::intrusive_ptr<c10d::Backend> g
 // The real backend inside one that check_gloo() has made. Null for any other.
 c10::intrusive_ptr<c10d::Backend> gloo_inside(const c10::intrusive_ptr<c10d::Backend>& backend);
 
+// The group of these ranks, as the `number`-th split of them makes it.
+fakecomm::GlooGroup part_of(const fakecomm::GlooGroup& parent, const std::vector<int>& ranks,
+                            int number, int own_rank);
+
 }  // namespace manyrank::pytorch

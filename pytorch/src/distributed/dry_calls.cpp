@@ -18,10 +18,11 @@ struct CallBlocks {
   std::map<const void*, Side> in;
   std::map<const void*, Side> out;
   bool has_values = true;
+  bool receives_floats = false;  // from another stage, which may not have computed them
 
   // What a peer sends is taken to be like what this rank does.
   void update() const {
-    bool is_real = true;
+    bool is_real = !receives_floats;
     Contents stand_in;
     for (const auto& [data, side] : in) {
       const Contents own = side.block.contents();
@@ -57,7 +58,7 @@ void prepare_calls(std::vector<fakecomm::Call>& calls,
   }
   const bool is_captured = CudaGraph::capturing(stream) != nullptr;
   for (fakecomm::Call& call : calls) {
-    CallBlocks own;
+    CallBlocks own{.receives_floats = call.op == fakecomm::Op::recv && is_floating(call.type)};
     const auto add = [&](auto& side, sim::Address address, std::uint64_t count) {
       if (count == 0) return;
       const Block& block = std::prev(blocks.upper_bound(address))->second;

@@ -27,6 +27,10 @@ HostChannel::HostChannel(const GroupIdentity& identity, const std::string& purpo
 
 std::vector<std::string> HostChannel::exchange(const std::string& own,
                                                const std::string& purpose) const {
+  // Each rank tells of itself here, so a neighbour's answer would give a wrong layout.
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      job_context().controls().running_ranks.empty(),
+      "manyrank's Horovod and mpi4py need all ranks of a dry run: add --run-ranks all");
   const std::size_t own_size = own.size();
   std::vector<std::size_t> sizes(communicator_.size());
   const std::string told =

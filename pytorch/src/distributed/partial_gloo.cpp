@@ -1,5 +1,9 @@
 #include "distributed/partial_gloo.h"
 
+#include <algorithm>
+#include <map>
+
+#include "distributed/checked_gloo.h"
 #include "distributed/host_channel.h"
 #include "distributed/nccl_backend.h"
 
@@ -30,6 +34,7 @@ class PartialGloo final : public c10d::Backend {
   PartialGloo(c10::intrusive_ptr<Backend> gloo, const fakecomm::GlooGroup& group)
       : Backend(group.rank, static_cast<int>(group.members.size())),
         gloo_(std::move(gloo)),
+        group_(group),
         channel_({group.id, group.title(), group.world, group.members, rank_, size_},
                  "creating the process group") {}
 
@@ -38,6 +43,17 @@ class PartialGloo final : public c10d::Backend {
   void setTimeout(std::chrono::milliseconds timeout) override { gloo_->setTimeout(timeout); }
   void setSequenceNumberForGroup() override {}
   std::uint64_t getSequenceNumberForGroup() override { return 0; }
+
+  bool supportsSplitting() const override { return true; }
+
+  c10::intrusive_ptr<Backend> split(const c10::intrusive_ptr<c10d::Store>& /*store*/,
+                                    const std::vector<int>& ranks,
+                                    const c10::intrusive_ptr<Options>& /*options*/) override {
+    const auto own = std::ranges::find(ranks, rank_);
+    if (own == ranks.end()) return nullptr;
+    return partial_gloo(
+        gloo_, part_of(group_, ranks, ++splits_[ranks], static_cast<int>(own - ranks.begin())));
+  }
 
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
     return run(call_for(Op::broadcast, only_tensor(tensors), options.rootRank), tensors, tensors);
@@ -62,6 +78,11 @@ class PartialGloo final : public c10d::Backend {
                                const c10d::ReduceScatterOptions& options) override {
     return run(reduction_for(Op::reduce_scatter, output, options.reduceOp), {input}, {output});
   }
+  WorkPtr reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
+                         const c10d::ReduceScatterOptions& options) override {
+    return run(reduction_for(Op::reduce_scatter, only_tensor(outputs), options.reduceOp),
+               only_list(inputs), outputs);
+  }
   WorkPtr gather(std::vector<Tensors>& outputs, Tensors& inputs,
                  const c10d::GatherOptions& options) override {
     return run(call_for(Op::gather, only_tensor(inputs), options.rootRank), inputs,
@@ -79,6 +100,24 @@ class PartialGloo final : public c10d::Backend {
     barrier(options);
   }
 
+  WorkPtr alltoall_base(at::Tensor& /*output*/, at::Tensor& /*input*/,
+                        std::vector<std::int64_t>& /*output_sizes*/,
+                        std::vector<std::int64_t>& /*input_sizes*/,
+                        const c10d::AllToAllOptions& /*options*/) override {
+    refuse("all_to_all");
+  }
+  WorkPtr allreduce_coalesced(Tensors& tensors,
+                              const c10d::AllreduceCoalescedOptions& options) override {
+    for (const at::Tensor& tensor : tensors)
+      run(reduction_for(Op::all_reduce, tensor, options.reduceOp), {tensor}, {tensor});
+    return c10::make_intrusive<FinishedWork>(tensors);
+  }
+  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::AllgatherOptions& options) override {
+    for (std::size_t index = 0; index < inputs.size(); ++index)
+      _allgather_base(outputs.at(index), inputs[index], options);
+    return c10::make_intrusive<FinishedWork>(outputs);
+  }
   WorkPtr send(Tensors& /*tensors*/, int /*peer*/, int /*tag*/) override { refuse("send"); }
   WorkPtr recv(Tensors& /*tensors*/, int /*peer*/, int /*tag*/) override { refuse("recv"); }
   WorkPtr recvAnysource(Tensors& /*tensors*/, int /*tag*/) override { refuse("recv"); }
@@ -109,7 +148,9 @@ class PartialGloo final : public c10d::Backend {
   }
 
   c10::intrusive_ptr<Backend> gloo_;
+  fakecomm::GlooGroup group_;
   HostChannel channel_;
+  std::map<std::vector<int>, int> splits_;
 };
 
 }  // namespace

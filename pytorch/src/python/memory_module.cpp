@@ -34,9 +34,25 @@ std::vector<at::Tensor> set_role_of_tensors(const std::vector<at::Tensor>& tenso
   return emptied;
 }
 
+// No other thread runs while the list of all objects exists. One that was filling a tuple would
+// fail.
+py::list instances_of(const py::type& base) {
+  py::list found;
+  for (const py::handle object : py::module_::import("gc").attr("get_objects")()) {
+    if (PyType_IsSubtype(Py_TYPE(object.ptr()), reinterpret_cast<PyTypeObject*>(base.ptr())) != 0)
+      found.append(object);
+  }
+  return found;
+}
+
 void bind_dry_run(py::module_ module) {
   module.def("switch_on", &dry::switch_on);
   module.def("leave_cpu_tensors_blank", &dry::leave_cpu_tensors_blank);
+  module.def("allow_floats", &dry::allow_floats);
+  module.def("note_written", [](const at::Tensor& tensor) {
+    const dry::Block block(tensor);
+    block.set(block.contents());
+  });
   module.def("is_on", &dry::is_on);
   module.def("set_passes_objects", &dry::set_passes_objects);
   module.def("can_be_blank", &dry::can_be_blank);
@@ -53,6 +69,7 @@ void bind_memory(py::module_& module) {
       .value("parameter", sim::MemoryRole::parameter)
       .value("gradient", sim::MemoryRole::gradient)
       .value("optimizer_state", sim::MemoryRole::optimizer_state);
+  module.def("instances_of", &instances_of);
   module.def("set_role", &set_role_of_tensors);
   module.def("set_role_of_storage", &set_role);
   module.def("take_new_peak", [] {

@@ -6,7 +6,8 @@ namespace manyrank::sim {
 namespace {
 
 // No real GPU is so small, and whole segments would be much of such a device. Below the first size
-// nothing is cached. Below the second, a block whose segment does not fit gets a tighter one.
+// nothing is cached, or a process's limit holds only for its blocks. Below the second, a block
+// whose segment does not fit gets a tighter one.
 constexpr std::uint64_t kLeastCachingDevice = std::uint64_t{32} << 20U;
 constexpr std::uint64_t kLeastRealDevice = std::uint64_t{1} << 30U;
 
@@ -19,6 +20,8 @@ std::optional<Charge> DeviceAccount::charge(const Allocation& request, bool is_c
                                             const Event& host) {
   ++allocations_;
   take_back_finished(host);
+  const std::uint64_t allocated = stats_.bytes.current + Heap::rounded(request.size);
+  if (limit_ < kLeastCachingDevice && allocated > limit_) return std::nullopt;
   Charge charge{.requested = static_cast<std::int64_t>(request.size), .stream = request.stream};
   if (is_cached && capacity_ >= kLeastCachingDevice) {
     const std::optional<SegmentCache::Block> block = take_from_cache(request);
@@ -101,7 +104,7 @@ void DeviceAccount::take_back_finished(const Event& host) {
 }
 
 bool DeviceAccount::reserve(std::uint64_t bytes) {
-  if (stats_.reserved_bytes.current + bytes > limit_) return false;
+  if (limit_ >= kLeastCachingDevice && stats_.reserved_bytes.current + bytes > limit_) return false;
   const auto added = static_cast<std::int64_t>(bytes);
   // Another process may be reserving on the same device.
   std::int64_t before = of_device_;

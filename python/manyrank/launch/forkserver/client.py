@@ -14,10 +14,16 @@ from multiprocessing.reduction import send_handle
 from manyrank.build import extension
 from manyrank.gpu import card
 from manyrank.launch.forkserver.messages import Answer, Output, Request
-from manyrank.variable_names import DEVICES_VARIABLE, JOB_VARIABLE, REPORT_VARIABLE
+from manyrank.variable_names import (
+    DEVICES_VARIABLE,
+    DRY_RUN_VARIABLE,
+    JOB_VARIABLE,
+    REPORT_VARIABLE,
+    STEPS_VARIABLE,
+)
 
 # The caller may be in a job itself. These variables describe that job, and do not reach a new one.
-CALLERS_OWN = (JOB_VARIABLE, DEVICES_VARIABLE, REPORT_VARIABLE)
+CALLERS_OWN = (JOB_VARIABLE, DEVICES_VARIABLE, REPORT_VARIABLE, DRY_RUN_VARIABLE, STEPS_VARIABLE)
 
 _START = (
     "import sys; sys.path[:] = sys.argv[3:]; from manyrank.launch.forkserver.server import main;"

@@ -149,6 +149,7 @@ def _forward(
     tops = lse.clone()
     if dry_run.is_on():
         inputs = _on_device(q, k, v, *block_mask, *score_buffers, *mask_buffers)
+        native().notice("dry run: flex_attention was skipped, so it applied no score_mod")
         dry_run.skip_kernel(inputs, [out, lse, tops])
         return out, lse, tops
     tiles = _tiles(q, k, v, score_mod, block_mask, scale, score_buffers, mask_buffers)

@@ -54,6 +54,8 @@ def _skip_if_large(arguments: dict[str, Any]) -> bool:
         _recorded(value, tensors)
     dry = native().dry
     if all(map(dry.make_readable, tensors)) and not torch.cuda.is_current_stream_capturing():
+        for tensor in tensors:
+            dry.note_written(tensor)
         return False
     inputs = [tensor for tensor in tensors if dry.was_written(tensor)]
     dry_run.skip_kernel(inputs, [tensor for tensor in tensors if not dry.was_written(tensor)])

@@ -1,5 +1,7 @@
 #include "device/dry/argument_checks.h"
 
+#include <c10/core/WrapDimMinimal.h>
+
 #include "device/dry/contents.h"
 
 namespace manyrank::pytorch::dry {
@@ -47,6 +49,17 @@ void check_indices(const OpArguments& given) {
   }
 }
 
+void check_added_rows(const OpArguments& given) {
+  const at::Tensor source = given.tensor("source");
+  if (given.first().dim() == 0 || source.dim() == 0) return;
+  std::vector<std::int64_t> expected = given.first().sizes().vec();
+  expected[c10::maybe_wrap_dim(given["dim"].toInt(), given.first().dim())] =
+      given.tensor("index").numel();
+  TORCH_CHECK(source.sizes() == c10::IntArrayRef(expected), given.op_name(),
+              ": the source must have the shape ", c10::IntArrayRef(expected), ", but has ",
+              source.sizes());
+}
+
 void check_classes(const OpArguments& given) {
   const at::Tensor& scores = given.first();
   const at::Tensor target = given.tensor("target");
@@ -65,6 +78,7 @@ const OpTable<ArgumentCheck>& argument_checks() {
                 "mm addmm addmm_ convolution index_add index_add_ _index_put_impl_");
     checks->add(&check_index_of_dimension, "index_select gather");
     checks->add(&check_indices, "index _index_put_impl_");
+    checks->add(&check_added_rows, "index_add index_add_");
     checks->add(&check_classes, "nll_loss_forward nll_loss2d_forward");
     return checks;
   }();

@@ -7,7 +7,6 @@
 #include <unordered_map>
 
 #include "device/allocator.h"
-#include "device/dry/contents.h"
 #include "device/kernels.h"
 #include "manyrank/sim/os.h"
 
@@ -30,6 +29,11 @@ class BlankStorages {
       tidy_at_ = 2 * storages_.size() + 1;
     }
     storages_.emplace(storage.unsafeGetStorageImpl(), storage.getWeakStorageImpl());
+  }
+
+  void remove(const c10::Storage& storage) {
+    const std::lock_guard lock(mutex_);
+    storages_.erase(storage.unsafeGetStorageImpl());
   }
 
   bool contains(const c10::Storage& storage) {
@@ -66,6 +70,12 @@ const at::Tensor& make_blank(const at::Tensor& tensor) {
 // Each takes an op's arguments, and returns its result, or an undefined tensor if it must run.
 using Shortcut = at::Tensor (*)(const c10::IValue* arguments);
 
+at::Tensor note_values(const c10::IValue* arguments) {
+  const at::Tensor& self = arguments[0].toTensor();
+  if (is_large_on_cpu(self)) BlankStorages::get().remove(self.storage());
+  return {};
+}
+
 at::Tensor skip_draw(const c10::IValue* arguments) {
   const at::Tensor& self = arguments[0].toTensor();
   return can_be_blank(self) ? make_blank(self) : at::Tensor();
@@ -74,6 +84,7 @@ at::Tensor skip_draw(const c10::IValue* arguments) {
 at::Tensor skip_zeroing(const c10::IValue* arguments) {
   const at::Tensor& self = arguments[0].toTensor();
   if (!can_be_blank(self)) return {};
+  note_values(arguments);
   make_zeros(self);
   return self;
 }
@@ -81,9 +92,8 @@ at::Tensor skip_zeroing(const c10::IValue* arguments) {
 at::Tensor skip_copy(const c10::IValue* arguments) {
   const at::Tensor& self = arguments[0].toTensor();
   const at::Tensor& source = arguments[1].toTensor();
-  const bool is_skipped = can_be_blank(self) && self.is_floating_point() &&
-                          self.is_same_size(source) && (is_blank(self) || is_blank(source));
-  return is_skipped ? make_blank(self) : at::Tensor();
+  const bool is_skipped = can_be_blank(self) && self.is_same_size(source) && is_blank(source);
+  return is_skipped ? make_blank(self) : note_values(arguments);
 }
 
 at::Tensor skip_change(const c10::IValue* arguments) {
@@ -137,6 +147,7 @@ bool can_be_blank(const at::Tensor& tensor) {
 void leave_cpu_tensors_blank() {
   for (const char* name : {"aten::uniform_", "aten::normal_"}) add_shortcut(name, "", &skip_draw);
   add_shortcut("aten::zero_", "", &skip_zeroing);
+  add_shortcut("aten::fill_", "Scalar", &note_values);
   add_shortcut("aten::copy_", "", &skip_copy);
   for (const char* name : {"aten::erfinv_", "aten::clamp_"}) add_shortcut(name, "", &skip_change);
   for (const char* name : {"aten::mul_", "aten::div_", "aten::add_"}) {
@@ -145,11 +156,11 @@ void leave_cpu_tensors_blank() {
   for (const char* name : {"aten::mul", "aten::div"}) add_shortcut(name, "Tensor", &skip_scaling);
 }
 
-void fill_on_cpu(const at::Tensor& tensor, const c10::Scalar& value) {
-  if (can_be_blank(tensor)) {
+void fill_on_cpu(const at::Tensor& tensor, const Contents& contents) {
+  if (!is_large_on_cpu(tensor) || (contents.is_real() && tensor.nbytes() <= kMostSmallBytes)) {
+    tensor.fill_(contents.value);
+  } else if (can_be_blank(tensor)) {
     make_blank(tensor);
-  } else if (!is_large_on_cpu(tensor)) {
-    tensor.fill_(value);
   }
 }
 

@@ -3,7 +3,7 @@
 // Scripts build their models on the CPU and then move them, so a dry run must not initialise large
 // tensors there either. Such a tensor is blank: it reads as zeros, and takes no RAM.
 
-#include <ATen/core/Tensor.h>
+#include "device/dry/contents.h"
 
 namespace manyrank::pytorch::dry {
 
@@ -15,6 +15,6 @@ bool can_be_blank(const at::Tensor& tensor);
 void leave_cpu_tensors_blank();
 
 // Takes the place of a copy from a tensor that was not computed.
-void fill_on_cpu(const at::Tensor& tensor, const c10::Scalar& value);
+void fill_on_cpu(const at::Tensor& tensor, const Contents& contents);
 
 }  // namespace manyrank::pytorch::dry

@@ -23,6 +23,7 @@ struct WrittenBlocks {
 };
 
 std::int64_t most_small_floats = -1;
+thread_local std::int64_t thread_floats = 0;
 thread_local bool thread_passes_objects = false;
 
 WrittenBlocks& written_blocks() {
@@ -40,14 +41,14 @@ std::optional<Written> find_written(const void* data, std::size_t size) {
 
 }  // namespace
 
-std::int64_t switch_on(std::int64_t most_floats) {
-  return std::exchange(most_small_floats, most_floats);
-}
+void switch_on(std::int64_t most_floats) { most_small_floats = most_floats; }
+std::int64_t allow_floats(std::int64_t count) { return std::exchange(thread_floats, count); }
 bool is_on() { return most_small_floats >= 0; }
 
 bool is_small(std::size_t bytes, at::ScalarType type) {
   if (c10::isFloatingType(type) || c10::isComplexType(type)) {
-    return std::cmp_less_equal(bytes / c10::elementSize(type), most_small_floats);
+    return std::cmp_less_equal(bytes / c10::elementSize(type),
+                               std::max(most_small_floats, thread_floats));
   }
   return bytes <= kMostSmallBytes || thread_passes_objects;
 }

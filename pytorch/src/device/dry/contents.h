@@ -12,9 +12,10 @@
 
 namespace manyrank::pytorch::dry {
 
-// For the rest of the process. A tensor of floats is small up to that many elements. A later call
-// changes that number, and returns the old one.
-std::int64_t switch_on(std::int64_t most_floats);
+// For the rest of the process. A tensor of floats is small up to that many elements.
+void switch_on(std::int64_t most_floats);
+// For this thread, up to so many too. Returns the old number.
+std::int64_t allow_floats(std::int64_t count);
 bool is_on();
 
 // Integers and flags steer programs, so they count as small for much longer than floats.

@@ -20,14 +20,15 @@ namespace {
 // A larger block is filled only when something reads it.
 constexpr std::size_t kMostBytesToFill = std::size_t{64} << 10U;
 
+// A map of which tokens go to which experts is computed up to this size, since all counts follow.
+constexpr std::size_t kMostBytesOfMap = std::size_t{256} << 20U;
+
 constexpr const char* kGuessedShape =
     "has a shape that depends on values which were not computed. Choices such as topk's were "
-    "spread "
-    "evenly, and a mask that was not computed took all elements";
+    "spread evenly, and a mask that was not computed took all elements";
 constexpr const char* kGuessedCount =
-    "reads whole numbers that depend on values which were not computed. Choices such as topk's "
-    "were "
-    "spread evenly";
+    "reads whole numbers that depend on values which were not computed. Those read as 1, and "
+    "choices such as topk's were spread evenly";
 constexpr const char* kGuessedCopy =
     "copies tensors that were not computed to the CPU, so a file that is written from them is no "
     "real checkpoint";
@@ -52,8 +53,8 @@ class DryOp {
                     std::ranges::any_of(schema_.arguments(), &c10::Argument::is_out)) {}
 
   void run() {
-    if (kind_ != OpKind::plain && settle_sizes(op_, arguments_) &&
-        !ProgramView::current()->is_printing())
+    const GuessedSizes sizes(op_, arguments_);
+    if (sizes.are_any() && !ProgramView::current()->is_printing())
       notice_once(op_.site, kGuessedShape);
     for (const Argument& argument : op_.aliases.arguments()) {
       is_real_ &= is_replaced(argument) || Block(argument.host).contents().is_real();
@@ -74,12 +75,25 @@ class DryOp {
            fills_storage(argument.host);
   }
 
-  // Routers count their choices in a copy of floats.
-  [[nodiscard]] bool casts_whole_numbers() const {
-    return op_.traits->copies && op_.aliases.arguments().size() == 2 &&
-           is_whole(arguments_[1].toTensor()) &&
-           arguments_[0].toTensor().nbytes() <= kMostSmallBytes &&
-           fills_storage(arguments_[0].toTensor());
+  // Whether the op writes a large tensor that routing needs: a map of tokens and experts, or a copy
+  // of that or of the choices in another type.
+  [[nodiscard]] bool serves_routing() const {
+    if (kind_ != OpKind::scatters && !op_.traits->copies) return false;
+    const at::Tensor& target = arguments_[0].toTensor();
+    if (!op_.aliases.is_alias(target) || !fills_storage(target)) return false;
+    if (kind_ == OpKind::scatters)
+      return !target.is_floating_point() && target.nbytes() <= kMostBytesOfMap;
+    const at::Tensor& source = arguments_[1].toTensor();
+    return op_.aliases.is_alias(source) && is_whole(source) &&
+           target.nbytes() <=
+               std::max(kMostSmallBytes, target.is_floating_point() ? 0 : source.nbytes());
+  }
+
+  // Such as the zeros of that map, or the ones with which a router counts.
+  [[nodiscard]] bool is_known_for_routing(const Block& block) const {
+    if (kind_ != OpKind::scatters || !block.contents().is_real()) return false;
+    return block.data() == Block(arguments_[0].toTensor()).data() ? serves_routing()
+                                                                  : block.size() <= kMostSmallBytes;
   }
 
   // max and min are choices too, in the forms that also return positions.
@@ -104,11 +118,11 @@ class DryOp {
       const at::Tensor& tensor = argument.host;
       const Block block(tensor);
       if (!is_replaced(argument)) {
-        return block.can_store() &&
+        return (block.can_store() || is_known_for_routing(block)) &&
                (tensor.nbytes() <= block.size() || is_small(tensor.nbytes(), tensor.scalar_type()));
       }
       if (kind_ == OpKind::fills && block.size() > kMostBytesToFill) return false;
-      return block.is_small() || casts_whole_numbers();
+      return block.is_small() || serves_routing();
     });
   }
 
@@ -120,7 +134,8 @@ class DryOp {
       bytes += argument.host.nbytes();
     }
     const std::size_t height = stack_.size() - arguments_.size();
-    const LimitCpuAllocations limit(std::max(kMostSmallBytes, bytes));
+    // A sum of flags first copies them as 64-bit integers.
+    const LimitCpuAllocations limit(std::max(kMostSmallBytes, sizeof(std::int64_t) * bytes));
     try {
       run_host_kernel(op_, stack_);
     } catch (const std::exception&) {
@@ -132,8 +147,7 @@ class DryOp {
     const Origin origin = is_real_ ? Origin::real : Origin::stand_in;
     for_each_written([&](const at::Tensor& tensor, bool is_new) {
       const Block block(tensor);
-      if (!block.is_small() && !casts_whole_numbers() && fills_storage(tensor))
-        return block.set({});
+      if (!block.is_small() && !serves_routing() && fills_storage(tensor)) return block.set({});
       const bool is_flags = tensor.scalar_type() == at::kBool && tensor.numel() != 0;
       block.set({true, origin, is_flags && !*tensor.const_data_ptr<bool>() ? 0 : 1});
       // A program must not take 0 / 0 of two stand-ins for a NaN of its own.
@@ -155,9 +169,9 @@ class DryOp {
                    [](std::size_t size) { return c10::GetCPUAllocator()->allocate(size); });
     }
     if (op_.traits->copies && op_.returns_cpu_tensors)
-      return fill_on_cpu(arguments_[0].toTensor(), stand_in.value);
+      return fill_on_cpu(arguments_[0].toTensor(), stand_in);
     for_each_written([&](const at::Tensor& tensor, bool is_new) {
-      leave(tensor, stand_in, is_new || overwrites_);
+      leave(tensor, stand_in, is_new || overwrites_ || !Block(tensor).was_written());
     });
     if (kind_ == OpKind::solves) leave(stack_.back().toTensor(), {.value = 0}, true);
     if (kind_ == OpKind::counts && make_readable(stack_.back().toTensor())) {

@@ -11,6 +11,7 @@ const OpTable<OpKind>& op_kinds() {
     kinds->add(OpKind::summarizes, "any all sum max amax count_nonzero");
     kinds->add(OpKind::chooses, "topk sort argmax argmin multinomial");
     kinds->add(OpKind::counts, "histc bincount");
+    kinds->add(OpKind::scatters, "scatter scatter_ scatter_add scatter_add_ index_add index_add_");
     kinds->add(OpKind::selects, "nonzero masked_select index _index_put_impl_");
     kinds->add(OpKind::repeats, "repeat_interleave");
     kinds->add(OpKind::deduplicates,

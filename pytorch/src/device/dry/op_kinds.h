@@ -15,6 +15,7 @@ enum class OpKind : std::uint8_t {
   summarizes,  // its result is zero if its input is
   chooses,     // its last result has positions along a dimension, as topk's
   counts,      // a histogram
+  scatters,    // as into a map of tokens and their experts
   selects,     // a mask says how many elements it takes
   repeats,     // its input says how long its result is
   solves,      // its last result is a status, in which 0 is success

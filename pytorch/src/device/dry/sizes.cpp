@@ -3,7 +3,7 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/empty.h>
 
-#include "device/dry/contents.h"
+#include <algorithm>
 
 namespace manyrank::pytorch::dry {
 namespace {
@@ -37,6 +37,10 @@ bool is_readable(const TensorOp& op, const at::Tensor& tensor) {
   return !op.aliases.is_alias(tensor) || make_readable(tensor);
 }
 
+bool is_real(const TensorOp& op, const at::Tensor& tensor) {
+  return !op.aliases.is_alias(tensor) || Block(tensor).contents().is_real();
+}
+
 std::int64_t count_selected(const TensorOp& op, const at::Tensor& mask) {
   if (is_readable(op, mask)) return mask.count_nonzero().item<std::int64_t>();
   return Block(mask).contents().value.toBool() ? mask.numel() : 0;
@@ -61,6 +65,21 @@ c10::IValue without_masks(const TensorOp& op, const at::Tensor& self, const c10:
   return plain;
 }
 
+// An assignment has no Meta kernel that would check this.
+void require_values_fit(const at::Tensor& self, const c10::IValue& indices,
+                        const at::Tensor& values) {
+  const auto without_bytes = [](const at::Tensor& tensor) {
+    return tensor.defined() ? at::empty(tensor.sizes(), tensor.options().device(c10::kMeta))
+                            : tensor;
+  };
+  c10::IValue plain = indices;
+  map_tensors(plain, without_bytes);
+  const at::Tensor chosen = without_bytes(self).index(plain.toOptionalTensorList());
+  TORCH_CHECK(at::is_expandable_to(values.sizes(), chosen.sizes()),
+              "shape mismatch: value tensor of shape ", values.sizes(),
+              " cannot be broadcast to indexing result of shape ", chosen.sizes());
+}
+
 // Undefined unless the op's one result can be made without its kernel.
 at::Tensor sized_result(const TensorOp& op, std::span<const c10::IValue> given) {
   const at::Tensor& self = given[0].toTensor();
@@ -82,16 +101,20 @@ at::Tensor sized_result(const TensorOp& op, std::span<const c10::IValue> given) 
 
 }  // namespace
 
-bool settle_sizes(const TensorOp& op, std::span<const c10::IValue> arguments) {
-  bool is_guess = false;
+GuessedSizes::GuessedSizes(const TensorOp& op, std::span<const c10::IValue> arguments) {
+  if (op.traits->dry_kind == OpKind::plain || op.handle.schema().is_mutable()) return;
   for (const at::Tensor& tensor : deciding_tensors(op, arguments)) {
-    const Contents contents = Block(tensor).contents();
-    if (!op.aliases.is_alias(tensor) || contents.is_real() || op.handle.schema().is_mutable())
-      continue;
-    if (!contents.is_stored) Block(tensor).set({});
-    is_guess = true;
+    if (is_real(op, tensor)) continue;
+    are_any_ = true;
+    const Block block(tensor);
+    if (block.contents().is_stored) continue;
+    masks_.emplace_back(block, block.contents());
+    block.set({});
   }
-  return is_guess;
+}
+
+GuessedSizes::~GuessedSizes() {
+  for (const auto& [block, contents] : masks_) block.set(contents);
 }
 
 bool make_sized_results(const TensorOp& op, torch::jit::Stack& stack) {
@@ -105,7 +128,11 @@ bool make_sized_results(const TensorOp& op, torch::jit::Stack& stack) {
                    : repeats.numel() * Block(repeats).contents().value.toLong();
   }
   if (kind == OpKind::selects && given.size() > 1 && given[1].isList()) {
+    const bool is_exact = std::ranges::all_of(
+        deciding_tensors(op, given), [&](const at::Tensor& mask) { return is_real(op, mask); });
     given[1] = without_masks(op, given[0].toTensor(), given[1]);
+    if (is_exact && is_named(op, "_index_put_impl_"))
+      require_values_fit(given[0].toTensor(), given[1], given[2].toTensor());
   }
   if ((kind != OpKind::selects && kind != OpKind::counts) || schema.is_mutable()) return false;
   at::Tensor result = sized_result(op, given);
