@@ -77,11 +77,25 @@ def test_a_graph_shares_its_pool_between_sizes(shell):
 
 @pytest.mark.parametrize("options", [[], ["--dry-run"]])
 def test_out_of_memory_says_what_the_memory_held(shell, options):
-    # Two of the three activations fit.
+    # The batch and the first activation fit.
     body = TRAINING + "    step(4096 if rank == 1 else 1)\n"
     outcome = shell.run(2, body, "--memory", "88MiB", *options)
     finding = outcome.finding("out-of-memory", [1], status=1)
     assert shell.sites(finding) == [(1, shell.line("pass"))]
     row = next(line for line in finding["message"].splitlines() if "8.00 MiB  " in line)
-    assert row.split()[:10] == "rank 1 8.00 MiB 8.00 MiB 16.00 MiB 32.00 MiB".split()
+    assert row.split()[:10] == "rank 1 8.00 MiB 8.00 MiB 16.00 MiB 16.00 MiB".split()
     assert f"32.00 MiB  script.py:{shell.line('pass')}" in finding["message"]
+
+
+def test_a_block_is_put_down_to_the_line_of_a_library(shell):
+    body = """
+        import psutil
+        join()
+        source = "def make():\\n    return torch.empty(1 << 20, device='cuda')"
+        exec(compile(source, psutil.__file__, "exec"))
+        kept = make(), torch.empty(1 << 10, device="cuda")  # own
+        dist.barrier()
+        """
+    lines = shell.run(1, body).clean().report["memory"]["peaks"][0]["lines"]
+    found = [(line["file"].split("/")[-1], line["line"], line["bytes"]) for line in lines]
+    assert found == [("__init__.py", 2, 4 * MIB), ("script.py", shell.line("own"), 4096)]

@@ -9,7 +9,7 @@ def test_it_lists_the_gpus_and_their_memory(shell):
             return subprocess.check_output(["nvidia-smi", *words], text=True).splitlines()
 
         rank = join()
-        kept = torch.empty((rank + 1) << 20, dtype=torch.uint8, device="cuda")
+        kept = torch.empty((rank + 1) * 12 << 20, dtype=torch.uint8, device="cuda")
         dist.barrier()
         known = [torch.cuda.get_device_properties(index) for index in range(2)]
         lines = [f"GPU {i}: {gpu.name} (UUID: GPU-{gpu.uuid})" for i, gpu in enumerate(known)]
@@ -18,10 +18,10 @@ def test_it_lists_the_gpus_and_their_memory(shell):
         fields = "--query-gpu=index,memory.total,memory.used,temperature.gpu"
         assert smi(fields, "--format=csv") == [
             "index, memory.total [MiB], memory.used [MiB], temperature.gpu",
-            "0, 64 MiB, 1 MiB, [N/A]",
-            "1, 64 MiB, 2 MiB, [N/A]",
+            "0, 64 MiB, 12 MiB, [N/A]",
+            "1, 64 MiB, 24 MiB, [N/A]",
         ]
-        assert smi("-i", "1", fields, "--format=csv,noheader,nounits") == ["1, 64, 2, [N/A]"]
+        assert smi("-i", "1", fields, "--format=csv,noheader,nounits") == ["1, 64, 24, [N/A]"]
         dist.barrier()
     """
     shell.run(2, body, "--memory", "64MiB").clean()

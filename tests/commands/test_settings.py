@@ -36,8 +36,9 @@ def test_the_keywords_of_run_are_the_options():
 def test_a_command_has_its_options_and_no_others(command):
     flags = {flag for parameter in main.commands[command].params for flag in parameter.opts}
     own = {option.flag for option in options_of(Interface[command.upper()])}
-    # --nodes is one of the options that place the ranks of a script.
-    assert flags & {option.flag for option in OPTIONS.values()} - {"--nodes"} == own
+    # --nodes is one of the options that place the ranks of a script. Parity has its own --steps.
+    others = {"--nodes", "--steps"} if command == "parity" else {"--nodes"}
+    assert flags & {option.flag for option in OPTIONS.values()} - others == own
 
 
 def test_pytest_has_its_options(pytestconfig):
@@ -59,6 +60,7 @@ def test_python_and_cpp_know_the_same_variables():
         if name.endswith("_VARIABLE") and value != "CUDA_VISIBLE_DEVICES"
     }
     among_ranks = {variable_names.FORKED_RANK_VARIABLE, variable_names.WORLD_MEMBER_VARIABLE}
+    among_ranks |= {variable_names.STEPS_VARIABLE, variable_names.RUNNING_RANKS_VARIABLE}
     assert named - among_ranks <= set(_core.VARIABLES)
 
 

@@ -3,12 +3,20 @@
 #include <ATen/SequenceNumber.h>
 #include <c10/core/GradMode.h>
 
+#include <array>
+
 #include "device/runtime.h"
 
 namespace manyrank::pytorch {
 namespace {
 
 thread_local bool allocations_are_counted = true;
+
+// Exit handlers allocate too, so this has no destructor.
+thread_local struct {
+  std::array<char, 512> file{};
+  int line = 0;
+} library_line;
 
 // The thread's last allocation.
 thread_local struct {
@@ -46,12 +54,20 @@ sim::Allocation allocation_on(c10::DeviceIndex device, std::size_t size, sim::Si
                              .site = site != sim::SiteId{} ? site : context.op_site(),
                              .is_in_backward = context.is_in_backward(),
                              .is_counted = allocations_are_counted};
+  if (library_line.line != 0)
+    allocation.site = context.intern({library_line.file.data(), library_line.line});
   if (is_activation(allocation.site, allocation.is_in_backward)) {
     allocation.role = sim::MemoryRole::activation;
   }
   const std::lock_guard lock(rank_globals().mutex);
   allocation.settings = allocator_settings(rank_globals());
   return allocation;
+}
+
+void note_library_line(const sim::Site& line) {
+  library_line.line = line.file.size() < library_line.file.size() ? line.line : 0;
+  if (library_line.line != 0)
+    library_line.file.at(line.file.copy(library_line.file.data(), line.file.size())) = '\0';
 }
 
 void change_allocator_settings(std::string_view text) {

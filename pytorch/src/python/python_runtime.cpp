@@ -6,6 +6,7 @@
 
 #include <csignal>
 
+#include "device/allocation.h"
 #include "device/runtime.h"
 #include "distributed/gloo_work.h"
 #include "python/frames.h"
@@ -46,9 +47,11 @@ const PythonRuntime::File& PythonRuntime::file_of(const py::object& frame) {
 sim::Site PythonRuntime::users_line() {
   sim::Site site;
   FileGrade best = FileGrade::framework;
+  note_library_line({});
   for (py::object frame = frames::innermost(); frame; frame = frames::caller_of(frame)) {
     const File& file = file_of(frame);
     if (file.grade <= best) continue;
+    if (best == FileGrade::library) note_library_line(site);
     best = file.grade;
     site = {file.path, frames::line_of(frame)};
     if (best == FileGrade::user) break;
