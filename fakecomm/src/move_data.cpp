@@ -64,8 +64,8 @@ void copy_collective(DataMover& mover, std::span<const Party> parties) {
 }
 
 void copy_pair(DataMover& mover, const Party& sender, const Party& receiver) {
-  sender.call->has_values&& receiver.call->has_values ? copy_block(mover, sender, 0, receiver, 0)
-                                                      : give_stand_ins(receiver);
+  if (!sender.call->has_values || !receiver.call->has_values) return give_stand_ins(receiver);
+  copy_block(mover, sender, 0, receiver, 0);
 }
 
 void give_stand_ins(const Party& party) {

@@ -49,6 +49,22 @@ def test_a_model_larger_than_this_machine_takes_no_ram(shell):
     assert "ranks 0-1    8.00 GiB   8.00 GiB  16.00 GiB    32.00 GiB" in outcome.err
 
 
+def test_norms_and_freed_masks_take_no_ram(shell):
+    body = """
+        import resource
+        join()
+        norms = torch.nn.Sequential(torch.nn.RMSNorm(1024), torch.nn.SyncBatchNorm(64)).cuda()
+        for batch in (1000, 10_000):  # 250 MiB and 2.4 GiB
+            norms(torch.randn(batch, 64, 1024, device="cuda")).sum().backward()
+        kept = []
+        for _ in range(200):  # each mask is at a new place
+            assert not torch.randn(8 << 20, device="cuda").isnan().any()
+            kept.append(torch.empty(2 << 20, device="cuda"))
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 600 << 10)
+        """
+    assert dry_run(shell, 2, body).clean().out == "True\n" * 2
+
+
 def test_small_values_stay_real_and_large_ones_pass_tests(shell):
     body = """
         rank = join()
@@ -250,9 +266,8 @@ def peaks_and_calls(shell, words, *options, **variables):
         calls.setdefault((event["pid"], event["tid"]), []).append(
             (event["name"], event["args"]["site"])
         )
-    assert calls and sorted(sum((one["ranks"] for one in report["memory"]["peaks"]), [])) == [
-        *range(int(ranks))
-    ]
+    counted = sorted(rank for one in report["memory"]["peaks"] for rank in one["ranks"])
+    assert calls and counted == list(range(int(ranks)))
     return report["memory"], report["checked_calls"], sorted(calls.values())
 
 

@@ -37,7 +37,7 @@ class Request:
 def prepare(
     run: Callable[[], _core.Report], settings: Settings, request: Request, most: int
 ) -> Callable[[], _core.Report]:
-    """Returns what to call in place of `run`. Up to `most` ranks all run, unless others are asked for."""
+    """Returns what to call in place of `run`. By default, up to `most` ranks all run."""
     controls, ranks, given = settings.controls, settings.ranks, request.run_ranks
     os.environ.pop(STEPS_VARIABLE, None)
     if request.steps:
@@ -65,7 +65,8 @@ def prepare(
             if running is not first:
                 chosen = ",".join(map(str, running))
                 report.add_notice(
-                    f"dry run: the job was started again, over the files of its first start. --run-ranks {chosen} starts it once"
+                    f"dry run: the job was started again, over the files of its first start."
+                    f" --run-ranks {chosen} starts it once"
                 )
             return report
         rank, peer, _ = report.missed_ranks[0]

@@ -98,7 +98,12 @@ class Job(ABC):
         """True if the time is up. Real NCCL's calls are not seen, so the timeout limits its run."""
         if self.settings.controls.dry_run:
             progress = Progress(self.server)
-            self._wait(until=lambda: progress.show_if_due() or self.server.has_verdict(), tick=1)
+
+            def has_verdict() -> bool:
+                progress.show_if_due()
+                return self.server.has_verdict()
+
+            self._wait(until=has_verdict, tick=1)
             return False
         if not (self.settings.recipe and self.settings.timeout):
             self._wait(until=self.server.has_verdict)

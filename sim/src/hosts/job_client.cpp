@@ -147,14 +147,15 @@ Membership join_job(const std::string& address, int node, std::optional<int> sea
   const Ledger node_row = ledger_at(ledger.data(), node * devices, devices);
   const Ledger own_row = ledger_at(pages.data(), 0, devices);
   auto* const counters = reinterpret_cast<SharedCounters*>(pages.data() + kCountersOffset);
-  return {std::make_unique<SocketLink>(std::move(channel), std::move(ledger)),
-          topology,
-          node,
-          DeviceMemory(std::make_shared<Heap>(std::move(pages), kHeapHeader), topology, node_row,
-                       own_row),
-          welcome->controls,
-          std::move(heap_file),
-          counters};
+  return {
+      std::make_unique<SocketLink>(std::move(channel), std::move(ledger)),
+      topology,
+      node,
+      DeviceMemory(std::make_shared<Heap>(std::move(pages), kHeapHeader, welcome->controls.dry_run),
+                   topology, node_row, own_row),
+      welcome->controls,
+      std::move(heap_file),
+      counters};
 }
 
 class TestRunner::Impl {

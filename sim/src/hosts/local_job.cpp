@@ -84,7 +84,8 @@ class LocalJob::Impl {
        const Controls& controls)
       : topology_(topology),
         controls_(controls),
-        heap_(std::make_shared<Heap>(os::Mapping::up_to({}, kHeapReservation), 0)),
+        heap_(
+            std::make_shared<Heap>(os::Mapping::up_to({}, kHeapReservation), 0, controls.dry_run)),
         card_(controls.on_gpu ? std::make_shared<CardShare>(Card::get()) : nullptr),
         ledger_(topology.devices()),
         engine_(std::move(fabric), topology.devices(), controls),

@@ -5,7 +5,8 @@
 
 namespace manyrank::sim {
 
-Heap::Heap(os::Mapping mapping, std::size_t reserved) : mapping_(std::move(mapping)) {
+Heap::Heap(os::Mapping mapping, std::size_t reserved, bool is_sparse)
+    : mapping_(std::move(mapping)), is_sparse_(is_sparse) {
   add_gap(reserved, mapping_.size() - reserved);
 }
 
@@ -27,7 +28,11 @@ std::byte* Heap::allocate(std::size_t size) {
 void Heap::free(std::byte* block, std::size_t size) {
   auto offset = static_cast<std::size_t>(block - base());
   const std::lock_guard lock(mutex_);
-  if (size >= kLargeBlock) keep_pages({offset, offset + size});
+  if (is_sparse_ && size >= kLargeBlockIfSparse) {
+    mapping_.discard(offset, size);
+  } else if (size >= kLargeBlock) {
+    keep_pages({offset, offset + size});
+  }
   if (const auto next = gaps_.find(offset + size); next != gaps_.end()) {
     size += next->second;
     remove_gap(next->first, next->second);

@@ -37,7 +37,8 @@ def run(kernel: Any, grid: Any, args: tuple[Any, ...], options: dict[str, Any]) 
     bound = _bind(kernel, args, options)
     sizes = _sizes_of(grid(dict(bound.arguments)) if callable(grid) else grid)
     if dry_run.is_on() and _skip_if_large(bound.arguments):
-        return native().notice(SKIPPED_NOTICE)
+        native().notice(SKIPPED_NOTICE)
+        return None
     native().notice(NOTICE)
     if not torch.cuda.is_current_stream_capturing():
         return _interpret(kernel, bound.arguments, sizes)

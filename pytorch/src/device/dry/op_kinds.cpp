@@ -19,6 +19,7 @@ const OpTable<OpKind>& op_kinds() {
     kinds->add(OpKind::solves,
                "linalg_cholesky_ex linalg_inv_ex linalg_lu_factor_ex linalg_ldl_factor_ex "
                "_linalg_solve_ex");
+    kinds->add(OpKind::composed, "_fused_rms_norm _fused_rms_norm_backward");
     kinds->add(OpKind::reads_item, "_local_scalar_dense");
     kinds->add(OpKind::compares_all, "equal");
     return kinds;

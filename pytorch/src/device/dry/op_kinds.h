@@ -19,6 +19,7 @@ enum class OpKind : std::uint8_t {
   selects,     // a mask says how many elements it takes
   repeats,     // its input says how long its result is
   solves,      // its last result is a status, in which 0 is success
+  composed,    // its host kernel calls only other ops, and so serves as its Meta kernel
   deduplicates,
   reads_item,
   compares_all,

@@ -94,7 +94,9 @@ Shapes ask_meta_kernel(const TensorOp& op, const Stack& arguments) {
     if (value.isGenerator()) value = c10::IValue();
   }
   std::vector<at::Tensor> given = tensors_in(stack);
-  op.handle.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::Meta), &stack);
+  op.traits->dry_kind == OpKind::composed
+      ? run_host_kernel(op, stack)
+      : op.handle.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::Meta), &stack);
   return {std::move(given), std::move(stack)};
 }
 
@@ -116,6 +118,8 @@ Shapes find_shapes(const TensorOp& op, const Stack& arguments) {
   for (const at::Tensor& tensor : tensors_in(arguments)) bytes += tensor.nbytes();
   const bool can_run = bytes <= kMostBytesOfZeros;
   const bool has_kernel =
+      op.traits->dry_kind == OpKind::composed ||
+      op.handle.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) ||
       op.handle.hasKernelForDispatchKey(c10::DispatchKey::Meta) ||
       op.handle.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd) ||
       op.handle.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional);

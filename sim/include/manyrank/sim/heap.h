@@ -28,8 +28,11 @@ class Heap {
   static constexpr std::size_t kLargeBlock = std::size_t{64} << 20U;
   static constexpr std::size_t kMostKeptBytes = std::size_t{512} << 20U;
 
+  // A dry run writes few blocks, at ever new places, so pages that it kept would only pile up.
+  static constexpr std::size_t kLargeBlockIfSparse = std::size_t{64} << 10U;
+
   // Leaves the first `reserved` bytes of the mapping to the caller.
-  Heap(os::Mapping mapping, std::size_t reserved);
+  Heap(os::Mapping mapping, std::size_t reserved, bool is_sparse = false);
 
   // `size` is a positive multiple of the granule. Null if there is no room.
   std::byte* allocate(std::size_t size);
@@ -51,6 +54,7 @@ class Heap {
   void remove_gap(std::size_t offset, std::size_t size);
 
   os::Mapping mapping_;
+  bool is_sparse_;
   std::mutex mutex_;
   std::map<std::size_t, std::size_t> gaps_;                     // offset to size
   std::set<std::pair<std::size_t, std::size_t>> gaps_by_size_;  // size, offset
