@@ -20,14 +20,17 @@ using Cells = std::vector<std::string>;
 
 // The first column is aligned left, and the others right.
 std::string aligned(const std::vector<Cells>& rows) {
+  constexpr std::size_t kWidestCell = 24;  // a longer list of ranks gets a line of its own
   std::vector<std::size_t> widths(rows.front().size());
   for (const Cells& row : rows) {
-    for (std::size_t at = 0; at < row.size(); ++at)
-      widths[at] = std::max(widths[at], row[at].size());
+    for (std::size_t at = 0; at < row.size(); ++at) {
+      if (row[at].size() <= kWidestCell) widths[at] = std::max(widths[at], row[at].size());
+    }
   }
   std::string text;
   for (const Cells& row : rows) {
     text += fmt::format("\n  {:<{}}", row[0], widths[0]);
+    if (row[0].size() > kWidestCell) text += fmt::format("\n  {:<{}}", "", widths[0]);
     for (std::size_t at = 1; at < row.size(); ++at)
       text += fmt::format("  {:>{}}", row[at], widths[at]);
   }

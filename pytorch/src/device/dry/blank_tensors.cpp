@@ -61,7 +61,7 @@ void make_zeros(const at::Tensor& tensor) {
       {static_cast<std::byte*>(tensor.mutable_data_ptr()), tensor.nbytes()});
 }
 
-const at::Tensor& make_blank(const at::Tensor& tensor) {
+at::Tensor make_blank(const at::Tensor& tensor) {
   make_zeros(tensor);
   BlankStorages::get().add(tensor.storage());
   return tensor;
