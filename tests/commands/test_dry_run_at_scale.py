@@ -49,6 +49,22 @@ def test_the_engine_answers_for_the_other_ranks(shell):
     assert "on 3 of 1024 ranks" in outcome.err
 
 
+@pytest.mark.slow
+def test_ranks_that_take_too_much_ram_give_way_to_fewer(shell):
+    body = """
+        import time
+        held = b"x" * (20 << 20)
+        time.sleep(0 if "MANYRANK_RUNNING_RANKS" in os.environ else 100)
+        join()
+        dist.barrier()
+        """
+    tight = "from manyrank import cli, launch; launch.dry_run.MOST_RAM = 400 << 20; cli.main()"
+    outcome = shell.call("python", "-c", tight, "run", "--dry-run", "-n", 24, shell.write(body))
+    assert outcome.status == 0
+    assert "24 ranks take more than 400.00 MiB of RAM, so the job starts again" in outcome.err
+    assert "no findings in 16 NCCL calls on 16 of 24 ranks" in outcome.err
+
+
 def test_the_last_rank_is_among_those_that_run(shell):
     body = """
         rank, size = join(), dist.get_world_size()

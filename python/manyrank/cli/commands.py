@@ -64,10 +64,7 @@ def run(
         )
 
     run_once = dry_run.prepare(
-        lambda: script.ScriptJob(settings, program).run(),
-        settings,
-        dry,
-        dry_run.MOST_FORKED_RANKS,
+        lambda: script.ScriptJob(settings, program), settings, dry, dry_run.MOST_FORKED_RANKS
     )
     if not settings.explore:
         supervisor.supervise(run_once, settings)

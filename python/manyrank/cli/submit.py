@@ -53,9 +53,7 @@ def submit(
             checked_settings(gpus, nodes=len(hosts), hosts=hosts, uses_torch=False, **options)
         )
         work = dry_run.prepare(
-            lambda: SubmittedJob(
-                settings, submission, file, Path(tempfile.mkdtemp(dir=scratch))
-            ).run(),
+            lambda: SubmittedJob(settings, submission, file, Path(tempfile.mkdtemp(dir=scratch))),
             settings,
             dry,
             dry_run.MOST_SEPARATE_RANKS,

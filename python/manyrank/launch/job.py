@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from manyrank import _core
 from manyrank.launch.cleanup import clear_up, still_running
-from manyrank.launch.progress import Progress
+from manyrank.launch.progress import Progress, RamLimit, TooMuchRamError
 from manyrank.launch.settings import Settings, publish_job
 from manyrank.launch.signals import Stopped
 
@@ -54,8 +54,11 @@ class Job(ABC):
         """Calls back whenever there is data, until the callback returns False."""
         self._selector.register(fd, selectors.EVENT_READ, on_readable)
 
-    def run(self) -> _core.Report:
-        """Leaves no process and no thread, so the host can run another job. May raise Stopped."""
+    def run(self, ram_limit: RamLimit | None = None) -> _core.Report:
+        """Leaves no process and no thread, so the host can run another job.
+
+        May raise Stopped, or TooMuchRamError if a dry run exceeds the limit.
+        """
         self._selector = selectors.PollSelector()
         # The engine sees no call of real NCCL, so it cannot tell a stall from progress.
         served = replace(self.settings, timeout=0) if self.settings.recipe else self.settings
@@ -67,7 +70,7 @@ class Job(ABC):
             self.start()
             with self._woken_by_signals():
                 self.watch(self.server.verdict_fd, lambda: False)
-                is_late = self._wait_for_verdict()
+                is_late = self._wait_for_verdict(ram_limit)
                 notices = [] if is_late else self._let_processes_end()
             if self.server.has_verdict():
                 clear_up()  # held ranks would otherwise wake when the server stops, and complain
@@ -80,6 +83,10 @@ class Job(ABC):
                     "  If it hangs, a run over the fake says where. If it is slow, raise --timeout."
                 )
             clear_up()
+        except TooMuchRamError:
+            clear_up()
+            self.conclude(self.server.stop())
+            raise
         except Stopped as stop:
             stop.report = self.server.report()
             stop.report.interrupted = True
@@ -94,13 +101,15 @@ class Job(ABC):
         del self.server  # the job itself is in a cycle, so its descriptors would wait for gc
         return report
 
-    def _wait_for_verdict(self) -> bool:
+    def _wait_for_verdict(self, ram_limit: RamLimit | None) -> bool:
         """True if the time is up. Real NCCL's calls are not seen, so the timeout limits its run."""
         if self.settings.controls.dry_run:
             progress = Progress(self.server)
 
             def has_verdict() -> bool:
                 progress.show_if_due()
+                if ram_limit:
+                    ram_limit.check_if_due()
                 return self.server.has_verdict()
 
             self._wait(until=has_verdict, tick=1)
