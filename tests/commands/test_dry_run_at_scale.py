@@ -170,7 +170,8 @@ def test_a_kubeflow_job_starts_only_those_pods(shell):
         "command": ["torchrun", "script.py"],
         "resources": {"limits": {"nvidia.com/gpu": 8}},
     }
-    replicas = {"Worker": {"replicas": 8, "template": {"spec": {"containers": [container]}}}}
+    pod = {"template": {"spec": {"containers": [container]}}}
+    replicas = {"Master": {"replicas": 1, **pod}, "Worker": {"replicas": 7, **pod}}
     job = {"apiVersion": "kubeflow.org/v1", "kind": "PyTorchJob", "metadata": {"name": "large"}}
     job["spec"] = {"nprocPerNode": "8", "pytorchReplicaSpecs": replicas}
     (shell.folder / "job.yaml").write_text(json.dumps(job))
