@@ -18,10 +18,10 @@ def test_it_lists_the_gpus_and_their_memory(shell):
         fields = "--query-gpu=index,memory.total,memory.used,temperature.gpu"
         assert smi(fields, "--format=csv") == [
             "index, memory.total [MiB], memory.used [MiB], temperature.gpu",
-            "0, 64 MiB, 12 MiB, [N/A]",
-            "1, 64 MiB, 24 MiB, [N/A]",
+            "0, 64 MiB, 14 MiB, [N/A]",  # the barrier has a segment of 2 MiB
+            "1, 64 MiB, 26 MiB, [N/A]",
         ]
-        assert smi("-i", "1", fields, "--format=csv,noheader,nounits") == ["1, 64, 24, [N/A]"]
+        assert smi("-i", "1", fields, "--format=csv,noheader,nounits") == ["1, 64, 26, [N/A]"]
         dist.barrier()
     """
     shell.run(2, body, "--memory", "64MiB").clean()
