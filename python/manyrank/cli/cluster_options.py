@@ -10,6 +10,7 @@ import click
 from manyrank import _core
 from manyrank.cli.torchrun_options import Command, spellings
 from manyrank.cluster import hosts
+from manyrank.cluster.running_ranks import largest_divisor
 from manyrank.cluster.variables import Launcher
 from manyrank.launch.settings import MAX_RANKS, is_dry_run
 
@@ -88,7 +89,7 @@ def resolve(options: dict[str, Any]) -> None:
     if nodes is None:
         nodes = max(ranks // per_node, 1) if ranks and per_node else 1
         if not per_node and ranks > _core.MAX_DEVICES_PER_NODE and is_dry_run(options):
-            nodes = ranks // max(size for size in range(1, USUAL_NODE + 1) if ranks % size == 0)
+            nodes = ranks // largest_divisor(ranks, USUAL_NODE)
     if per_node and ranks not in (None, nodes * per_node):
         raise ValueError(f"{nodes} node(s) of {per_node} ranks do not make {ranks}")
     options.update(ranks=nodes * per_node if per_node else ranks, nodes=nodes)

@@ -56,8 +56,12 @@ def next_choice(ranks: int, running: Sequence[int], missed: Sequence[Missed]) ->
     return sorted(chosen)
 
 
+def largest_divisor(number: int, most: int) -> int:
+    return max(divisor for divisor in range(1, most + 1) if number % divisor == 0)
+
+
 def _block_size(ranks: int) -> int:
-    return ranks // max(count for count in range(1, USUAL_STAGES + 1) if ranks % count == 0)
+    return ranks // largest_divisor(ranks, USUAL_STAGES)
 
 
 def _peers(rank: int, peer: int, group: Sequence[int]) -> Iterable[int]:
