@@ -1,9 +1,9 @@
 """`--dry-run`: chooses the ranks that run, and starts again if they need others."""
 
 import os
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import psutil
@@ -11,7 +11,8 @@ import psutil
 from manyrank import _core
 from manyrank.cluster import running_ranks
 from manyrank.launch.job import Job
-from manyrank.launch.progress import RamLimit, TooMuchRamError
+from manyrank.launch.progress import say
+from manyrank.launch.ram_limit import RamLimit, TooMuchRamError
 from manyrank.launch.settings import MAX_RANKS, Settings, UsageError, is_dry_run, usage_errors
 from manyrank.variable_names import STEPS_VARIABLE
 
@@ -40,22 +41,56 @@ class Request:
         return request
 
 
+class Starter:
+    """Starts a job as often as it takes to find ranks that fit in RAM and need no others."""
+
+    def __init__(self, make_job: Callable[[], Job], settings: Settings) -> None:
+        self._make_job, self._controls, self._ranks = make_job, settings.controls, settings.ranks
+        self._starts = 0
+
+    def run_all(self) -> _core.Report:
+        return self._start()
+
+    def run_all_or(self, fewer: list[int]) -> _core.Report:
+        try:
+            return self._start(RamLimit(min(MOST_RAM, psutil.virtual_memory().total * 3 // 4)))
+        except TooMuchRamError as error:
+            say(f"{self._ranks} ranks take {error}, so the job starts again with fewer")
+        return self.run_some(fewer, MOST_RESTARTS)
+
+    def run_some(self, running: list[int], restarts: int) -> _core.Report:
+        say(f"starting {_core.name_ranks(running)} of {self._ranks}")
+        self._controls.running_ranks, self._controls.may_add_ranks = running, restarts > 0
+        report = self._start()
+        if restarts and report.missed_ranks:
+            rank, peer, _ = report.missed_ranks[0]
+            say(f"rank {rank} needs rank {peer}, which did not run, so the job starts again")
+            more = running_ranks.next_choice(self._ranks, running, report.missed_ranks)
+            return self.run_some(more, restarts - 1)
+        if self._starts > 1:
+            report.add_notice(
+                "dry run: the job was started again, over the files of its first start."
+                f" --run-ranks {','.join(map(str, running))} starts it once"
+            )
+        return report
+
+    def _start(self, ram_limit: RamLimit | None = None) -> _core.Report:
+        self._starts += 1
+        return self._make_job().run(ram_limit)
+
+
 def prepare(
     make_job: Callable[[], Job], settings: Settings, request: Request, most: int
 ) -> Callable[[], _core.Report]:
     """Returns what runs the job, dry or not. By default, up to `most` ranks all run."""
-    controls, ranks, given = settings.controls, settings.ranks, request.run_ranks
+    ranks, given, starter = settings.ranks, request.run_ranks, Starter(make_job, settings)
     os.environ.pop(STEPS_VARIABLE, None)
     if request.steps:
         os.environ[STEPS_VARIABLE] = str(request.steps)
-
-    def run() -> _core.Report:
-        return make_job().run()
-
-    needs_all = controls.serial or settings.threads
+    needs_all = settings.controls.serial or settings.threads
     tries_all = given is None and ranks <= most
-    if not controls.dry_run or (tries_all and needs_all):
-        return run
+    if not settings.controls.dry_run or (tries_all and needs_all):
+        return starter.run_all
     with usage_errors():
         first = (
             running_ranks.first_choice(ranks)
@@ -65,40 +100,9 @@ def prepare(
     if len(first) > MAX_RANKS:
         raise UsageError(f"at most {MAX_RANKS} ranks can run, not {len(first)}")
     if len(first) == ranks:
-        return run
+        return starter.run_all
     if needs_all:
         raise UsageError("--serial, --explore and --threads need all ranks: add --run-ranks all")
-
-    def run_with(running: list[int], restarts: int) -> _core.Report:
-        _say(f"starting {_core.name_ranks(running)} of {ranks}")
-        controls.running_ranks, controls.may_add_ranks = running, restarts > 0
-        report = run()
-        if not (restarts and report.missed_ranks):
-            if running is not first or tries_all:
-                chosen = ",".join(map(str, running))
-                report.add_notice(
-                    f"dry run: the job was started again, over the files of its first start."
-                    f" --run-ranks {chosen} starts it once"
-                )
-            return report
-        rank, peer, _ = report.missed_ranks[0]
-        _say(f"rank {rank} needs rank {peer}, which did not run, so the job starts again")
-        return run_with(
-            running_ranks.next_choice(ranks, running, report.missed_ranks), restarts - 1
-        )
-
-    def run_all_or_some() -> _core.Report:
-        if tries_all:
-            try:
-                return make_job().run(
-                    RamLimit(min(MOST_RAM, psutil.virtual_memory().total * 3 // 4))
-                )
-            except TooMuchRamError as error:
-                _say(f"{ranks} ranks take {error}, so the job starts again with fewer")
-        return run_with(first, MOST_RESTARTS if given is None else 0)
-
-    return run_all_or_some
-
-
-def _say(text: str) -> None:
-    print(f"manyrank: dry run: {text}", file=sys.stderr, flush=True)
+    if tries_all:
+        return partial(starter.run_all_or, first)
+    return partial(starter.run_some, first, MOST_RESTARTS if given is None else 0)

@@ -11,7 +11,8 @@ from dataclasses import replace
 
 from manyrank import _core
 from manyrank.launch.cleanup import clear_up, still_running
-from manyrank.launch.progress import Progress, RamLimit, TooMuchRamError
+from manyrank.launch.progress import Progress
+from manyrank.launch.ram_limit import RamLimit, TooMuchRamError
 from manyrank.launch.settings import Settings, publish_job
 from manyrank.launch.signals import Stopped
 
