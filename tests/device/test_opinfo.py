@@ -4,9 +4,9 @@ import warnings
 
 import pytest
 import torch
+from opinfo_samples import results
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 DEVICE = "cuda:1"
 SAMPLES_PER_OP = 6
@@ -21,28 +21,6 @@ class RandomnessSpy(TorchDispatchMode):
         # Fused attention has the tag, but is not chosen when there is dropout.
         self.drew |= torch.Tag.nondeterministic_seeded in op.tags and "attention" not in op.name()
         return op(*args, **(kwargs or {}))
-
-
-def tensors_in(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
-
-
-def results(op, sample, device):
-    def move(value):
-        if isinstance(value, torch.Tensor):
-            return value.detach().to(device, copy=True).requires_grad_(value.requires_grad)
-        return device if isinstance(value, str | torch.device) and str(value) == "cpu" else value
-
-    args, kwargs = tree_map(move, ([sample.input, *sample.args], sample.kwargs))
-    if op.name == "tensor_split":  # its indices must stay on the CPU
-        args[1] = sample.args[0]
-    returned = op(*args, **kwargs)
-    outputs = tensors_in(returned)
-    inputs = [tensor for tensor in tensors_in((args, kwargs)) if tensor.requires_grad]
-    losses = [output.abs().sum() for output in outputs if output.requires_grad]
-    if losses:
-        outputs += tensors_in(torch.autograd.grad(sum(losses), inputs, allow_unused=True))
-    return outputs, [leaf for leaf in tree_leaves(returned) if isinstance(leaf, int | float)]
 
 
 def driver_of(sample):

@@ -9,28 +9,15 @@ import sys
 import warnings
 
 import torch
+from opinfo_samples import results
 from torch.testing._internal.common_methods_invocations import op_db
-from torch.utils._pytree import tree_leaves, tree_map
 
 SAMPLES_PER_OP = 4
 NOT_ON_DEVICES = ("sparse.", "to_sparse", "jiterator", "histogram", "linalg.lstsq", "tensor_split")
 
 
-def tensors_in(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
-
-
 def layouts(op, sample, device):
-    def move(value):
-        if isinstance(value, torch.Tensor):
-            return value.detach().to(device, copy=True).requires_grad_(value.requires_grad)
-        return device if isinstance(value, str | torch.device) and str(value) == "cpu" else value
-
-    args, kwargs = tree_map(move, ([sample.input, *sample.args], sample.kwargs))
-    outputs = tensors_in(op(*args, **kwargs))
-    inputs = [tensor for tensor in tensors_in((args, kwargs)) if tensor.requires_grad]
-    if losses := [output.abs().sum() for output in outputs if output.requires_grad]:
-        outputs += tensors_in(torch.autograd.grad(sum(losses), inputs, allow_unused=True))
+    outputs, _ = results(op, sample, device)
     return [(one.shape, one.dtype, one.is_contiguous()) for one in outputs]
 
 
