@@ -198,23 +198,27 @@ function drawMemory() {
 function showTraffic() {
   const flows = trace?.otherData.traffic ?? [];
   $("traffic-section").hidden = !flows.length;
-  const size = flows.reduce((most, flow) => Math.max(most, flow.from + 1, flow.to + 1), report.ranks);
+  // Of a dry run's ranks, most may be absent and have no traffic.
+  const present = report.dry_run?.running_ranks ?? Array(report.ranks).keys();
+  const ranks = [...new Set([...present, ...flows.flatMap((flow) => [flow.from, flow.to])])].sort((a, b) => a - b);
+  const size = ranks.length;
   const most = flows.reduce((bytes, flow) => Math.max(bytes, flow.bytes), 1);
   $("traffic-note").textContent = `From the row's rank to the column's; collectives as rings. The darkest is ${bytesText(most)}.`;
   const margin = 28, cell = Math.min(56, 300 / size), side = cell * size;
   const { box, text } = painter($("traffic"), margin + side, margin + side);
-  const middle = (rank) => margin + (rank + 0.5) * cell;
+  const middle = (place) => margin + (place + 0.5) * cell;
   box("#8881", margin, margin, side, side);
-  for (let rank = 0; rank < size; rank += Math.ceil(28 / cell)) {
-    text(rank, middle(rank), margin - 10, "center");
-    text(rank, margin - 6, middle(rank), "right");
+  for (let place = 0; place < size; place += Math.ceil(28 / cell)) {
+    text(ranks[place], middle(place), margin - 10, "center");
+    text(ranks[place], margin - 6, middle(place), "right");
   }
-  for (const { from, to, bytes } of flows) {
+  for (const { bytes, ...flow } of flows) {
+    const from = ranks.indexOf(flow.from), to = ranks.indexOf(flow.to);
     box(`rgb(232 137 12 / ${0.15 + (0.85 * bytes) / most})`, margin + to * cell, margin + from * cell, Math.max(cell, 1), Math.max(cell, 1));
     if (cell > 50) text(bytesText(bytes), middle(to), middle(from), "center");
   }
   $("traffic").onpointermove = (event) => {
-    const [to, from] = [event.offsetX, event.offsetY].map((at) => Math.floor((at - margin) / cell));
+    const [to, from] = [event.offsetX, event.offsetY].map((at) => ranks[Math.floor((at - margin) / cell)]);
     const flow = flows.find((one) => one.from === from && one.to === to);
     showTip(event, flow ? `rank ${from} to rank ${to}: ${bytesText(flow.bytes)}` : "");
   };

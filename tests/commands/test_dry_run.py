@@ -65,6 +65,30 @@ def test_norms_and_freed_masks_take_no_ram(shell):
     assert dry_run(shell, 2, body).clean().out == "True\n" * 2
 
 
+def test_ops_for_which_pytorch_has_no_meta_kernel_are_planned_at_any_size(shell):
+    body = """
+        from torch.ao import quantization
+        from torch.ao.quantization._learnable_fake_quantize import _LearnableFakeQuantize
+        F, shape = torch.nn.functional, (512, 64, 4096)  # 512 MiB
+        labels, lengths = torch.ones(64, 20, dtype=torch.long, device="cuda"), torch.full((64,), 20)
+        scale, zero = torch.ones(64, device="cuda"), torch.zeros(64, dtype=torch.int, device="cuda")
+        for op in (
+            lambda x: F.ctc_loss(x, labels, lengths * 25, lengths),
+            lambda x: F.ctc_loss(x, labels, [500] * 64, [20] * 64),
+            lambda x: F.multi_margin_loss(x.flatten(1), labels.flatten()[:512]),
+            lambda x: x.logcumsumexp(0),
+            lambda x: torch.fake_quantize_per_tensor_affine(x, 0.1, 0, 0, 255),
+            lambda x: torch.fake_quantize_per_channel_affine(x, scale, zero, 1, 0, 255),
+            quantization.FakeQuantize().cuda(),
+            _LearnableFakeQuantize(quantization.MovingAverageMinMaxObserver).cuda(),
+        ):
+            x = torch.randn(shape, device="cuda", requires_grad=True)
+            op(x).sum().backward()
+            print(x.grad.shape == shape)
+        """
+    assert dry_run(shell, 1, body).out == "True\n" * 8
+
+
 def test_small_values_stay_real_and_large_ones_pass_tests(shell):
     body = """
         rank = join()
@@ -245,6 +269,76 @@ def test_steps_ends_an_endless_script(shell):
     assert outcome.report["memory"]["peaks"][0]["gradients"] == 2 * GIB
 
 
+TWO_OPTIMIZERS = """
+    join()
+    critic, actor = (torch.nn.Parameter(ones(1 << 20)) for _ in range(2))
+    optimizers = [torch.optim.SGD([weight]) for weight in (critic, actor)]
+    while True:
+        for at in [0] * {critic_steps} + [1]:
+            (critic * actor).sum().backward()
+            optimizers[at].step()
+            print(at, end="")
+"""
+
+
+@pytest.mark.parametrize(("critic_steps", "taken"), [(1, "0101"), (5, "00")])
+def test_steps_counts_for_each_optimizer(shell, critic_steps, taken):
+    outcome = dry_run(shell, 1, TWO_OPTIMIZERS.format(critic_steps=critic_steps), "--steps", 2)
+    assert (outcome.status, outcome.out.strip()) == (0, taken)
+    assert ("another optimizer had not yet taken 2 steps" in outcome.err) == (taken == "00")
+
+
+def test_steps_counts_the_passes_of_optimizers_in_hooks(shell):
+    body = """
+        from torch.utils.checkpoint import checkpoint
+        join()
+        layers = [torch.nn.Linear(256, 256, bias=False, device="cuda") for _ in range(4)]
+        optimizers = {layer.weight: torch.optim.SGD([layer.weight]) for layer in layers}
+        for weight in optimizers:
+            weight.register_post_accumulate_grad_hook(lambda weight: optimizers[weight].step())
+        for step in range(9):
+            x = ones(256, 256)
+            for layer in layers:
+                x = checkpoint(layer, x, use_reentrant=False) if step == 0 else layer(x)
+            x.sum().backward()
+            print(step)
+        """
+    assert dry_run(shell, 1, body, "--steps", 3).out == "0\n1\n2\n"
+
+
+def test_steps_says_if_it_saw_no_step(shell):
+    outcome = dry_run(shell, 2, "join(); dist.barrier()", "--steps", 2).clean()
+    assert "--steps saw no optimizer step" in outcome.err
+
+
+@pytest.mark.slow
+def test_a_sharded_optimizer_gathers_its_large_state(shell):
+    body = """
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+        rank = join()
+        weights = [torch.nn.Parameter(ones(2 << 20)) for _ in range(2)]
+        optimizer = ZeroRedundancyOptimizer(weights, torch.optim.Adam)
+        sum(weights).sum().backward()
+        optimizer.step()
+        optimizer.consolidate_state_dict()
+        if rank == 0:
+            print([one["exp_avg"].nbytes >> 20 for one in optimizer.state_dict()["state"].values()])
+        """
+    assert dry_run(shell, 2, body).clean().out == "[8, 8]\n"
+
+
+@pytest.mark.slow
+def test_flex_attention_holds_its_scores_unless_it_is_compiled(shell):
+    body = """
+        from torch.nn.attention.flex_attention import flex_attention
+        q = ones(1, 4, 8192, 64)  # its scores have 1 GiB
+        for attend in (torch.compile(flex_attention), flex_attention):
+            attend(q, q, q)
+            print(torch.cuda.max_memory_allocated() >> 30)
+        """
+    assert dry_run(shell, 1, body).out == "0\n3\n"
+
+
 @pytest.mark.slow
 def test_an_interrupted_run_shows_its_peaks_so_far(shell):
     process = shell.start("manyrank", "run", "--dry-run", "-n", 2, shell.write(ENDLESS))
@@ -297,7 +391,7 @@ def test_an_example_has_the_peaks_and_calls_of_its_real_run(shell, words):
 
 @pytest.mark.slow
 def test_planned_results_are_laid_out_as_computed_ones(shell):
-    program = Path(__file__).with_name("programs") / "dry_opinfo.py"
+    program = Path(__file__).parents[1] / "device" / "dry_opinfo.py"
     outcome = shell.call("manyrank", "run", "--dry-run", "-n", 1, program, 1, **NO_FLOATS).clean()
     result = json.loads(outcome.out)
     assert result["ops"] > 600

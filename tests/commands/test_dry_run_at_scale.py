@@ -78,19 +78,20 @@ def test_the_last_rank_is_among_those_that_run(shell):
 
 
 @pytest.mark.parametrize(
-    ("stages", "stride", "starts"),
+    ("stages", "stride", "starts", "warnings"),
     [
-        (8, 64, 1),
-        pytest.param(16, 32, 2, marks=pytest.mark.slow),
-        pytest.param(4, 1, 2, marks=pytest.mark.slow),
+        (8, 64, 1, []),
+        pytest.param(16, 32, 2, [], marks=pytest.mark.slow),
+        # Its group does not tell where such a pipeline ends, so only that of rank 0 is added.
+        pytest.param(4, 1, 2, ["nothing-checked"], marks=pytest.mark.slow),
     ],
 )
-def test_every_stage_of_a_pipeline_runs(shell, stages, stride, starts):
-    outcome = shell.run(512, PIPELINE.format(stages=stages, stride=stride), "--dry-run").clean()
+def test_every_stage_of_a_pipeline_runs(shell, stages, stride, starts, warnings):
+    outcome = shell.run(512, PIPELINE.format(stages=stages, stride=stride), "--dry-run")
+    assert (outcome.status, [one["kind"] for one in outcome.report["findings"]]) == (0, warnings)
     peaks = outcome.report["memory"]["peaks"]
     assert sorted({peak["allocated"] >> 30 for peak in peaks}) == [*range(1, stages + 1)]
     assert outcome.err.count("dry run: starting") == starts
-    assert "did not run and gave no" not in outcome.err
 
 
 def test_a_peer_that_was_left_out_is_named(shell):
@@ -106,13 +107,83 @@ def test_a_peer_that_was_left_out_is_named(shell):
     assert "from rank 5" in outcome.err and "from rank 6" in outcome.err
 
 
-def test_a_root_that_is_missed_in_one_block_is_added_in_all():
-    chosen = running_ranks.next_choice(512, running_ranks.first_choice(512), [(63, 56, [])])
-    assert chosen == [start + at for start in range(0, 512, 64) for at in (0, 56, 63)]
+@pytest.mark.parametrize("size", [64, 32])
+def test_a_root_that_is_missed_in_one_stage_is_added_in_all(size):
+    starts, last, root = range(0, 512, size), size - 1, size - 8
+    running = [start + at for start in starts for at in (0, last)]
+    chosen = running_ranks.next_choice(512, running, [(last, root, [])])
+    assert chosen == [start + at for start in starts for at in (0, root, last)]
+
+
+def missed_in_groups(running, stride, members):
+    for rank in running:
+        first = rank - rank // stride % members * stride
+        group = list(range(first, first + stride * members, stride))
+        yield rank, group[group.index(rank) - 1], group
+
+
+@pytest.mark.parametrize(
+    ("groups", "stage", "is_whole"),
+    [
+        ([(16, 32)], 16, True),
+        ([(1, 4)], 64, True),
+        ([(1, 8)], 64, False),
+        ([(32, 16), (1, 2)], 32, True),
+        ([(1, 8), (32, 16)], 32, False),
+    ],
+)
+def test_every_stage_keeps_a_rank_if_the_peers_are_too_many(groups, stage, is_whole):
+    running, missed = running_ranks.first_choice(512), []
+    for stride, members in groups:
+        missed += missed_in_groups(running, stride, members)
+        running = running_ranks.next_choice(512, running, missed)
+    assert {rank // stage for rank in running} == set(range(512 // stage))
+    assert len(running) <= 48
+    needed = [one for shape in groups for one in missed_in_groups(running, *shape)]
+    assert all(peer in running for _, peer, _ in needed) == is_whole
+    assert running_ranks.lacks_peers(running, missed) != is_whole
 
 
 @pytest.mark.slow
-def test_a_checkpoint_is_saved_beside_gloo(shell):
+def test_a_stage_that_does_not_fit_is_found_after_a_restart_for_rings(shell):
+    body = """
+        rank = join()
+        ring = dist.init_device_mesh("cuda", (64, 8)).get_group(1)
+        calls = [
+            dist.P2POp(call, ones(1 << 20), group=ring, group_peer=(rank + step) % 8)
+            for call, step in ((dist.isend, 1), (dist.irecv, -1))
+        ]
+        for work in dist.batch_isend_irecv(calls):
+            work.wait()
+        dist.barrier()
+        ones(90 if rank // 64 == 3 else 1, 1 << 28)
+        """
+    outcome = shell.run(512, body, "--dry-run")
+    errors = [one for one in outcome.report["findings"] if one["severity"] == "error"]
+    assert [(one["kind"], one["ranks"]) for one in errors] == [("out-of-memory", [192])]
+    assert outcome.err.count("dry run: starting") == 2
+
+
+def test_a_second_rendezvous_ends_no_rank_and_a_failure_names_the_absent_ones(shell):
+    body = """
+        rank = join()
+        if rank == 0:
+            store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+        dist.broadcast_object_list(port := [store.port if rank == 0 else None])
+        if rank == 255:
+            next(dist.rendezvous(f"tcp://{os.environ['MASTER_ADDR']}:{port[0]}", 1, 2))
+            raise RuntimeError("after the meeting")
+        dist.barrier()
+        """
+    outcome = shell.run(256, body, "--dry-run", "--run-ranks", "0,255")
+    (finding,) = outcome.report["findings"]
+    assert (finding["kind"], finding["ranks"]) == ("rank-failed", [255])
+    assert "after the meeting" in finding["message"]
+    assert "The values from the ranks that did not run are made up" in finding["message"]
+
+
+@pytest.mark.slow
+def test_a_checkpoint_is_saved_and_loaded_beside_gloo(shell):
     body = """
         import torch.distributed.checkpoint as dcp
         from torch.distributed.tensor import Shard, zeros
@@ -120,12 +191,15 @@ def test_a_checkpoint_is_saved_beside_gloo(shell):
         mesh = dist.init_device_mesh("cuda", (32, 8))
         dist.all_reduce(count := torch.ones(1), group=mesh.get_group(1))
         weight = zeros(4096, 4096, device_mesh=mesh, placements=[Shard(0), Shard(1)])
-        dcp.save({"weight": weight}, checkpoint_id="saved")
-        print(count.item())
+        copies = [torch.full((4,), float(at), device="cuda") for at in range(5)]
+        dcp.save(state := {"weight": weight, "copies": copies}, checkpoint_id="saved")
+        torch._foreach_zero_(copies)
+        dcp.load(state, checkpoint_id="saved")
+        print(count.item(), sum(copies)[0].item())
         """
     words = ["run", "-n", 256, "--dry-run", "--run-ranks", "0,255", shell.write(body)]
     outcome = shell.call("manyrank", *words, TORCH_DISTRIBUTED_DEBUG="DETAIL").clean()
-    assert outcome.out == "8.0\n" * 2
+    assert outcome.out == "8.0 10.0\n" * 2
 
 
 @pytest.mark.parametrize("ranks", [129, 130, 192, 512, 1000, 16384])

@@ -171,3 +171,40 @@ def test_a_kernel_may_use_only_the_current_device_and_pinned_memory(shell):
     """
     outcome = shell.call("python", shell.write(with_kernels(body)), MANYRANK_DEVICES="2")
     assert outcome.status == 0, outcome.err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "kinds"), [("x", ["stream-race"]), ("ones(n)", [])])
+def test_a_dry_run_knows_which_arguments_a_skipped_kernel_writes(shell, target, kinds):
+    body = f"""
+        join()
+        x = ones(n := 1 << 16)
+        work = dist.all_gather_into_tensor(ones(2 * n), x, async_op=True)
+        double[(n // 1024,)](x, {target}, n, 0, 1024)
+        work.wait()
+    """
+    outcome = shell.run(2, with_kernels(body), "--dry-run")
+    assert [one["kind"] for one in outcome.report["findings"]] == kinds
+
+
+@pytest.mark.slow
+def test_a_count_from_a_skipped_kernel_is_not_taken_for_real(shell):
+    body = """
+        @triton.jit
+        def count(x, total, lock, BLOCK: tl.constexpr):
+            positive = tl.load(x + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)) > 0
+            while tl.atomic_cas(lock, 0, 1) == 1:
+                pass
+            tl.atomic_add(total, tl.sum(positive.to(tl.int32)))
+            while tl.load(lock) == 0:
+                pass
+
+        join()
+        total, lock = (torch.zeros(1, dtype=torch.int32, device="cuda") for _ in range(2))
+        count[(64,)](ones(1 << 16), total, lock, 1024)
+        print(total.item())  # read
+        dist.barrier()
+    """
+    outcome = shell.run(1, with_kernels(body), "--dry-run").clean()
+    assert outcome.out == "1\n"
+    assert f":{shell.line('read')} reads whole numbers" in outcome.err

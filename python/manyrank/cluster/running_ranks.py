@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from manyrank.job_address import ABSENT_STAND_INS
 from manyrank.variable_names import RUNNING_RANKS_VARIABLE
@@ -40,20 +40,33 @@ def first_choice(ranks: int) -> list[int]:
 
 
 def next_choice(ranks: int, running: Sequence[int], missed: Sequence[Missed]) -> list[int]:
-    """Adds the peers. If they are too many, only those of a few ranks are kept."""
-    size = _block_size(ranks)
+    """Adds the peers that this start and the earlier ones have missed, if they are not too many."""
+    size = min(_block_size(ranks), _period(ranks, running))
     # The job has ended before all ranks came to that call. Other blocks are like this one.
     roots = {
         (rank % size, peer - rank)
         for rank, peer, group in missed
         if not group and rank // size == peer // size
     }
-    for kept in (running, (0, missed[0][0], ranks - 1), (0, missed[0][0])):
-        chosen = {*kept, *(peer for one in missed if one[0] in kept for peer in _peers(*one))}
-        chosen |= {rank + step for rank in kept for place, step in roots if rank % size == place}
+
+    def with_peers(kept: Collection[int]) -> set[int]:
+        peers = {peer for one in missed if one[0] in kept for peer in _peers(*one)}
+        alike = {rank + step for rank in kept for place, step in roots if rank % size == place}
+        return {*kept, *peers, *alike}
+
+    # Otherwise each stage keeps its first rank. A mesh's groups differ only by a shift.
+    stages, within = set(range(0, ranks, size)), {0}
+    for peers in (sorted(_peers(*one)) for one in missed if one[2]):
+        (within if peers[-1] - peers[0] < size else stages).update(x - peers[0] for x in peers)
+    each_stage = {stage + step for stage in stages for step in within if stage + step < ranks}
+    for chosen in (with_peers(running), with_peers(each_stage)):
         if len(chosen) <= MOST_CHOSEN:
-            break
-    return sorted(chosen)
+            return sorted(chosen)
+    return sorted(stages | within)
+
+
+def lacks_peers(running: Collection[int], missed: Iterable[Missed]) -> bool:
+    return any(rank in running and peer not in running for rank, peer, _ in missed)
 
 
 def largest_divisor(number: int, most: int) -> int:
@@ -62,6 +75,13 @@ def largest_divisor(number: int, most: int) -> int:
 
 def _block_size(ranks: int) -> int:
     return ranks // largest_divisor(ranks, USUAL_STAGES)
+
+
+def _period(ranks: int, running: Sequence[int]) -> int:
+    """After so many ranks, the choice repeats. Whole pipelines in it give a stage's size."""
+    shifts = (rank - running[0] for rank in running[1:])
+    repeats = (by for by in shifts if {(rank + by) % ranks for rank in running} == set(running))
+    return next(repeats, ranks)
 
 
 def _peers(rank: int, peer: int, group: Sequence[int]) -> Iterable[int]:

@@ -1,5 +1,6 @@
 """`--dry-run`: chooses the ranks that run, and starts again if they need others."""
 
+import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -47,6 +48,7 @@ class Starter:
     def __init__(self, make_job: Callable[[], Job], settings: Settings) -> None:
         self._make_job, self._controls, self._ranks = make_job, settings.controls, settings.ranks
         self._starts = 0
+        self._missed: list[running_ranks.Missed] = []
 
     def run_all(self) -> _core.Report:
         return self._start()
@@ -62,11 +64,13 @@ class Starter:
         say(f"starting {_core.name_ranks(running)} of {self._ranks}")
         self._controls.running_ranks, self._controls.may_add_ranks = running, restarts > 0
         report = self._start()
-        if restarts and report.missed_ranks:
-            rank, peer, _ = report.missed_ranks[0]
+        if restarts and report.missed_ranks and _first_error(report) == "nothing-checked":
+            self._missed += report.missed_ranks
+            rank, peer, _ = min(report.missed_ranks)
             say(f"rank {rank} needs rank {peer}, which did not run, so the job starts again")
-            more = running_ranks.next_choice(self._ranks, running, report.missed_ranks)
-            return self.run_some(more, restarts - 1)
+            more = running_ranks.next_choice(self._ranks, running, self._missed)
+            is_last = running_ranks.lacks_peers(more, self._missed)  # no more ranks fit
+            return self.run_some(more, 0 if is_last else restarts - 1)
         if self._starts > 1:
             report.add_notice(
                 "dry run: the job was started again, over the files of its first start."
@@ -77,6 +81,11 @@ class Starter:
     def _start(self, ram_limit: RamLimit | None = None) -> _core.Report:
         self._starts += 1
         return self._make_job().run(ram_limit)
+
+
+def _first_error(report: _core.Report) -> str | None:
+    findings = json.loads(report.to_json())["findings"]
+    return next((one["kind"] for one in findings if one["severity"] == "error"), None)
 
 
 def prepare(

@@ -34,6 +34,18 @@ def _accept_plan(validate: Callable[..., Any], /, plans: list[Any], metadata: An
     return validate([], dataclasses.replace(metadata, state_dict_metadata={}))
 
 
+@CHECKPOINTS.wrap("torch.distributed.checkpoint.default_planner.dedup_save_plans")
+def _share_out_items(share_out: Callable[..., Any], /, plans: list[Any], *args: Any) -> Any:
+    """An absent rank's plan is a copy of another's. What it got to write would be missing."""
+    is_world = dist.is_initialized() and len(plans) == dist.get_world_size()
+    running = set(running_ranks.among(range(len(plans))))
+    kept = [
+        plan if rank in running or not is_world else dataclasses.replace(plan, items=[])
+        for rank, plan in enumerate(plans)
+    ]
+    return share_out(kept, *args)
+
+
 @PATCHES.wrap("torch.distributed.rendezvous._create_c10d_store")
 def _create_store(
     create: Callable[..., Any],
@@ -46,6 +58,8 @@ def _create_store(
     **options: Any,
 ) -> Any:
     """A launcher that manyrank does not know has started all ranks. The absent ones end here."""
+    if dist.is_initialized() and (rank, ranks) != (dist.get_rank(), dist.get_world_size()):
+        return create(host, port, rank, ranks, *args, **options)  # it numbers its members itself
     if not running_ranks.among([rank]):
         _end_absent_process()
     return create(host, port, rank, len(running_ranks.among(range(ranks))), *args, **options)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from manyrank.cluster import running_ranks
-from manyrank.torch_compat import absent_ranks
+from manyrank.torch_compat import absent_ranks, meta_kernels
 from manyrank.torch_compat.registry import Patches
 from manyrank.torch_compat.state import native
 
@@ -21,7 +21,9 @@ OBJECT_CALLS = (
     " recv_object_list"
 )
 
-PATCHES = Patches("a dry run must carry pickled objects of any size")
+REASON = "a dry run must carry pickled objects of any size"
+PATCHES = Patches(REASON)
+SHARDED_OPTIMIZER = Patches(REASON, after_import="torch.distributed.optim")
 
 torch.library.define("manyrank::skipped_kernel", "(Tensor[] inputs, Tensor(a!)[] outputs) -> ()")
 torch.library.impl("manyrank::skipped_kernel", "cpu", lambda inputs, outputs: None)
@@ -31,7 +33,9 @@ def install() -> None:
     """For the rest of the process."""
     native().dry.switch_on(int(os.environ.get(MOST_FLOATS_VARIABLE) or MOST_FLOATS))
     native().dry.leave_cpu_tensors_blank()
+    meta_kernels.install()
     PATCHES.apply()
+    SHARDED_OPTIMIZER.apply()
     if not running_ranks.are_all_running():
         absent_ranks.install()
 
@@ -58,6 +62,9 @@ for _name in OBJECT_CALLS.split():
     PATCHES.wrap(f"torch.distributed.distributed_c10d.{_name}", also=f"torch.distributed.{_name}")(
         _pass_objects
     )
+SHARDED_OPTIMIZER.wrap("torch.distributed.optim.zero_redundancy_optimizer._broadcast_object")(
+    _pass_objects
+)
 
 
 class _AcceptsDraw(TorchFunctionMode):  # type: ignore[misc]

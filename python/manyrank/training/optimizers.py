@@ -50,6 +50,11 @@ def alive() -> list[Optimizer]:
     return list(_thread.created.values())
 
 
+def updating() -> list[Optimizer]:
+    """Those of alive() that do not merely wrap others."""
+    return [one for one in alive() if not _wraps_others(one)]
+
+
 def _noting(create: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(create)
     def create_and_note(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
@@ -124,11 +129,15 @@ def _is_concrete(kind: Any) -> bool:
 
 def _delegates(optimizer: Optimizer, step: Callable[..., Any]) -> bool:
     """Whether this step leaves the update to another, perhaps after reducing the gradients."""
-    if any(map(_holds_optimizer, vars(optimizer).values())):
+    if _wraps_others(optimizer):
         return True
     code = getattr(inspect.unwrap(step), "__code__", None)
     has_parent = any(map(_is_concrete, type(optimizer).__mro__[1:]))
     return has_parent and code is not None and "step" in code.co_names
+
+
+def _wraps_others(optimizer: Optimizer) -> bool:
+    return any(map(_holds_optimizer, vars(optimizer).values()))
 
 
 def _holds_optimizer(value: Any) -> bool:

@@ -17,11 +17,17 @@ class DryRunCheck final : public Check {
     const FindingKind kind = event.finding.kind;
     const bool waits_on_store =
         kind == FindingKind::deadlock && message.find("store.") != std::string::npos;
-    if (job_.controls.running_ranks.empty() || !(waits_on_store || kind == FindingKind::stall))
-      return;
-    message.insert(std::min(message.rfind('\n'), message.size()),
-                   "\n  The ranks that did not run have set no key and written no file. "
-                   "--run-ranks adds them.");
+    if (job_.controls.running_ranks.empty()) return;
+    const std::size_t before_advice = std::min(message.rfind('\n'), message.size());
+    if (waits_on_store || kind == FindingKind::stall) {
+      message.insert(before_advice,
+                     "\n  The ranks that did not run have set no key and written no file. "
+                     "--run-ranks adds them.");
+    } else if (kind == FindingKind::rank_failed) {
+      message.insert(before_advice,
+                     "\n  The values from the ranks that did not run are made up. If they have "
+                     "caused this, add those ranks with --run-ranks.");
+    }
   }
 
   void on(const event::Reporting& event) override {

@@ -7,6 +7,7 @@ ordinary device ops. Their temporaries do not count as device memory, since that
 
 import contextlib
 import math
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -151,11 +152,26 @@ def _forward(
         inputs = _on_device(q, k, v, *block_mask, *score_buffers, *mask_buffers)
         native().notice("dry run: flex_attention was skipped, so it applied no score_mod")
         dry_run.skip_kernel(inputs, [out, lse, tops])
+        if _is_uncompiled():
+            _hold_all_scores(lse, k.shape[2])
         return out, lse, tops
     tiles = _tiles(q, k, v, score_mod, block_mask, scale, score_buffers, mask_buffers)
     with _uncounted():
         _attend(tiles, out, lse, tops)
     return out, lse.div_(LN_2), tops.div_(LN_2)
+
+
+def _is_uncompiled() -> bool:
+    """A function that Dynamo has compiled runs as other code."""
+    code = torch.nn.attention.flex_attention.flex_attention.__code__
+    return any(frame.f_code is code for frame, _ in traceback.walk_stack(None))
+
+
+def _hold_all_scores(lse: Tensor, keys: int) -> None:
+    """As PyTorch's fallback does: before score_mod, after it, and after the softmax."""
+    native().notice("dry run: flex_attention is not compiled, so a GPU holds all of its scores")
+    held = [lse.new_empty((*lse.shape, keys)) for _ in range(3)]
+    del held
 
 
 def _attend(tiles: Iterator[_Tile], out: Tensor, lse: Tensor, tops: Tensor) -> None:

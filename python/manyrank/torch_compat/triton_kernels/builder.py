@@ -13,13 +13,18 @@ from triton.runtime.interpreter import TensorHandle
 from manyrank.torch_compat.refusals import NO_GPU, refusal
 from manyrank.torch_compat.triton_kernels import libdevice
 from manyrank.torch_compat.triton_kernels.floats import is_narrow, narrow, widen
-from manyrank.torch_compat.triton_kernels.memory import KernelMemory, buffer_of, set_buffer
+from manyrank.torch_compat.triton_kernels.memory import (
+    KernelMemory,
+    WriteProbe,
+    buffer_of,
+    set_buffer,
+)
 
 
 class Builder(threading.local, interpreter.InterpreterBuilder):  # type: ignore[misc]
     """Each thread has its own launch: a load can hold one rank while another runs a kernel."""
 
-    memory: KernelMemory
+    memory: KernelMemory | WriteProbe
 
     def __init__(self) -> None:
         interpreter.InterpreterBuilder.__init__(self)
@@ -29,19 +34,20 @@ class Builder(threading.local, interpreter.InterpreterBuilder):  # type: ignore[
     # Memory. Plain loads and stores, and those through descriptors, end in the masked ones.
 
     def create_masked_load(self, pointers: Any, mask: Any, *args: Any, **options: Any) -> Any:
-        self.memory.use(pointers, mask, writes=False)
+        mask = self.memory.use(pointers, mask, writes=False)
         return super().create_masked_load(pointers, mask, *args, **options)
 
     def create_masked_store(self, pointers: Any, value: Any, mask: Any, *args: Any) -> Any:
-        self.memory.use(pointers, mask, writes=True)
+        mask = self.memory.use(pointers, mask, writes=True)
         return super().create_masked_store(pointers, value, mask, *args)
 
-    def create_atomic_cas(self, pointers: Any, *args: Any) -> Any:
-        self.memory.use(pointers, None, writes=True)
-        return super().create_atomic_cas(pointers, *args)
+    def create_atomic_cas(self, pointers: Any, expected: Any, *args: Any) -> Any:
+        if self.memory.use(pointers, None, writes=True) is not None:  # it has no masked form
+            return expected
+        return super().create_atomic_cas(pointers, expected, *args)
 
     def create_atomic_rmw(self, op: Any, pointers: Any, value: Any, mask: Any, *args: Any) -> Any:
-        self.memory.use(pointers, mask, writes=True)
+        mask = self.memory.use(pointers, mask, writes=True)
         if is_narrow(value.dtype) and op == interpreter._ir.ATOMIC_OP.FADD:
             return _add_lane_by_lane(pointers, value, mask)
         return super().create_atomic_rmw(op, pointers, value, mask, *args)

@@ -1,5 +1,6 @@
 """One launch of a kernel: binds its arguments, and runs the programs of its grid in turn."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -7,6 +8,7 @@ import inspect
 import itertools
 import operator
 from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -29,6 +31,9 @@ SKIPPED_NOTICE = (
 COMPILER_OPTIONS = frozenset(field.name for field in dataclasses.fields(CUDAOptions))
 LARGEST_GRID = (2**31 - 1, 65535, 65535)
 
+# The arguments that a kernel writes, by the kernel and the values that may steer it.
+_probed: dict[tuple[object, ...], set[str]] = {}
+
 
 def run(kernel: Any, grid: Any, args: tuple[Any, ...], options: dict[str, Any]) -> None:
     for hook in kernel.pre_run_hooks:
@@ -36,7 +41,7 @@ def run(kernel: Any, grid: Any, args: tuple[Any, ...], options: dict[str, Any]) 
     kernel = source.as_jit_function(kernel)
     bound = _bind(kernel, args, options)
     sizes = _sizes_of(grid(dict(bound.arguments)) if callable(grid) else grid)
-    if dry_run.is_on() and _skip_if_large(bound.arguments):
+    if dry_run.is_on() and _skip_if_large(kernel, bound.arguments, sizes):
         native().notice(SKIPPED_NOTICE)
         return None
     native().notice(NOTICE)
@@ -48,19 +53,41 @@ def run(kernel: Any, grid: Any, args: tuple[Any, ...], options: dict[str, Any]) 
     native().capture_kernel(memory.title_of(kernel.__name__), tensors, replay)
 
 
-def _skip_if_large(arguments: dict[str, Any]) -> bool:
-    """Only running a kernel shows what it writes. It is taken to write what nothing else has."""
-    tensors: list[torch.Tensor] = []
-    for value in arguments.values():
-        _recorded(value, tensors)
+def _skip_if_large(kernel: Any, arguments: dict[str, Any], sizes: tuple[int, ...]) -> bool:
+    """It is taken to write what its first program does, and what nothing else has written."""
+    tensors = _tensors_in(arguments.values())
     dry = native().dry
     if all(map(dry.make_readable, tensors)) and not torch.cuda.is_current_stream_capturing():
         for tensor in tensors:
             dry.note_written(tensor)
         return False
+    written = _tensors_in(map(arguments.get, _written_arguments(kernel, arguments, sizes)))
     inputs = [tensor for tensor in tensors if dry.was_written(tensor)]
-    dry_run.skip_kernel(inputs, [tensor for tensor in tensors if not dry.was_written(tensor)])
+    fresh = [tensor for tensor in tensors if not dry.was_written(tensor)]
+    dry_run.skip_kernel(inputs, list({id(one): one for one in fresh + written}.values()))
     return True
+
+
+def _written_arguments(kernel: Any, arguments: dict[str, Any], sizes: tuple[int, ...]) -> set[str]:
+    """The names of those that the first program writes, if its loads give nothing."""
+    flags = [
+        repr(value) if param.is_constexpr else value != 0 if isinstance(value, int) else type(value)
+        for param, value in zip(kernel.params, arguments.values(), strict=True)
+    ]
+    if (key := (kernel.fn, *flags)) not in _probed:
+        probe = memory.WriteProbe()
+        # Without values, the program may fail or never end.
+        with _program(kernel, arguments, sizes, probe) as program, contextlib.suppress(Exception):
+            BUILDER.set_grid_idx(0, 0, 0)
+            program()
+        _probed[key] = probe.written
+    return _probed[key]
+
+
+def _tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
+    tensors: list[torch.Tensor] = []
+    _recorded(tuple(values), tensors)
+    return tensors
 
 
 def _recorded(value: Any, tensors: list[torch.Tensor]) -> Any:
@@ -77,6 +104,21 @@ def _recorded(value: Any, tensors: list[torch.Tensor]) -> Any:
 
 
 def _interpret(kernel: Any, arguments: dict[str, Any], sizes: tuple[int, ...]) -> None:
+    checked = memory.KernelMemory(kernel.__name__, torch.cuda.current_device())
+    with _program(kernel, arguments, sizes, checked) as program:
+        for z, y, x in itertools.product(*map(range, reversed(sizes))):
+            BUILDER.set_grid_idx(x, y, z)
+            program()
+
+
+@contextlib.contextmanager
+def _program(
+    kernel: Any,
+    arguments: dict[str, Any],
+    sizes: tuple[int, ...],
+    device_memory: memory.KernelMemory | memory.WriteProbe,
+) -> Iterator[Callable[[], object]]:
+    """Yields what runs the program at the builder's place in the grid."""
     bound = inspect.BoundArguments(kernel.signature, OrderedDict(arguments))
     # A GPU says nothing of an overflow or a division by zero, which masked lanes often have.
     with language.interpreted(), np.errstate(all="ignore"):
@@ -84,12 +126,9 @@ def _interpret(kernel: Any, arguments: dict[str, Any], sizes: tuple[int, ...]) -
             if not param.is_constexpr:
                 value = bound.arguments[param.name]
                 bound.arguments[param.name] = _convert(param.name, param.annotation_type, value)
-        BUILDER.memory = memory.KernelMemory(kernel.__name__, torch.cuda.current_device())
+        BUILDER.memory = device_memory
         BUILDER.set_grid_dim(*sizes)
-        program = functools.partial(source.function_of(kernel), *bound.args, **bound.kwargs)
-        for z, y, x in itertools.product(*map(range, reversed(sizes))):
-            BUILDER.set_grid_idx(x, y, z)
-            program()
+        yield functools.partial(source.function_of(kernel), *bound.args, **bound.kwargs)
 
 
 def _bind(kernel: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:

@@ -8,12 +8,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
+import triton.language as tl
+from triton.runtime.interpreter import TensorHandle
 
 from manyrank.torch_compat.state import native
 from manyrank.torch_compat.triton_kernels import source
 
 ADVICE = "Mask the lanes that lie outside the tensor, and check the grid and the strides."
 NO_DEVICE = -1  # of a block in host memory
+MOST_PROBED_ACCESSES = 4096
 
 
 @dataclass(frozen=True)
@@ -71,15 +74,15 @@ class KernelMemory:
     def __init__(self, kernel: str, device: int) -> None:
         self._title, self._device = title_of(kernel), device
 
-    def use(self, pointers: Any, mask: Any, *, writes: bool) -> None:
-        """Returns once the lanes in `mask`, or all if it is None, may be read or written."""
+    def use(self, pointers: Any, mask: Any, *, writes: bool) -> Any:
+        """Returns `mask` once its lanes, or all if it is None, may be read or written."""
         lanes = pointers.data
         if mask is not None:
             lanes = lanes[np.broadcast_to(mask.data, lanes.shape).astype(bool, copy=False)]
         width = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
         runs, buffer = _runs_of(lanes, width), buffer_of(pointers)
         if not runs:
-            return
+            return mask
         verb = "writes" if writes else "reads"
         if buffer is None:
             self._require_live(runs, verb)
@@ -88,6 +91,7 @@ class KernelMemory:
         if buffer is None or buffer.is_on_device:
             accesses = [(begin, end - begin, writes) for begin, end in runs]
             native().announce(self._title, self._device, accesses)
+        return mask
 
     def _require_inside(self, buffer: Buffer, runs: list[tuple[int, int]], verb: str) -> None:
         before, after = buffer.begin - runs[0][0], runs[-1][1] - buffer.begin - buffer.size
@@ -121,6 +125,23 @@ class KernelMemory:
         headline = f"{self._title} goes out of bounds"
         native().flag("invalid-buffer", headline, rows, ADVICE)
         raise RuntimeError(f"invalid-buffer: {headline}: it {what}")
+
+
+class WriteProbe:
+    """Stands in for device memory, and notes the arguments that a kernel tries to write."""
+
+    def __init__(self) -> None:
+        self.written: set[str] = set()
+        self._accesses = 0
+
+    def use(self, pointers: Any, mask: Any, *, writes: bool) -> Any:
+        """Returns a mask with no lane, so that nothing is touched."""
+        self._accesses += 1
+        if self._accesses > MOST_PROBED_ACCESSES:
+            raise TimeoutError("the kernel may be waiting for a value")
+        if writes and (mask is None or mask.data.any()) and (buffer := buffer_of(pointers)):
+            self.written.add(buffer.name)
+        return TensorHandle(np.zeros(pointers.data.shape, bool), tl.int1)
 
 
 def _runs_of(addresses: Any, width: int) -> list[tuple[int, int]]:
