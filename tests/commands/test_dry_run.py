@@ -331,12 +331,13 @@ def test_a_sharded_optimizer_gathers_its_large_state(shell):
 def test_flex_attention_holds_its_scores_unless_it_is_compiled(shell):
     body = """
         from torch.nn.attention.flex_attention import flex_attention
-        q = ones(1, 4, 8192, 64)  # its scores have 1 GiB
+        q, bias = ones(1, 4, 8192, 64).requires_grad_(), ones(8192).requires_grad_()
         for attend in (torch.compile(flex_attention), flex_attention):
-            attend(q, q, q)
-            print(torch.cuda.max_memory_allocated() >> 30)
+            out = attend(q, q, q, lambda score, b, h, row, column: score + bias[column])
+            (grad,) = torch.autograd.grad(out.sum(), bias)
+            print(len(grad), torch.cuda.max_memory_allocated() >> 30)  # the scores have 1 GiB
         """
-    assert dry_run(shell, 1, body).out == "0\n3\n"
+    assert dry_run(shell, 1, body).out == "8192 0\n8192 3\n"
 
 
 @pytest.mark.slow

@@ -100,3 +100,16 @@ def test_a_block_is_put_down_to_the_line_of_a_library(shell):
     lines = shell.run(1, body).clean().report["memory"]["peaks"][0]["lines"]
     found = [(line["file"].split("/")[-1], line["line"], line["bytes"]) for line in lines]
     assert found[:2] == [("__init__.py", 2, 4 * MIB), ("script.py", shell.line("own"), 4096)]
+
+
+def test_a_capture_takes_no_ram_for_the_results_that_it_has_freed(shell):
+    body = """
+        import resource
+        x = ones(1 << 20)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            for _ in range(200):  # 800 MiB in all
+                x * 2
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 100 << 10)
+        """
+    assert shell.run(1, body).out == "True\n"

@@ -322,6 +322,35 @@ def test_flex_attention_with_a_learned_bias(compiles, small_blocks):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_replay_of_flex_attention_skips_blocks_by_the_mask_of_that_moment(compiles):
+    def mask_of(width):
+        return create_block_mask(lambda b, h, row, column: column < width, 1, 1, 64, 64, "cuda", 16)
+
+    def step():
+        out = attend(q, k, v, lambda score, b, h, row, column: score + bias[column], mask)
+        return out, *torch.autograd.grad(out.sum(), (q, k, v, bias))
+
+    attend = torch.compile(flex_attention) if compiles else flex_attention
+    q, k, v, bias = (rand(*shape, dtype=torch.float32) for shape in [(1, 2, 64, 8)] * 3 + [(64,)])
+    mask, graph = mask_of(16), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        stream.wait_stream(torch.cuda.default_stream())
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        got = step()
+    wide = [x.detach().cpu().double().requires_grad_() for x in (q, k, v, bias)]
+    out = formula(wide[0], *(x[:, :, :48] for x in wide[1:3]), lambda x, *_: x + wide[3][:48])
+    for old, new in zip(mask.as_tuple(), mask_of(48).as_tuple(), strict=True):
+        if isinstance(old, torch.Tensor):
+            old.copy_(new)
+    v.detach()[:, :, 48:] = torch.nan
+    graph.replay()
+    wanted = out, *torch.autograd.grad(out.sum(), wide)
+    torch.testing.assert_close([x.cpu() for x in got], [x.float() for x in wanted])
+
+
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:return_lse")
 def test_flex_attentions_log_sum_exp_with_keys_that_the_batch_shares():
     def ours(q, k, v):

@@ -54,6 +54,8 @@ class Rehearsal {
   torch::jit::Stack run_on_zeros() {
     torch::jit::Stack results = with_twins(arguments_, twins_, c10::kCPU);
     try {
+      // In malloc's heap, the graph's records would split each freed result, and none be reused.
+      const DivertCpuAllocations divert(static_cast<c10::DeviceIndex>(op_.stream.device));
       run_host_kernel(op_, results);
     } catch (const std::exception&) {
       if (!run_meta_kernel(results)) throw;

@@ -6,6 +6,7 @@ ordinary device ops. Their temporaries do not count as device memory, since that
 """
 
 import contextlib
+import functools
 import math
 import traceback
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from manyrank.torch_compat import dry_run
 from manyrank.torch_compat.attention.entry_points import empty_in_layout
@@ -60,6 +62,21 @@ def _on_device(*values: object) -> list[Tensor]:
     return [value for value in values if isinstance(value, Tensor) and value.is_cuda]
 
 
+def _run_or_capture(work: Callable[..., None], *arguments: Any) -> None:
+    """A CUDA graph records it as one kernel, so each replay skips blocks by the mask it finds."""
+    if not torch.cuda.is_current_stream_capturing():
+        with _uncounted():
+            return work(*arguments)
+    recorded = tree_map_only(Tensor, lambda x: native().unowned(x) if x.is_cuda else x, arguments)
+    replay = functools.partial(_replay, work, recorded)
+    native().capture_kernel("flex_attention", _on_device(*tree_leaves(arguments)), replay)
+
+
+def _replay(work: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+    with torch.inference_mode(), torch.autocast("cuda", enabled=False), _uncounted():
+        work(*arguments)
+
+
 def _map_over_tile(function: Callable[..., Any], *arguments: Any, dims: Any, out: Any = 0) -> Any:
     """Calls a function of single scores and indices. In `dims`, None stands for the four indices,
     0 for a tensor with the tile's shape, and "shared" for a buffer."""
@@ -102,9 +119,7 @@ def _tiles(
     partial, full = (x.view((1,) * (4 - x.dim()) + x.shape) for x in (partial, full))
     needed = (partial | full).flatten(0, 1).any(0)
     owners = batch[:, None] % partial.shape[0], heads % partial.shape[1]
-    # A CUDA graph may be replayed with another mask.
-    is_captured = torch.cuda.is_current_stream_capturing()
-    flags = [True] * needed.numel() if is_captured else torch.ops.manyrank.read_flags(needed)
+    flags = torch.ops.manyrank.read_flags(needed)
     for row, top in enumerate(range(0, len(queries), height)):
         own = flags[row * blocks : (row + 1) * blocks]
         spans = [keys[at * width : (at + 1) * width] for at, flag in enumerate(own) if flag]
@@ -155,9 +170,8 @@ def _forward(
         if _is_uncompiled():
             _hold_all_scores(lse, k.shape[2])
         return out, lse, tops
-    tiles = _tiles(q, k, v, score_mod, block_mask, scale, score_buffers, mask_buffers)
-    with _uncounted():
-        _attend(tiles, out, lse, tops)
+    given = q, k, v, score_mod, block_mask, scale, score_buffers, mask_buffers
+    _run_or_capture(_attend, given, out, lse, tops)
     return out, lse.div_(LN_2), tops.div_(LN_2)
 
 
@@ -174,8 +188,8 @@ def _hold_all_scores(lse: Tensor, keys: int) -> None:
     del held
 
 
-def _attend(tiles: Iterator[_Tile], out: Tensor, lse: Tensor, tops: Tensor) -> None:
-    for tile in tiles:
+def _attend(given: tuple[Any, ...], out: Tensor, lse: Tensor, tops: Tensor) -> None:
+    for tile in _tiles(*given):
         top = tile.scores.amax(3, keepdim=True)
         is_empty = top == -torch.inf
         weights = tile.scores.sub_(top.masked_fill(is_empty, 0)).exp_()
@@ -194,7 +208,7 @@ def _backward(
     grad: Tensor | None,
     grad_lse: Tensor | None,
     score_mod: Callable[..., Any],
-    joint: Callable[..., Any],
+    joint: torch.fx.GraphModule,
     block_mask: tuple[Any, ...],
     scale: float,
     kernel_options: dict[str, Any],
@@ -204,35 +218,35 @@ def _backward(
     """`joint` maps a score, its indices and its gradient to the gradients of score_mod's inputs."""
     grad = torch.zeros_like(out) if grad is None else grad
     grads = [empty_in_layout(x, x.shape[3]).zero_() for x in (q, k, v)]
+    parts = joint.graph.output_node().args[0][5:]
+    buffer_grads = tuple(
+        None if part is None else buffer.new_zeros(buffer.shape)
+        for buffer, part in zip(score_buffers, parts, strict=True)
+    )
+    given = q, k, v, score_mod, block_mask, scale, score_buffers, mask_buffers
     if dry_run.is_on():
-        given = q, k, v, out, lse, grad, grad_lse, *block_mask, *score_buffers, *mask_buffers
-        dry_run.skip_kernel(_on_device(*given), grads)
-        return *grads, tuple(_buffer_grad(None, buffer) for buffer in score_buffers)
-    tiles = _tiles(q, k, v, score_mod, block_mask, scale, score_buffers, mask_buffers)
-    with _uncounted():
-        sums = _add_gradients(
-            tiles, q, out, lse, grad, grad_lse, joint, scale, score_buffers, grads
-        )
-    return *grads, tuple(map(_buffer_grad, sums, score_buffers))
+        inputs = _on_device(*tree_leaves(given), out, lse, grad, grad_lse)
+        dry_run.skip_kernel(inputs, _on_device(*grads, *buffer_grads))
+    else:
+        _run_or_capture(_add_gradients, given, out, lse, grad, grad_lse, joint, grads, buffer_grads)
+    return *grads, buffer_grads
 
 
 def _add_gradients(
-    tiles: Iterator[_Tile],
-    q: Tensor,
+    given: tuple[Any, ...],
     out: Tensor,
     lse: Tensor,
     grad: Tensor,
     grad_lse: Tensor | None,
     joint: Callable[..., Any],
-    scale: float,
-    score_buffers: tuple[Any, ...],
     grads: list[Tensor],
-) -> list[Any]:
-    """Fills `grads`, and returns the gradients of the buffers."""
+    buffer_grads: tuple[Any, ...],
+) -> None:
+    q, *_, scale, score_buffers, _ = given
     grad_q, grad_k, grad_v = grads[0], _widened(grads[1]), _widened(grads[2])
     sums: list[Any] = [None] * len(score_buffers)
     lse = (lse * LN_2).masked_fill_(lse == -torch.inf, 0)
-    for tile in tiles:
+    for tile in _tiles(*given):
         rows, columns = tile.rows, tile.indices[3]
         tile_grad = _widened(grad[:, :, rows])
         weights = tile.scores.sub_(lse[:, :, rows, None]).exp_()
@@ -259,15 +273,9 @@ def _add_gradients(
             total.index_add_(2, columns, part.sum_to_size(len(total), *part.shape[1:]))
     grads[1].copy_(grad_k)
     grads[2].copy_(grad_v)
-    return sums
-
-
-def _buffer_grad(total: Tensor | None, buffer: Any) -> Tensor | None:
-    if total is not None:
-        return total.to(buffer.dtype, copy=True, memory_format=torch.contiguous_format)
-    # If every block was skipped, a buffer that needs a gradient has got none.
-    is_float = isinstance(buffer, Tensor) and buffer.is_floating_point()
-    return buffer.new_zeros(buffer.shape) if is_float and buffer.requires_grad else None
+    for total, buffer_grad in zip(sums, buffer_grads, strict=True):
+        if total is not None:
+            buffer_grad.copy_(total)
 
 
 @PATCHES.edit("torch._higher_order_ops.flex_attention")
