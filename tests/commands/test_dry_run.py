@@ -65,28 +65,40 @@ def test_norms_and_freed_masks_take_no_ram(shell):
     assert dry_run(shell, 2, body).clean().out == "True\n" * 2
 
 
+WITHOUT_META_KERNELS = """
+    from torch.ao import quantization
+    from torch.ao.quantization._learnable_fake_quantize import _LearnableFakeQuantize
+    F, width = torch.nn.functional, {width}
+    labels, lengths = torch.ones(64, 4, dtype=torch.long, device="cuda"), torch.full((64,), 4)
+    scale, zero = ones(64), ones(64).int()
+    for op in (
+        lambda x: F.ctc_loss(x, labels, lengths * 2, lengths),
+        lambda x: F.ctc_loss(x, labels, [8] * 64, [4] * 64),
+        lambda x: F.multi_margin_loss(x.flatten(1), labels[:8, 0]),
+        lambda x: x.mT.logcumsumexp(0),
+        lambda x: torch.fake_quantize_per_tensor_affine(x.mT, 0.1, 0, 0, 255),
+        lambda x: torch.fake_quantize_per_channel_affine(x, scale, zero, 1, 0, 255),
+        lambda x: torch.fake_quantize_per_channel_affine(x, scale, zero, 0, 0, 255),
+        quantization.FakeQuantize().cuda(),
+        _LearnableFakeQuantize(quantization.MovingAverageMinMaxObserver).cuda(),
+    ):
+        x = torch.randn(8, 64, width, device="cuda", requires_grad=True)
+        try:
+            y = op(x)
+        except RuntimeError:
+            print("refused")
+        else:
+            (grad,) = torch.autograd.grad(y.sum(), x)
+            print(y.dim(), y.is_contiguous(), grad.is_contiguous())
+"""
+
+
+@pytest.mark.slow
 def test_ops_for_which_pytorch_has_no_meta_kernel_are_planned_at_any_size(shell):
-    body = """
-        from torch.ao import quantization
-        from torch.ao.quantization._learnable_fake_quantize import _LearnableFakeQuantize
-        F, shape = torch.nn.functional, (512, 64, 4096)  # 512 MiB
-        labels, lengths = torch.ones(64, 20, dtype=torch.long, device="cuda"), torch.full((64,), 20)
-        scale, zero = torch.ones(64, device="cuda"), torch.zeros(64, dtype=torch.int, device="cuda")
-        for op in (
-            lambda x: F.ctc_loss(x, labels, lengths * 25, lengths),
-            lambda x: F.ctc_loss(x, labels, [500] * 64, [20] * 64),
-            lambda x: F.multi_margin_loss(x.flatten(1), labels.flatten()[:512]),
-            lambda x: x.logcumsumexp(0),
-            lambda x: torch.fake_quantize_per_tensor_affine(x, 0.1, 0, 0, 255),
-            lambda x: torch.fake_quantize_per_channel_affine(x, scale, zero, 1, 0, 255),
-            quantization.FakeQuantize().cuda(),
-            _LearnableFakeQuantize(quantization.MovingAverageMinMaxObserver).cuda(),
-        ):
-            x = torch.randn(shape, device="cuda", requires_grad=True)
-            op(x).sum().backward()
-            print(x.grad.shape == shape)
-        """
-    assert dry_run(shell, 1, body).out == "True\n" * 8
+    real = shell.run(1, WITHOUT_META_KERNELS.format(width=8)).out
+    assert (real.count("\n"), real.count("refused")) == (9, 1)
+    for width in (1 << 10, 1 << 18):  # 2 MiB and 512 MiB
+        assert dry_run(shell, 1, WITHOUT_META_KERNELS.format(width=width)).out == real
 
 
 def test_small_values_stay_real_and_large_ones_pass_tests(shell):
@@ -304,6 +316,18 @@ def test_steps_counts_the_passes_of_optimizers_in_hooks(shell):
             print(step)
         """
     assert dry_run(shell, 1, body, "--steps", 3).out == "0\n1\n2\n"
+
+
+def test_steps_counts_across_optimizers_for_the_same_weights(shell):
+    body = """
+        join()
+        weight = torch.nn.Parameter(ones(4))
+        for step in range(9):
+            weight.sum().backward()
+            torch.optim.SGD([weight]).step()
+            print(step)
+        """
+    assert dry_run(shell, 1, body, "--steps", 2).out == "0\n1\n"
 
 
 def test_steps_says_if_it_saw_no_step(shell):

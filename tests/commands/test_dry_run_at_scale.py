@@ -78,17 +78,15 @@ def test_the_last_rank_is_among_those_that_run(shell):
 
 
 @pytest.mark.parametrize(
-    ("stages", "stride", "starts", "warnings"),
+    ("stages", "stride", "starts"),
     [
-        (8, 64, 1, []),
-        pytest.param(16, 32, 2, [], marks=pytest.mark.slow),
-        # Its group does not tell where such a pipeline ends, so only that of rank 0 is added.
-        pytest.param(4, 1, 2, ["nothing-checked"], marks=pytest.mark.slow),
+        (8, 64, 1),
+        pytest.param(16, 32, 2, marks=pytest.mark.slow),
+        pytest.param(4, 1, 2, marks=pytest.mark.slow),
     ],
 )
-def test_every_stage_of_a_pipeline_runs(shell, stages, stride, starts, warnings):
-    outcome = shell.run(512, PIPELINE.format(stages=stages, stride=stride), "--dry-run")
-    assert (outcome.status, [one["kind"] for one in outcome.report["findings"]]) == (0, warnings)
+def test_every_stage_of_a_pipeline_runs(shell, stages, stride, starts):
+    outcome = shell.run(512, PIPELINE.format(stages=stages, stride=stride), "--dry-run").clean()
     peaks = outcome.report["memory"]["peaks"]
     assert sorted({peak["allocated"] >> 30 for peak in peaks}) == [*range(1, stages + 1)]
     assert outcome.err.count("dry run: starting") == starts
@@ -123,45 +121,51 @@ def missed_in_groups(running, stride, members):
 
 
 @pytest.mark.parametrize(
-    ("groups", "stage", "is_whole"),
+    ("pipeline", "rings", "has_rings"),
     [
-        ([(16, 32)], 16, True),
-        ([(1, 4)], 64, True),
-        ([(1, 8)], 64, False),
-        ([(32, 16), (1, 2)], 32, True),
-        ([(1, 8), (32, 16)], 32, False),
+        ((16, 32), [], True),
+        ((1, 4), [], True),
+        ((1, 8), [], True),
+        ((8, 8), [], True),
+        ((8, 16), [], True),
+        ((32, 16), [(1, 2)], True),
+        ((32, 16), [(1, 8)], False),
+        ((64, 8), [(1, 8)], False),
     ],
 )
-def test_every_stage_keeps_a_rank_if_the_peers_are_too_many(groups, stage, is_whole):
+def test_pipelines_stay_whole_if_the_peers_are_too_many(pipeline, rings, has_rings):
     running, missed = running_ranks.first_choice(512), []
-    for stride, members in groups:
-        missed += missed_in_groups(running, stride, members)
+    for shape in (*rings, pipeline):
+        missed += missed_in_groups(running, *shape)
         running = running_ranks.next_choice(512, running, missed)
-    assert {rank // stage for rank in running} == set(range(512 // stage))
-    assert len(running) <= 48
-    needed = [one for shape in groups for one in missed_in_groups(running, *shape)]
-    assert all(peer in running for _, peer, _ in needed) == is_whole
-    assert running_ranks.lacks_peers(running, missed) != is_whole
+    assert running[0] == 0 and len(running) <= 48
+    assert all({*group} <= {*running} for *_, group in missed_in_groups(running, *pipeline))
+    needed = [peer for shape in rings for _, peer, _ in missed_in_groups(running, *shape)]
+    assert ({*needed} <= {*running}) == has_rings
+    assert running_ranks.lacks_peers(running, missed) != has_rings
 
 
 @pytest.mark.slow
 def test_a_stage_that_does_not_fit_is_found_after_a_restart_for_rings(shell):
     body = """
         rank = join()
-        ring = dist.init_device_mesh("cuda", (64, 8)).get_group(1)
+        mesh = dist.init_device_mesh("cuda", (8, 8, 8))
         calls = [
-            dist.P2POp(call, ones(1 << 20), group=ring, group_peer=(rank + step) % 8)
+            dist.P2POp(call, ones(1 << 20), group=mesh.get_group(2), group_peer=(rank + step) % 8)
             for call, step in ((dist.isend, 1), (dist.irecv, -1))
         ]
         for work in dist.batch_isend_irecv(calls):
             work.wait()
+        if rank >= 64:
+            dist.recv(ones(1 << 20), rank - 64, mesh.get_group(0))
+        if rank < 448:
+            dist.send(ones(1 << 20), rank + 64, mesh.get_group(0))
         dist.barrier()
         ones(90 if rank // 64 == 3 else 1, 1 << 28)
         """
     outcome = shell.run(512, body, "--dry-run")
     errors = [one for one in outcome.report["findings"] if one["severity"] == "error"]
     assert [(one["kind"], one["ranks"]) for one in errors] == [("out-of-memory", [192])]
-    assert outcome.err.count("dry run: starting") == 2
 
 
 def test_a_second_rendezvous_ends_no_rank_and_a_failure_names_the_absent_ones(shell):

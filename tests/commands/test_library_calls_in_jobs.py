@@ -94,3 +94,20 @@ def test_the_memory_history_of_fsdp_follows_its_resized_storages(shell, options)
     dist.destroy_process_group()
     """
     shell.run(2, body, *options).clean()
+
+
+@pytest.mark.slow
+def test_a_race_in_a_replay_of_flex_attention_names_the_line_of_its_capture(shell):
+    body = """
+        from torch.nn.attention.flex_attention import flex_attention
+        join()
+        flex_attention(q := ones(1, 2, 16, 8), q, q)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            out = flex_attention(q, q, q)  # captured
+        work = dist.all_reduce(q, async_op=True)
+        graph.replay()
+        work.wait()
+        """
+    (finding,) = shell.run(2, body).report["findings"]
+    assert finding["kind"] == "stream-race"
+    assert f":{shell.line('captured')} " in finding["message"]

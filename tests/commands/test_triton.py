@@ -174,17 +174,34 @@ def test_a_kernel_may_use_only_the_current_device_and_pinned_memory(shell):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("target", "kinds"), [("x", ["stream-race"]), ("ones(n)", [])])
-def test_a_dry_run_knows_which_arguments_a_skipped_kernel_writes(shell, target, kinds):
+@pytest.mark.parametrize(
+    ("launch", "kinds"),
+    [
+        ("fill[(64,)]((x, y), 1, 0)", ["stream-race"]),
+        ("fill[(64,)]((x, y), 2, 0)", []),
+        ("fill[(64,)]((x, y), 1, n)", []),
+        ("fill[(0,)]((x, y), 1, 0)", []),
+    ],
+)
+def test_a_dry_run_knows_where_a_skipped_kernel_writes(shell, launch, kinds):
     body = f"""
+        @triton.jit
+        def fill(both, which, shift):
+            i = shift + tl.program_id(0) * 1024 + tl.arange(0, 1024)
+            tl.store(both[0] + i, 0.0, mask=which == 1)
+            tl.store(both[1] + i, 0.0, mask=which == 2)
+
         join()
-        x = ones(n := 1 << 16)
-        work = dist.all_gather_into_tensor(ones(2 * n), x, async_op=True)
-        double[(n // 1024,)](x, {target}, n, 0, 1024)
+        n = 1 << 16
+        x, y = ones(2 * n), ones(2 * n)
+        fill[(64,)]((x, y), 1, 0)
+        work = dist.all_gather_into_tensor(ones(2 * n), x[:n], async_op=True)
+        {launch}
         work.wait()
     """
-    outcome = shell.run(2, with_kernels(body), "--dry-run")
-    assert [one["kind"] for one in outcome.report["findings"]] == kinds
+    for options in ((), ("--dry-run",)):
+        outcome = shell.run(2, with_kernels(body), *options)
+        assert [one["kind"] for one in outcome.report["findings"]] == kinds
 
 
 @pytest.mark.slow
@@ -202,9 +219,9 @@ def test_a_count_from_a_skipped_kernel_is_not_taken_for_real(shell):
         join()
         total, lock = (torch.zeros(1, dtype=torch.int32, device="cuda") for _ in range(2))
         count[(64,)](ones(1 << 16), total, lock, 1024)
-        print(total.item())  # read
+        print(total.item(), lock.item())  # read
         dist.barrier()
     """
     outcome = shell.run(1, with_kernels(body), "--dry-run").clean()
-    assert outcome.out == "1\n"
+    assert outcome.out == "1 0\n"
     assert f":{shell.line('read')} reads whole numbers" in outcome.err

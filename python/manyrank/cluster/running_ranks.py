@@ -54,15 +54,19 @@ def next_choice(ranks: int, running: Sequence[int], missed: Sequence[Missed]) ->
         alike = {rank + step for rank in kept for place, step in roots if rank % size == place}
         return {*kept, *peers, *alike}
 
-    # Otherwise each stage keeps its first rank. A mesh's groups differ only by a shift.
-    stages, within = set(range(0, ranks, size)), {0}
+    # Otherwise whole groups come first, since a stage may fail without its neighbours. A mesh's
+    # groups differ only by a shift. One that spans blocks is taken for the pipeline.
+    across, within = {0}, {0}
     for peers in (sorted(_peers(*one)) for one in missed if one[2]):
-        (within if peers[-1] - peers[0] < size else stages).update(x - peers[0] for x in peers)
-    each_stage = {stage + step for stage in stages for step in within if stage + step < ranks}
-    for chosen in (with_peers(running), with_peers(each_stage)):
+        (within if peers[-1] - peers[0] < size else across).update(x - peers[0] for x in peers)
+    firsts = (
+        across if len(across) > 1 else _spread(range(0, ranks, size), MOST_STAGES // len(within))
+    )
+    groups = {first + step for first in firsts for step in within if first + step < ranks}
+    for chosen in (with_peers(running), with_peers(groups), groups):
         if len(chosen) <= MOST_CHOSEN:
             return sorted(chosen)
-    return sorted(stages | within)
+    return sorted(firsts)[:MOST_CHOSEN]
 
 
 def lacks_peers(running: Collection[int], missed: Iterable[Missed]) -> bool:
@@ -75,6 +79,11 @@ def largest_divisor(number: int, most: int) -> int:
 
 def _block_size(ranks: int) -> int:
     return ranks // largest_divisor(ranks, USUAL_STAGES)
+
+
+def _spread(ranks: range, most: int) -> set[int]:
+    """Evenly, from the first to the last."""
+    return {ranks[at * (len(ranks) - 1) // max(most - 1, 1)] for at in range(max(most, 1))}
 
 
 def _period(ranks: int, running: Sequence[int]) -> int:

@@ -33,7 +33,7 @@ def install() -> None:
     """For the rest of the process."""
     native().dry.switch_on(int(os.environ.get(MOST_FLOATS_VARIABLE) or MOST_FLOATS))
     native().dry.leave_cpu_tensors_blank()
-    meta_kernels.install()
+    meta_kernels.PATCHES.apply()
     PATCHES.apply()
     SHARDED_OPTIMIZER.apply()
     if not running_ranks.are_all_running():

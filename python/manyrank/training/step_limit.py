@@ -28,12 +28,13 @@ class StepLimit:
     def __init__(self, steps: int) -> None:
         self._steps = steps
         self._counts: weakref.WeakKeyDictionary[Optimizer, _Count] = weakref.WeakKeyDictionary()
-        self._has_seen_step = False
+        # A script may make a new optimizer for the same weights.
+        self._by_weights: dict[tuple[int, ...], _Count] = {}
 
     @hooks.never_compiled
     def before_update(self, optimizer: Optimizer, tensors: list[Tensor]) -> None:
-        self._has_seen_step = True
-        count = self._counts.setdefault(optimizer, _Count())
+        count = self._by_weights.setdefault(tuple(map(id, tensors)), _Count())
+        self._counts[optimizer] = count
         if count.last_pass != _current_pass():
             if count.steps == self._steps:
                 self._stop()
@@ -44,7 +45,7 @@ class StepLimit:
         self._counts[optimizer].last_pass = _current_pass()
 
     def note_end(self) -> None:
-        if not self._has_seen_step and native().has_joined():
+        if not self._by_weights and native().has_joined():
             native().notice("dry run: --steps saw no optimizer step. It cannot see a compiled one")
 
     def _stop(self) -> None:

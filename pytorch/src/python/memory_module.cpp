@@ -5,6 +5,7 @@
 #include "device/allocation.h"
 #include "device/dry/blank_tensors.h"
 #include "device/dry/contents.h"
+#include "device/dry/shapes.h"
 #include "device/runtime.h"
 #include "distributed/partial_gloo.h"
 
@@ -56,6 +57,7 @@ void bind_dry_run(py::module_ module) {
   module.def("is_on", &dry::is_on);
   module.def("set_passes_objects", &dry::set_passes_objects);
   module.def("can_be_blank", &dry::can_be_blank);
+  module.def("can_run_on_zeros", &dry::can_run_on_zeros);
   module.def("was_written",
              [](const at::Tensor& tensor) { return dry::Block(tensor).was_written(); });
   module.def("make_readable", [](const at::Tensor& tensor) { return dry::make_readable(tensor); });

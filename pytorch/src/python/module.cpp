@@ -78,6 +78,9 @@ void bind_job(py::module_& module) {
       const sim::Site site = language->caller().site;
       return py::make_tuple(py::bytes(site.file), site.line);
     });
+    module.def("call_at", [](std::string file, int line, const py::function& function) {
+      PythonRuntime::call_at({std::move(file), line}, function);
+    });
     module.def("move_to_job", [language](std::string server, int devices, int node) {
       configure({std::move(server), devices, node}, language);
     });

@@ -16,6 +16,8 @@ namespace {
 
 namespace py = pybind11;
 
+thread_local const sim::Site* given_line = nullptr;
+
 // Only the threading module's threads count: autograd's idle ones have thread states too.
 bool has_other_threads() {
   PyObject* const threading = PyDict_GetItemString(PyImport_GetModuleDict(), "threading");
@@ -48,6 +50,7 @@ sim::Site PythonRuntime::users_line() {
   sim::Site site;
   FileGrade best = FileGrade::framework;
   note_library_line({});
+  if (given_line != nullptr) return *given_line;
   for (py::object frame = frames::innermost(); frame; frame = frames::caller_of(frame)) {
     const File& file = file_of(frame);
     if (file.grade <= best) continue;
@@ -57,6 +60,12 @@ sim::Site PythonRuntime::users_line() {
     if (best == FileGrade::user) break;
   }
   return site;
+}
+
+void PythonRuntime::call_at(const sim::Site& line, const py::function& function) {
+  const auto restore =
+      c10::make_scope_exit([outer = std::exchange(given_line, &line)] { given_line = outer; });
+  function();
 }
 
 sim::LanguageRuntime::Caller PythonRuntime::caller() {

@@ -46,6 +46,9 @@ class PythonRuntime final : public sim::LanguageRuntime {
   // Needs the GIL. The result is valid until the next call.
   const File& file_of(const pybind11::object& frame);
 
+  // What the function does is put down to that line, as a graph's replay is to its capture.
+  static void call_at(const sim::Site& line, const pybind11::function& function);
+
  private:
   // These need the GIL.
   sim::Site users_line();

@@ -68,7 +68,8 @@ def _run_or_capture(work: Callable[..., None], *arguments: Any) -> None:
         with _uncounted():
             return work(*arguments)
     recorded = tree_map_only(Tensor, lambda x: native().unowned(x) if x.is_cuda else x, arguments)
-    replay = functools.partial(_replay, work, recorded)
+    again = functools.partial(_replay, work, recorded)
+    replay = functools.partial(native().call_at, *native().caller_site(), again)
     native().capture_kernel("flex_attention", _on_device(*tree_leaves(arguments)), replay)
 
 

@@ -8,7 +8,7 @@ import inspect
 import itertools
 import operator
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,20 +19,14 @@ from triton.runtime import interpreter
 
 from manyrank.torch_compat import dry_run
 from manyrank.torch_compat.state import native
-from manyrank.torch_compat.triton_kernels import language, memory, source
+from manyrank.torch_compat.triton_kernels import language, memory, skipping, source
 from manyrank.torch_compat.triton_kernels.builder import BUILDER, SEMANTIC
 
 NOTICE = "Triton kernels ran on Triton's interpreter: their compiled code needs a real GPU"
-SKIPPED_NOTICE = (
-    "dry run: Triton kernels on large tensors were skipped, so their bounds were not checked"
-)
 
 # Such as num_warps. They choose how a kernel is compiled, and not what it computes.
 COMPILER_OPTIONS = frozenset(field.name for field in dataclasses.fields(CUDAOptions))
 LARGEST_GRID = (2**31 - 1, 65535, 65535)
-
-# The arguments that a kernel writes, by the kernel and the values that may steer it.
-_probed: dict[tuple[object, ...], set[str]] = {}
 
 
 def run(kernel: Any, grid: Any, args: tuple[Any, ...], options: dict[str, Any]) -> None:
@@ -41,9 +35,9 @@ def run(kernel: Any, grid: Any, args: tuple[Any, ...], options: dict[str, Any]) 
     kernel = source.as_jit_function(kernel)
     bound = _bind(kernel, args, options)
     sizes = _sizes_of(grid(dict(bound.arguments)) if callable(grid) else grid)
-    if dry_run.is_on() and _skip_if_large(kernel, bound.arguments, sizes):
-        native().notice(SKIPPED_NOTICE)
-        return None
+    if dry_run.is_on() and not skipping.prepare_to_run(bound.arguments):
+        probe = functools.partial(_probe, kernel, bound.arguments, sizes)
+        return skipping.skip(kernel, bound.arguments, sizes, probe)
     native().notice(NOTICE)
     if not torch.cuda.is_current_stream_capturing():
         return _interpret(kernel, bound.arguments, sizes)
@@ -51,43 +45,6 @@ def run(kernel: Any, grid: Any, args: tuple[Any, ...], options: dict[str, Any]) 
     recorded = {name: _recorded(value, tensors) for name, value in bound.arguments.items()}
     replay = functools.partial(_interpret, kernel, recorded, sizes)
     native().capture_kernel(memory.title_of(kernel.__name__), tensors, replay)
-
-
-def _skip_if_large(kernel: Any, arguments: dict[str, Any], sizes: tuple[int, ...]) -> bool:
-    """It is taken to write what its first program does, and what nothing else has written."""
-    tensors = _tensors_in(arguments.values())
-    dry = native().dry
-    if all(map(dry.make_readable, tensors)) and not torch.cuda.is_current_stream_capturing():
-        for tensor in tensors:
-            dry.note_written(tensor)
-        return False
-    written = _tensors_in(map(arguments.get, _written_arguments(kernel, arguments, sizes)))
-    inputs = [tensor for tensor in tensors if dry.was_written(tensor)]
-    fresh = [tensor for tensor in tensors if not dry.was_written(tensor)]
-    dry_run.skip_kernel(inputs, list({id(one): one for one in fresh + written}.values()))
-    return True
-
-
-def _written_arguments(kernel: Any, arguments: dict[str, Any], sizes: tuple[int, ...]) -> set[str]:
-    """The names of those that the first program writes, if its loads give nothing."""
-    flags = [
-        repr(value) if param.is_constexpr else value != 0 if isinstance(value, int) else type(value)
-        for param, value in zip(kernel.params, arguments.values(), strict=True)
-    ]
-    if (key := (kernel.fn, *flags)) not in _probed:
-        probe = memory.WriteProbe()
-        # Without values, the program may fail or never end.
-        with _program(kernel, arguments, sizes, probe) as program, contextlib.suppress(Exception):
-            BUILDER.set_grid_idx(0, 0, 0)
-            program()
-        _probed[key] = probe.written
-    return _probed[key]
-
-
-def _tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
-    tensors: list[torch.Tensor] = []
-    _recorded(tuple(values), tensors)
-    return tensors
 
 
 def _recorded(value: Any, tensors: list[torch.Tensor]) -> Any:
@@ -109,6 +66,15 @@ def _interpret(kernel: Any, arguments: dict[str, Any], sizes: tuple[int, ...]) -
         for z, y, x in itertools.product(*map(range, reversed(sizes))):
             BUILDER.set_grid_idx(x, y, z)
             program()
+
+
+def _probe(kernel: Any, arguments: dict[str, Any], sizes: tuple[int, ...]) -> memory.WriteProbe:
+    """Runs the first program. Its loads give nothing, so it may fail or never end."""
+    probe = memory.WriteProbe()
+    with _program(kernel, arguments, sizes, probe) as program, contextlib.suppress(Exception):
+        BUILDER.set_grid_idx(0, 0, 0)
+        program()
+    return probe
 
 
 @contextlib.contextmanager

@@ -76,11 +76,7 @@ class KernelMemory:
 
     def use(self, pointers: Any, mask: Any, *, writes: bool) -> Any:
         """Returns `mask` once its lanes, or all if it is None, may be read or written."""
-        lanes = pointers.data
-        if mask is not None:
-            lanes = lanes[np.broadcast_to(mask.data, lanes.shape).astype(bool, copy=False)]
-        width = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
-        runs, buffer = _runs_of(lanes, width), buffer_of(pointers)
+        runs, buffer = _runs_in(pointers, mask), buffer_of(pointers)
         if not runs:
             return mask
         verb = "writes" if writes else "reads"
@@ -128,10 +124,11 @@ class KernelMemory:
 
 
 class WriteProbe:
-    """Stands in for device memory, and notes the arguments that a kernel tries to write."""
+    """Stands in for device memory, and notes where a kernel tries to write."""
 
     def __init__(self) -> None:
-        self.written: set[str] = set()
+        self._first_runs: dict[str, tuple[int, int]] = {}
+        self._locks: set[str] = set()
         self._accesses = 0
 
     def use(self, pointers: Any, mask: Any, *, writes: bool) -> Any:
@@ -139,9 +136,24 @@ class WriteProbe:
         self._accesses += 1
         if self._accesses > MOST_PROBED_ACCESSES:
             raise TimeoutError("the kernel may be waiting for a value")
-        if writes and (mask is None or mask.data.any()) and (buffer := buffer_of(pointers)):
-            self.written.add(buffer.name)
+        if writes and (buffer := buffer_of(pointers)):
+            if mask is None:  # a compare-and-swap
+                self._locks.add(buffer.name)
+            for begin, end in _runs_in(pointers, mask)[:1]:
+                if buffer.begin <= begin and end <= buffer.begin + buffer.size:
+                    self._first_runs.setdefault(buffer.name, (begin, end))
         return TensorHandle(np.zeros(pointers.data.shape, bool), tl.int1)
+
+    def written(self) -> dict[str, tuple[int, int]]:
+        """The first addresses written in each argument. A kernel leaves a lock as it was."""
+        return {name: run for name, run in self._first_runs.items() if name not in self._locks}
+
+
+def _runs_in(pointers: Any, mask: Any) -> list[tuple[int, int]]:
+    lanes = pointers.data
+    if mask is not None:
+        lanes = lanes[np.broadcast_to(mask.data, lanes.shape).astype(bool, copy=False)]
+    return _runs_of(lanes, max(1, pointers.get_element_ty().primitive_bitwidth // 8))
 
 
 def _runs_of(addresses: Any, width: int) -> list[tuple[int, int]]:

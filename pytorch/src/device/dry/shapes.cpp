@@ -114,9 +114,7 @@ Shapes run_on_zeros(const TensorOp& op, const Stack& arguments) {
 
 // A Meta kernel may refuse what it only cannot do. If the op is small enough, the CPU's decides.
 Shapes find_shapes(const TensorOp& op, const Stack& arguments) {
-  std::size_t bytes = 0;
-  for (const at::Tensor& tensor : tensors_in(arguments)) bytes += tensor.nbytes();
-  const bool can_run = bytes <= kMostBytesOfZeros;
+  const bool can_run = can_run_on_zeros(tensors_in(arguments));
   const bool has_kernel =
       op.traits->dry_kind == OpKind::composed ||
       op.handle.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) ||
@@ -190,6 +188,12 @@ void pass_over_draw(const TensorOp& op, const Stack& arguments, const c10::IValu
 }
 
 }  // namespace
+
+bool can_run_on_zeros(const std::vector<at::Tensor>& arguments) {
+  std::size_t bytes = 0;
+  for (const at::Tensor& tensor : arguments) bytes += tensor.nbytes();
+  return bytes <= kMostBytesOfZeros;
+}
 
 void make_results(const TensorOp& op, Stack& stack, AllocateBytes allocate) {
   const c10::FunctionSchema& schema = op.handle.schema();
