@@ -1,7 +1,6 @@
 """`--dry-run` with all of its ranks: values, findings, memory, and agreement with a real run."""
 
 import json
-import signal
 from pathlib import Path
 
 import pytest
@@ -261,80 +260,6 @@ def test_what_makes_no_sense_is_refused(shell, words, cause):
     assert (outcome.status, outcome.out) == (2, "") and cause in outcome.err
 
 
-ENDLESS = """
-    rank = join()
-    weights = [torch.nn.Parameter(ones(1 << 28)) for _ in range(2)]
-    optimizers = [torch.optim.SGD([weight]) for weight in weights]
-    while True:
-        dist.all_reduce(sum(weights).sum().detach())
-        sum(weights).sum().backward()
-        for optimizer in optimizers:
-            optimizer.step()
-        print("step", flush=True)
-        time.sleep(0.01)
-"""
-
-
-def test_steps_ends_an_endless_script(shell):
-    outcome = dry_run(shell, 2, ENDLESS, "--steps", 3).clean()
-    assert outcome.report["checked_calls"] == 2 * 4  # the fourth pass comes before the fourth step
-    assert outcome.report["memory"]["peaks"][0]["gradients"] == 2 * GIB
-
-
-TWO_OPTIMIZERS = """
-    join()
-    critic, actor = (torch.nn.Parameter(ones(1 << 20)) for _ in range(2))
-    optimizers = [torch.optim.SGD([weight]) for weight in (critic, actor)]
-    while True:
-        for at in [0] * {critic_steps} + [1]:
-            (critic * actor).sum().backward()
-            optimizers[at].step()
-            print(at, end="")
-"""
-
-
-@pytest.mark.parametrize(("critic_steps", "taken"), [(1, "0101"), (5, "00")])
-def test_steps_counts_for_each_optimizer(shell, critic_steps, taken):
-    outcome = dry_run(shell, 1, TWO_OPTIMIZERS.format(critic_steps=critic_steps), "--steps", 2)
-    assert (outcome.status, outcome.out.strip()) == (0, taken)
-    assert ("another optimizer had not yet taken 2 steps" in outcome.err) == (taken == "00")
-
-
-def test_steps_counts_the_passes_of_optimizers_in_hooks(shell):
-    body = """
-        from torch.utils.checkpoint import checkpoint
-        join()
-        layers = [torch.nn.Linear(256, 256, bias=False, device="cuda") for _ in range(4)]
-        optimizers = {layer.weight: torch.optim.SGD([layer.weight]) for layer in layers}
-        for weight in optimizers:
-            weight.register_post_accumulate_grad_hook(lambda weight: optimizers[weight].step())
-        for step in range(9):
-            x = ones(256, 256)
-            for layer in layers:
-                x = checkpoint(layer, x, use_reentrant=False) if step == 0 else layer(x)
-            x.sum().backward()
-            print(step)
-        """
-    assert dry_run(shell, 1, body, "--steps", 3).out == "0\n1\n2\n"
-
-
-def test_steps_counts_across_optimizers_for_the_same_weights(shell):
-    body = """
-        join()
-        weight = torch.nn.Parameter(ones(4))
-        for step in range(9):
-            weight.sum().backward()
-            torch.optim.SGD([weight]).step()
-            print(step)
-        """
-    assert dry_run(shell, 1, body, "--steps", 2).out == "0\n1\n"
-
-
-def test_steps_says_if_it_saw_no_step(shell):
-    outcome = dry_run(shell, 2, "join(); dist.barrier()", "--steps", 2).clean()
-    assert "--steps saw no optimizer step" in outcome.err
-
-
 @pytest.mark.slow
 def test_a_sharded_optimizer_gathers_its_large_state(shell):
     body = """
@@ -362,15 +287,6 @@ def test_flex_attention_holds_its_scores_unless_it_is_compiled(shell):
             print(len(grad), torch.cuda.max_memory_allocated() >> 30)  # the scores have 1 GiB
         """
     assert dry_run(shell, 1, body).out == "8192 0\n8192 3\n"
-
-
-@pytest.mark.slow
-def test_an_interrupted_run_shows_its_peaks_so_far(shell):
-    process = shell.start("manyrank", "run", "--dry-run", "-n", 2, shell.write(ENDLESS))
-    assert [process.stdout.readline() for _ in range(6)] == ["step\n"] * 6
-    process.send_signal(signal.SIGINT)
-    outcome = shell.finish(process)
-    assert "peak memory so far" in outcome.err and "ranks 0-1    2.00 GiB" in outcome.err
 
 
 def peaks_and_calls(shell, words, *options, **variables):

@@ -54,8 +54,9 @@ def next_choice(ranks: int, running: Sequence[int], missed: Sequence[Missed]) ->
         alike = {rank + step for rank in kept for place, step in roots if rank % size == place}
         return {*kept, *peers, *alike}
 
-    # Otherwise whole groups come first, since a stage may fail without its neighbours. A mesh's
-    # groups differ only by a shift. One that spans blocks is taken for the pipeline.
+    # If all peers are too many, fewer groups run, but whole: a stage may fail without the next.
+    # A device mesh's groups differ only by a shift, so each is kept as offsets from its first
+    # rank. A group that spans several blocks is taken to be the pipeline.
     across, within = {0}, {0}
     for peers in (sorted(_peers(*one)) for one in missed if one[2]):
         (within if peers[-1] - peers[0] < size else across).update(x - peers[0] for x in peers)

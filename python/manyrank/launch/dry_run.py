@@ -50,12 +50,9 @@ class Starter:
         self._starts = 0
         self._missed: list[running_ranks.Missed] = []
 
-    def run_all(self) -> _core.Report:
-        return self._start()
-
     def run_all_or(self, fewer: list[int]) -> _core.Report:
         try:
-            return self._start(RamLimit(min(MOST_RAM, psutil.virtual_memory().total * 3 // 4)))
+            return self.run_once(RamLimit(min(MOST_RAM, psutil.virtual_memory().total * 3 // 4)))
         except TooMuchRamError as error:
             say(f"{self._ranks} ranks take {error}, so the job starts again with fewer")
         return self.run_some(fewer, MOST_RESTARTS)
@@ -63,7 +60,7 @@ class Starter:
     def run_some(self, running: list[int], restarts: int) -> _core.Report:
         say(f"starting {_core.name_ranks(running)} of {self._ranks}")
         self._controls.running_ranks, self._controls.may_add_ranks = running, restarts > 0
-        report = self._start()
+        report = self.run_once()
         if restarts and report.missed_ranks and _first_error(report) == "nothing-checked":
             self._missed += report.missed_ranks
             rank, peer, _ = min(report.missed_ranks)
@@ -78,7 +75,7 @@ class Starter:
             )
         return report
 
-    def _start(self, ram_limit: RamLimit | None = None) -> _core.Report:
+    def run_once(self, ram_limit: RamLimit | None = None) -> _core.Report:
         self._starts += 1
         return self._make_job().run(ram_limit)
 
@@ -99,7 +96,7 @@ def prepare(
     needs_all = settings.controls.serial or settings.threads
     tries_all = given is None and ranks <= most
     if not settings.controls.dry_run or (tries_all and needs_all):
-        return starter.run_all
+        return starter.run_once
     with usage_errors():
         first = (
             running_ranks.first_choice(ranks)
@@ -109,7 +106,7 @@ def prepare(
     if len(first) > MAX_RANKS:
         raise UsageError(f"at most {MAX_RANKS} ranks can run, not {len(first)}")
     if len(first) == ranks:
-        return starter.run_all
+        return starter.run_once
     if needs_all:
         raise UsageError("--serial, --explore and --threads need all ranks: add --run-ranks all")
     if tries_all:

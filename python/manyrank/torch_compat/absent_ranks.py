@@ -37,10 +37,11 @@ def _accept_plan(validate: Callable[..., Any], /, plans: list[Any], metadata: An
 @CHECKPOINTS.wrap("torch.distributed.checkpoint.default_planner.dedup_save_plans")
 def _share_out_items(share_out: Callable[..., Any], /, plans: list[Any], *args: Any) -> Any:
     """An absent rank's plan is a copy of another's. What it got to write would be missing."""
-    is_world = dist.is_initialized() and len(plans) == dist.get_world_size()
+    if not dist.is_initialized() or len(plans) != dist.get_world_size():
+        return share_out(plans, *args)  # the places in a smaller group are not the job's ranks
     running = set(running_ranks.among(range(len(plans))))
     kept = [
-        plan if rank in running or not is_world else dataclasses.replace(plan, items=[])
+        plan if rank in running else dataclasses.replace(plan, items=[])
         for rank, plan in enumerate(plans)
     ]
     return share_out(kept, *args)

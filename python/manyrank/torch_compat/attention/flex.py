@@ -59,7 +59,7 @@ def _uncounted() -> Iterator[None]:
 
 
 def _on_device(*values: object) -> list[Tensor]:
-    return [value for value in values if isinstance(value, Tensor) and value.is_cuda]
+    return [value for value in tree_leaves(values) if isinstance(value, Tensor) and value.is_cuda]
 
 
 def _run_or_capture(work: Callable[..., None], *arguments: Any) -> None:
@@ -70,7 +70,7 @@ def _run_or_capture(work: Callable[..., None], *arguments: Any) -> None:
     recorded = tree_map_only(Tensor, lambda x: native().unowned(x) if x.is_cuda else x, arguments)
     again = functools.partial(_replay, work, recorded)
     replay = functools.partial(native().call_at, *native().caller_site(), again)
-    native().capture_kernel("flex_attention", _on_device(*tree_leaves(arguments)), replay)
+    native().capture_kernel("flex_attention", _on_device(arguments), replay)
 
 
 def _replay(work: Callable[..., None], arguments: tuple[Any, ...]) -> None:
@@ -164,20 +164,19 @@ def _forward(
     out = empty_in_layout(q, v.shape[3]).zero_()
     lse = _widened(q.new_empty(0)).new_full(q.shape[:3], -torch.inf)
     tops = lse.clone()
+    given = q, k, v, score_mod, block_mask, scale, score_buffers, mask_buffers
     if dry_run.is_on():
-        inputs = _on_device(q, k, v, *block_mask, *score_buffers, *mask_buffers)
         native().notice("dry run: flex_attention was skipped, so it applied no score_mod")
-        dry_run.skip_kernel(inputs, [out, lse, tops])
+        dry_run.skip_kernel(_on_device(given), [out, lse, tops])
         if _is_uncompiled():
             _hold_all_scores(lse, k.shape[2])
         return out, lse, tops
-    given = q, k, v, score_mod, block_mask, scale, score_buffers, mask_buffers
     _run_or_capture(_attend, given, out, lse, tops)
     return out, lse.div_(LN_2), tops.div_(LN_2)
 
 
 def _is_uncompiled() -> bool:
-    """A function that Dynamo has compiled runs as other code."""
+    """Dynamo replaces the code of what it compiles, so only an eager call has the original."""
     code = torch.nn.attention.flex_attention.flex_attention.__code__
     return any(frame.f_code is code for frame, _ in traceback.walk_stack(None))
 
@@ -219,6 +218,7 @@ def _backward(
     """`joint` maps a score, its indices and its gradient to the gradients of score_mod's inputs."""
     grad = torch.zeros_like(out) if grad is None else grad
     grads = [empty_in_layout(x, x.shape[3]).zero_() for x in (q, k, v)]
+    # Its results are for the score, its four indices and then the buffers. None means no gradient.
     parts = joint.graph.output_node().args[0][5:]
     buffer_grads = tuple(
         None if part is None else buffer.new_zeros(buffer.shape)
@@ -226,8 +226,8 @@ def _backward(
     )
     given = q, k, v, score_mod, block_mask, scale, score_buffers, mask_buffers
     if dry_run.is_on():
-        inputs = _on_device(*tree_leaves(given), out, lse, grad, grad_lse)
-        dry_run.skip_kernel(inputs, _on_device(*grads, *buffer_grads))
+        inputs = _on_device(given, out, lse, grad, grad_lse)
+        dry_run.skip_kernel(inputs, _on_device(grads, buffer_grads))
     else:
         _run_or_capture(_add_gradients, given, out, lse, grad, grad_lse, joint, grads, buffer_grads)
     return *grads, buffer_grads

@@ -150,15 +150,12 @@ class WriteProbe:
 
 
 def _runs_in(pointers: Any, mask: Any) -> list[tuple[int, int]]:
+    """The begin and end of each stretch of adjacent elements, in ascending order."""
     lanes = pointers.data
     if mask is not None:
         lanes = lanes[np.broadcast_to(mask.data, lanes.shape).astype(bool, copy=False)]
-    return _runs_of(lanes, max(1, pointers.get_element_ty().primitive_bitwidth // 8))
-
-
-def _runs_of(addresses: Any, width: int) -> list[tuple[int, int]]:
-    """The begin and end of each stretch of adjacent elements, in ascending order."""
-    ordered = np.sort(addresses, axis=None)
+    width = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
+    ordered = np.sort(lanes, axis=None)
     if not ordered.size:
         return []
     gaps = np.flatnonzero(np.diff(ordered) > width)
